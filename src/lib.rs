@@ -1,0 +1,1 @@
+//! A stream-aware CUDA memory pool that closes holes by moving pages.
