@@ -1,0 +1,24 @@
+# The library's header, the Rust linters and the unit tests.
+HEADER = $(CARGO) run --quiet --release -p vmmpool-header
+
+.PHONY: header lint-header lint-rust test-unit
+LINTS += lint-header lint-rust
+TESTS += test-unit
+
+header:
+	$(HEADER) > include/vmmpool.h.new
+	mv include/vmmpool.h.new include/vmmpool.h
+
+lint-header:
+	$(HEADER) | diff -u include/vmmpool.h - || { echo "The header is stale: run 'make header'"; exit 1; }
+	for mode in "" -DCUDA_API_PER_THREAD_DEFAULT_STREAM; do \
+	  $(CC) -std=c99 -pedantic -Wall -Wextra -Werror $$mode -fsyntax-only -x c include/vmmpool.h && \
+	  $(CXX) -std=c++11 -pedantic -Wall -Wextra -Werror $$mode -fsyntax-only -x c++ include/vmmpool.h \
+	  || exit 1; done
+
+lint-rust:
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy --release --workspace --all-targets -- -D warnings
+
+test-unit:
+	$(CARGO) test --release -p vmmpool --lib

@@ -1,0 +1,220 @@
+//! The C functions. Each only forwards; its doc comment is the API reference.
+// The header states each pointer's rules in the text, where C readers look for them.
+#![allow(clippy::missing_safety_doc)]
+
+use std::ffi::{c_char, c_int, c_void};
+use std::ptr::null_mut;
+
+use super::boundary::{self, guard, status};
+use super::structs;
+use super::types::*;
+use crate::api::{self, Options};
+use crate::driver::Stream;
+
+/// Allocates `size` bytes on the stream's device, as `cudaMallocAsync` does.
+///
+/// The block is yours until you pass it to `pool_free` or `pool_free_sync`. It is 512-byte
+/// aligned, its address never changes, and its contents are undefined. Work ordered after this
+/// call on `stream` may use it. The stream may be destroyed right after the call. If it is
+/// capturing, its device must be current, and the memory stays the graph's until the graph and
+/// its executables are gone.
+///
+/// Returns NULL on failure (see `pool_last_status`), and for size 0, which is no failure.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pool_malloc(size: usize, stream: pool_stream_t) -> *mut c_void {
+    guard(|| api::allocate(size, Stream::new(stream), &Options::DEFAULT))
+        .map_or(null_mut(), |address| address as *mut c_void)
+}
+
+/// Frees a block in stream order, as `cudaFreeAsync` does. It does not wait.
+///
+/// The malloc and every use of the block must be ordered before this call on `stream`, which may
+/// be any device's and may be destroyed right after the call. A default stream is that of the
+/// block's device, and the current device's as well if that is an enabled peer. NULL is accepted.
+/// A free after the driver has shut down succeeds.
+///
+/// Fails with `POOL_ERROR_INVALID_POINTER` unless `ptr` starts a live block. After any other
+/// failure the block is still live, and the free may be tried again.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pool_free(ptr: *mut c_void, stream: pool_stream_t) -> pool_status {
+    status(|| api::free(ptr as u64, Stream::new(stream)))
+}
+
+/// Copies a device's statistics into the `out_size` bytes at `out`: pass `sizeof *out`.
+///
+/// Fields that this version does not know are zeroed. It creates no context, waits for no stream
+/// and does not walk the heap. Fails with `POOL_ERROR_NO_DEVICE`, or
+/// `POOL_ERROR_INVALID_ARGUMENT` if `out` is NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pool_stats(
+    device: c_int,
+    out: *mut pool_stats_t,
+    out_size: usize,
+) -> pool_status {
+    // SAFETY: the caller gives `out_size` writable bytes.
+    status(|| unsafe { structs::write(out, out_size, || api::stats(device)) })
+}
+
+/// `pool_malloc` with options, and with the status as its result.
+///
+/// `options` is NULL, or `options_size` bytes: pass `sizeof *options`. All zeros means
+/// `pool_malloc`. `*out` gets the block, or NULL on failure and for size 0. Fails with
+/// `POOL_ERROR_INVALID_ARGUMENT` for a kind, flag or non-zero field that this version does not
+/// know, an alignment that is no power of two, or a stream of another device than the one named.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pool_malloc_ex(
+    out: *mut *mut c_void,
+    size: usize,
+    stream: pool_stream_t,
+    options: *const pool_options_t,
+    options_size: usize,
+) -> pool_status {
+    // SAFETY: the caller gives a writable pointer, and `options_size` readable bytes.
+    status(|| unsafe {
+        structs::write(out, size_of::<*mut c_void>(), || {
+            let options = structs::read_options(options, options_size)?;
+            Ok(api::allocate(size, Stream::new(stream), &options)? as *mut c_void)
+        })
+    })
+}
+
+/// Allocates on the current device, as `cudaMalloc` does: any stream may use the block at once.
+///
+/// Either free takes the block. Returns NULL on failure, and for size 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_malloc_sync(size: usize) -> *mut c_void {
+    guard(|| api::allocate(size, Stream::LEGACY, &Options::SYNC))
+        .map_or(null_mut(), |address| address as *mut c_void)
+}
+
+/// Frees a block from either malloc, as `cudaFree` does: it returns once all work submitted to
+/// the block's device and to its enabled peers has finished.
+///
+/// It must not be called during a capture. NULL is accepted, and waits for nothing. Fails as
+/// `pool_free` does.
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_free_sync(ptr: *mut c_void) -> pool_status {
+    status(|| api::free_sync(ptr as u64))
+}
+
+/// Names one more stream whose work, up to the free, must finish before the block is reused.
+///
+/// That stream must outlive the block. A default stream is read as in `pool_free`. NULL is
+/// accepted as `ptr`. Fails with `POOL_ERROR_INVALID_POINTER` unless `ptr` starts a live block.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pool_record_stream(
+    ptr: *mut c_void,
+    stream: pool_stream_t,
+) -> pool_status {
+    status(|| api::record_stream(ptr as u64, Stream::new(stream)))
+}
+
+/// Promises that, until unregistered, `stream` lives (so its device is not reset) and is not
+/// captured. In return, warm calls on it need no driver call. Registrations are counted.
+///
+/// The legacy default stream is the current device's. Registering it gives up its implicit
+/// ordering between other streams, and lets any pool call record an event on it, so none may
+/// race the start of a blocking stream's capture. Fails with `POOL_ERROR_INVALID_ARGUMENT` for
+/// the per-thread stream and for a capturing one.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pool_register_stream(stream: pool_stream_t) -> pool_status {
+    status(|| api::register_stream(Stream::new(stream)))
+}
+
+/// Takes back one `pool_register_stream`. The last one fences what was freed on the stream,
+/// without waiting; the stream may then be captured or destroyed.
+///
+/// Fails with `POOL_ERROR_INVALID_ARGUMENT` if the stream is not registered. After any other
+/// failure it is still registered.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pool_unregister_stream(stream: pool_stream_t) -> pool_status {
+    status(|| api::unregister_stream(Stream::new(stream)))
+}
+
+/// Gives idle memory back to the driver, until at most `keep_bytes` are held or none is idle.
+///
+/// `device` -1 means each device. It may wait for work pending on freed blocks. A page that a
+/// live block or a graph touches stays. Fails with `POOL_ERROR_NO_DEVICE` or `POOL_ERROR_DRIVER`.
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_trim(device: c_int, keep_bytes: usize) -> pool_status {
+    status(|| api::trim(device, keep_bytes as u64))
+}
+
+/// Sets the most bytes that the pool may hold on a device; `SIZE_MAX` means no limit.
+///
+/// It replaces `VMMPOOL_LIMIT`. A limit below `held_bytes` trims what it can, as `pool_trim`
+/// does, and harms no live block. Fails as `pool_trim` does; the limit is then set all the same.
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_set_limit(device: c_int, bytes: usize) -> pool_status {
+    status(|| api::set_limit(device, bytes as u64))
+}
+
+/// Lets `peer` use all of `device`'s blocks, present and future, until either device is reset.
+///
+/// `cudaDeviceEnablePeerAccess` does not cover the pool's pages. Calling this twice is harmless.
+/// Fails with `POOL_ERROR_NOT_SUPPORTED` where `peer` cannot reach `device`.
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_enable_peer(device: c_int, peer: c_int) -> pool_status {
+    status(|| api::enable_peer(device, peer))
+}
+
+/// Describes the live block that contains `ptr`, into the `out_size` bytes at `out`.
+///
+/// `out` may be NULL, to ask only whether the address is the pool's. A block's start is found in
+/// constant time; an address inside one takes a walk over its neighbours. It never starts CUDA.
+/// For NULL it succeeds with all zeros. Fails with `POOL_ERROR_INVALID_POINTER` if no live block
+/// contains `ptr`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pool_query(
+    ptr: *const c_void,
+    out: *mut pool_block_info_t,
+    out_size: usize,
+) -> pool_status {
+    status(|| {
+        if out.is_null() {
+            return api::query(ptr as u64).map(drop);
+        }
+        // SAFETY: the caller gives `out_size` writable bytes.
+        unsafe { structs::write(out, out_size, || api::query(ptr as u64)) }
+    })
+}
+
+/// Sets each `peak_*` statistic of a device to its present value. Fails with
+/// `POOL_ERROR_NO_DEVICE`.
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_reset_peaks(device: c_int) -> pool_status {
+    status(|| api::reset_peaks(device))
+}
+
+/// Sets the process's one out-of-memory callback, replacing any other; NULL removes it.
+///
+/// `user` is passed to it. Both must stay valid while a call that began before their replacement
+/// may still be running. It does not start CUDA, and fails only in a forked child.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pool_set_oom_callback(
+    callback: pool_oom_callback_t,
+    user: *mut c_void,
+) -> pool_status {
+    status(|| api::set_oom_callback(callback, user))
+}
+
+/// The status of this thread's last failure, or `POOL_SUCCESS` if it has had none. Calls that
+/// succeed do not clear it.
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_last_status() -> pool_status {
+    boundary::last_status()
+}
+
+/// The message of this thread's last failure: never NULL, and empty if it has had none.
+///
+/// The library owns the text, which stays until the thread's next failure or its end.
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_last_error() -> *const c_char {
+    boundary::last_message()
+}
+
+/// The library's version, such as "0.1.0". The text is static.
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_version() -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}
