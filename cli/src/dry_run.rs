@@ -1,0 +1,162 @@
+//! One replay on the shipped library, in a process of its own.
+
+use anyhow::Result;
+use clap::ValueEnum;
+use cudasim_api::Cuda;
+use serde::{Deserialize, Serialize};
+use vmmpool_cli::pool::Pool;
+use vmmpool_cli::replay::{self, Allocator, Moment, Run};
+use vmmpool_cli::stats::Stats;
+use vmmpool_cli::trace::{Event, Trace};
+use vmmpool_cli::{isolate, progress, size};
+
+/// The options that `replay` and `report` share.
+#[derive(clap::Args, Clone, Copy)]
+pub struct Method {
+    /// The device's memory, such as 24G [default: what the job had, if the file tells, else 80G]
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+    pub capacity: Option<u64>,
+    /// Only this device of the file [default: each]
+    #[arg(long, value_name = "N")]
+    pub device: Option<u32>,
+    /// Whether streams are registered with the pool, as PyTorch's are
+    #[arg(long, value_enum, default_value_t = Streams::Registered)]
+    pub streams: Streams,
+    /// Work completes this many allocations late, unless the job waits for it
+    #[arg(long, value_name = "N", default_value_t = replay::LAG)]
+    pub lag: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Streams {
+    Registered,
+    Ordinary,
+}
+
+/// What a replay runs on.
+#[derive(Clone, Copy)]
+pub enum Target {
+    /// The stand-in, with this capacity.
+    StandIn(u64),
+    /// The first GPU, with `Method::capacity` as the pool's limit.
+    Gpu,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Outcome {
+    pub run: Run,
+    pub stats: Stats,
+    pub capacity_bytes: u64,
+    /// The pool's message, if the job does not fit.
+    pub failure: Option<String>,
+}
+
+impl Outcome {
+    pub fn fits(&self) -> bool {
+        self.run.failed_at.is_none()
+    }
+
+    /// The most physical memory held: by the driver's count, where there is one.
+    pub fn held_bytes(&self) -> u64 {
+        self.run
+            .driver
+            .map_or(self.stats.peak_held_bytes, |driver| driver.peak_held_bytes)
+    }
+}
+
+impl Method {
+    /// The chosen devices' traces.
+    pub fn select(&self, mut traces: Vec<Trace>) -> Result<Vec<Trace>> {
+        let devices: Vec<_> = traces.iter().map(|trace| trace.device).collect();
+        traces.retain(|trace| self.device.is_none_or(|device| device == trace.device));
+        anyhow::ensure!(
+            !traces.is_empty(),
+            "--device must be one of the file's: {devices:?}"
+        );
+        Ok(traces)
+    }
+
+    pub fn stand_in(&self, trace: &Trace) -> Target {
+        Target::StandIn(
+            self.capacity
+                .unwrap_or_else(|| replay::default_device(trace)),
+        )
+    }
+
+    pub fn run(&self, trace: &Trace, target: Target) -> Result<Outcome> {
+        isolate::run(|| self.run_here(trace, target, |_, _| Ok(())))
+    }
+
+    /// Starts CUDA in this process, so it is for a child of `isolate::run`.
+    pub fn run_here(
+        &self,
+        trace: &Trace,
+        target: Target,
+        mut watch: impl FnMut(&Pool, &Moment) -> Result<()>,
+    ) -> Result<Outcome> {
+        let (cuda, mut pool) = self.start(target)?;
+        let (capacity_bytes, doing) = match (target, self.capacity) {
+            (Target::StandIn(capacity), _) => (capacity, "trying"),
+            (Target::Gpu, None) => (cuda.total_memory(0)? as u64, "replaying on"),
+            (Target::Gpu, Some(limit)) => {
+                pool.set_limit(limit)?;
+                (limit, "replaying in")
+            }
+        };
+        let doing = format!("{doing} {}", size::show(capacity_bytes));
+        let bar = progress::bar(&doing, trace.events.len() as u64);
+        let (watched, mut requested, mut peak_requested) = (pool, 0, 0);
+        let registered = self.streams == Streams::Registered;
+        let run = replay::play(&cuda, &mut pool, trace, registered, |moment| {
+            if moment.at % 4096 == 0 {
+                bar.set_position(moment.at as u64);
+            }
+            requested = moment.live.bytes;
+            peak_requested = peak_requested.max(match trace.events[moment.at] {
+                Event::Refused(block) if moment.addresses[block as usize] != 0 => {
+                    requested + trace.block(block).bytes
+                }
+                _ => requested,
+            });
+            watch(&watched, &moment)
+        })?;
+        let failure = run.failed_at.map(|_| pool.last_error());
+        let mut stats = pool.stats()?;
+        // The pool cannot know that a block which it must not reuse yet has stopped counting.
+        if trace
+            .events
+            .iter()
+            .any(|event| matches!(event, Event::Release(_)))
+        {
+            (stats.requested_bytes, stats.peak_requested_bytes) = (requested, peak_requested);
+        }
+        Ok(Outcome {
+            run,
+            stats,
+            capacity_bytes,
+            failure,
+        })
+    }
+
+    pub fn start(&self, target: Target) -> Result<(Cuda, Pool)> {
+        // SAFETY: the process has just been forked, and has not loaded a driver.
+        unsafe { replay::silence_recording() };
+        let cuda = match target {
+            Target::StandIn(capacity) => replay::stand_in(capacity, self.lag)?,
+            Target::Gpu => replay::gpu()?,
+        };
+        Ok((cuda, Pool::load()?))
+    }
+
+    /// The smallest device that fits, given how the job did on another.
+    pub fn smallest_device(&self, trace: &Trace, known: &Outcome) -> Result<Option<u64>> {
+        let peak = trace.peak().0;
+        let guess = if known.fits() {
+            known.held_bytes()
+        } else {
+            replay::tight_device(peak)
+        };
+        let fits = |capacity| Ok(self.run(trace, Target::StandIn(capacity))?.fits());
+        replay::smallest_device(peak, guess, fits)
+    }
+}

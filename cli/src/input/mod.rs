@@ -1,0 +1,89 @@
+//! Reads the files that the command takes. docs/formats.md describes them and their limits.
+
+mod builder;
+mod opcodes;
+mod pytorch;
+mod text;
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use flate2::bufread::MultiGzDecoder;
+
+use crate::progress;
+use crate::snapshot::Snapshot;
+use crate::trace::Trace;
+
+/// The most bytes in a pickle or a pool snapshot, which are read whole.
+const MAX_WHOLE_BYTES: u64 = 2 << 30;
+const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
+
+/// What a file holds.
+#[derive(Debug)]
+pub enum Input {
+    /// A trace or a PyTorch snapshot: one workload for each device that was asked for memory.
+    History(Vec<Trace>),
+    /// The output of `pool_snapshot`.
+    Snapshot(Snapshot),
+}
+
+/// Reads a file that has a history to replay.
+pub fn read(path: &Path) -> Result<Vec<Trace>> {
+    match read_any(path)? {
+        Input::History(traces) => Ok(traces),
+        Input::Snapshot(_) => bail!(
+            "{}: a pool snapshot has no history to replay. Record one with VMMPOOL_TRACE=FILE, \
+             or give this file to `vmmpool report`",
+            path.display()
+        ),
+    }
+}
+
+/// Reads any file that the command takes, telling its format from its first bytes.
+pub fn read_any(path: &Path) -> Result<Input> {
+    let open = || -> Result<Input> {
+        let file = File::open(path)?;
+        let bar = progress::bar("reading", file.metadata()?.len());
+        parse(BufReader::new(bar.wrap_read(file)))
+    };
+    open().with_context(|| path.display().to_string())
+}
+
+/// Reads a file's contents, plain or gzipped.
+pub fn parse(mut reader: impl BufRead) -> Result<Input> {
+    if reader.fill_buf()?.starts_with(b"\x1f\x8b") {
+        parse_plain(BufReader::new(MultiGzDecoder::new(reader)))
+    } else {
+        parse_plain(reader)
+    }
+}
+
+fn parse_plain(mut reader: impl BufRead) -> Result<Input> {
+    if reader.fill_buf()?.starts_with(BYTE_ORDER_MARK) {
+        reader.consume(BYTE_ORDER_MARK.len());
+    }
+    let traces = match reader.fill_buf()?.trim_ascii_start() {
+        [0x80, ..] => pytorch::parse(&whole(reader)?)?,
+        [b'{', ..] => return Ok(Input::Snapshot(Snapshot::parse(&whole(reader)?)?)),
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => bail!("this is UTF-16 text: save it as UTF-8"),
+        [b'P', b'K', 3, 4, ..] => bail!(
+            "this is a zip archive, as torch.save writes. Write a memory snapshot with \
+             torch.cuda.memory._dump_snapshot(FILE)"
+        ),
+        _ => text::parse(reader)?,
+    };
+    ensure!(!traces.is_empty(), "there is no allocation in it");
+    Ok(Input::History(traces))
+}
+
+fn whole(reader: impl Read) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    reader.take(MAX_WHOLE_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(
+        bytes.len() as u64 <= MAX_WHOLE_BYTES,
+        "a snapshot may have at most 2 GiB"
+    );
+    Ok(bytes)
+}

@@ -1,0 +1,252 @@
+//! Reads a trace: text, one event a line.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::{BufRead, Read};
+use std::str::SplitWhitespace;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+use super::builder::{Builder, MAX_DEVICES, MAX_EVENTS};
+use crate::trace::{Block, BlockId, Event, Kind, Order, Trace};
+
+const VERSION: u64 = 1;
+const MAX_LINE_BYTES: u64 = 1 << 16;
+
+pub fn parse(mut reader: impl BufRead) -> Result<Vec<Trace>> {
+    let mut state = State::default();
+    let mut bytes = Vec::new();
+    for number in 1.. {
+        bytes.clear();
+        let mut next = || -> Result<bool> {
+            let length = (&mut reader)
+                .take(MAX_LINE_BYTES + 1)
+                .read_until(b'\n', &mut bytes)?;
+            ensure!(
+                length as u64 <= MAX_LINE_BYTES,
+                "a line may have at most 64 KiB"
+            );
+            ensure!(
+                number <= MAX_EVENTS + 1,
+                "a trace may have at most {MAX_EVENTS} lines"
+            );
+            state.line(&String::from_utf8_lossy(&bytes))?;
+            Ok(length > 0)
+        };
+        if !next().with_context(|| format!("line {number}"))? {
+            break;
+        }
+    }
+    Ok(state
+        .devices
+        .into_values()
+        .filter_map(Builder::finish)
+        .collect())
+}
+
+#[derive(Default)]
+struct State {
+    devices: BTreeMap<u32, Builder>,
+    /// Each live block's device and index, by its number in the file.
+    live: HashMap<u64, (u32, BlockId)>,
+}
+
+impl State {
+    fn line(&mut self, line: &str) -> Result<()> {
+        let text = line.split_once('#').map_or(line, |(before, _)| before);
+        ensure!(
+            !line.trim_end().contains('\r'),
+            "lines must end in LF or CRLF, not in CR alone"
+        );
+        let mut words = Words(text.split_whitespace());
+        match words.0.next() {
+            None => Ok(()),
+            Some("a") => self.allocate(words),
+            Some("x") => self.refuse(words),
+            Some("f") => {
+                let (id, stream) = (words.number("ID")?, words.stream()?);
+                let (device, block) = self.live.remove(&id).ok_or_else(|| not_live(id))?;
+                let builder = self.device(device);
+                let order = order(builder, stream)?;
+                builder.push(Event::Free(block, order))?;
+                words.options(&[]).map(drop)
+            }
+            Some("u") => {
+                let (id, stream) = (words.number("ID")?, words.number("STREAM")?);
+                let &(device, block) = self.live.get(&id).ok_or_else(|| not_live(id))?;
+                let builder = self.device(device);
+                let stream = builder.stream(stream)?;
+                builder.push(Event::Use(block, stream))?;
+                words.options(&[]).map(drop)
+            }
+            Some("s") => {
+                let stream = words.stream()?;
+                let builder = self.device(words.options(&["device"])?.device);
+                let order = order(builder, stream)?;
+                builder.push(Event::Synchronize(order))
+            }
+            Some("t") => self.bytes_event(words, Event::Trim),
+            Some("l") => self.bytes_event(words, Event::Limit),
+            Some("m") if words.0.next() == Some("step") => {
+                self.device(0);
+                self.devices
+                    .values_mut()
+                    .try_for_each(|builder| builder.push(Event::Step))
+            }
+            Some("m") => Ok(()),
+            Some("d") => {
+                let (device, total) = (device(words.number("DEVICE")?)?, words.number("BYTES")?);
+                self.device(device).trace.recorded.total_bytes = Some(total);
+                words.options(&[]).map(drop)
+            }
+            Some("v") => {
+                let version = words.number("VERSION")?;
+                ensure!(
+                    version == VERSION,
+                    "this vmmpool reads version {VERSION}, not {version}"
+                );
+                words.options(&[]).map(drop)
+            }
+            Some(other) => bail!(
+                "{} is no event: a line starts with one of a f u s m x t l d v, or with #",
+                quoted(other)
+            ),
+        }
+    }
+
+    fn allocate(&mut self, mut words: Words) -> Result<()> {
+        let id = words.number("ID")?;
+        ensure!(!self.live.contains_key(&id), "block {id} is already live");
+        let (block, options) = self.request(words, &["device", "kind", "align", "tag"])?;
+        let block = self.device(options.device).allocate(block)?;
+        self.live.insert(id, (options.device, block));
+        Ok(())
+    }
+
+    fn refuse(&mut self, words: Words) -> Result<()> {
+        let known = ["device", "kind", "align", "tag", "available"];
+        let (block, options) = self.request(words, &known)?;
+        let builder = self.device(options.device);
+        builder.trace.recorded.available_bytes = options.available;
+        builder.refuse(block)
+    }
+
+    fn request(&mut self, mut words: Words, known: &[&str]) -> Result<(Block, Options)> {
+        let (bytes, stream) = (words.number("BYTES")?, words.stream()?);
+        let options = words.options(known)?;
+        let stream = order(self.device(options.device), stream)?;
+        let Options {
+            kind,
+            alignment,
+            tag,
+            ..
+        } = options;
+        Ok((
+            Block {
+                bytes,
+                stream,
+                kind,
+                alignment,
+                tag,
+                frames: None,
+            },
+            options,
+        ))
+    }
+
+    fn bytes_event(&mut self, mut words: Words, event: fn(u64) -> Event) -> Result<()> {
+        let bytes = words.number("BYTES")?;
+        self.device(words.options(&["device"])?.device)
+            .push(event(bytes))
+    }
+
+    fn device(&mut self, device: u32) -> &mut Builder {
+        self.devices
+            .entry(device)
+            .or_insert_with(|| Builder::new(device))
+    }
+}
+
+/// The `NAME=VALUE` words that may end a line.
+#[derive(Clone, Copy, Default)]
+struct Options {
+    device: u32,
+    kind: Kind,
+    alignment: u64,
+    tag: u64,
+    available: Option<u64>,
+}
+
+struct Words<'a>(SplitWhitespace<'a>);
+
+impl Words<'_> {
+    fn word(&mut self, what: &str) -> Result<&str> {
+        self.0.next().ok_or_else(|| anyhow!("{what} is missing"))
+    }
+
+    fn number(&mut self, what: &str) -> Result<u64> {
+        number(self.word(what)?, what)
+    }
+
+    fn stream(&mut self) -> Result<Option<u64>> {
+        match self.word("STREAM")? {
+            "*" => Ok(None),
+            word => number(word, "STREAM").map(Some),
+        }
+    }
+
+    fn options(self, known: &[&str]) -> Result<Options> {
+        let mut options = Options::default();
+        for word in self.0 {
+            match word
+                .split_once('=')
+                .filter(|(name, _)| known.contains(name))
+            {
+                Some(("device", value)) => options.device = device(number(value, "device")?)?,
+                Some(("kind", "device")) => options.kind = Kind::Device,
+                Some(("kind", "managed")) => options.kind = Kind::Managed,
+                Some(("kind", "fixed")) => options.kind = Kind::Fixed,
+                Some(("tag", value)) => options.tag = number(value, "tag")?,
+                Some(("available", value)) => options.available = Some(number(value, "available")?),
+                Some(("align", value)) => {
+                    options.alignment = number(value, "align")?;
+                    ensure!(
+                        options.alignment.is_power_of_two(),
+                        "align must be a power of two"
+                    );
+                }
+                _ => bail!("{} does not belong on this line", quoted(word)),
+            }
+        }
+        Ok(options)
+    }
+}
+
+fn order(builder: &mut Builder, stream: Option<u64>) -> Result<Order> {
+    stream.map(|name| builder.stream(name)).transpose()
+}
+
+fn number(word: &str, what: &str) -> Result<u64> {
+    word.parse().map_err(|_| {
+        anyhow!(
+            "{what} must be a whole number in plain digits, below 2^64, not {}",
+            quoted(word)
+        )
+    })
+}
+
+fn device(number: u64) -> Result<u32> {
+    ensure!(
+        number < MAX_DEVICES,
+        "a device's number must be below {MAX_DEVICES}"
+    );
+    Ok(number as u32)
+}
+
+fn not_live(id: u64) -> anyhow::Error {
+    anyhow!("block {id} is not live: it was never allocated, or is already freed")
+}
+
+/// The start of a word, safe to show in a terminal.
+fn quoted(word: &str) -> String {
+    format!("{:?}", word.chars().take(40).collect::<String>())
+}

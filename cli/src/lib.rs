@@ -1,0 +1,13 @@
+//! What the `vmmpool` command is made of. The benchmarks use it to replay traces on other
+//! allocators.
+
+pub mod input;
+pub mod isolate;
+pub mod locate;
+pub mod pool;
+pub mod progress;
+pub mod replay;
+pub mod size;
+pub mod snapshot;
+pub mod stats;
+pub mod trace;

@@ -1,0 +1,52 @@
+//! The `vmmpool` command.
+
+mod demo;
+mod dry_run;
+mod exercise;
+mod replay_command;
+mod table;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Tools for vmmpool, the CUDA memory pool that closes holes by moving pages.
+#[derive(Parser)]
+#[command(name = "vmmpool", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Tell whether a recorded job fits, with no GPU
+    Replay(replay_command::Args),
+    /// Serve a large request on a fragmented device, then replay some traces
+    #[command(hide = true)]
+    Demo(demo::Args),
+}
+
+/// The job does not fit, or the self-test failed.
+const EXIT_NO: u8 = 1;
+/// There is no answer. clap uses the same code for bad usage.
+const EXIT_ERROR: u8 = 2;
+
+fn main() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Replay(args) => replay_command::main(args),
+        Command::Demo(args) => demo::main(args),
+    };
+    result.unwrap_or_else(|error| {
+        complain(&error);
+        ExitCode::from(EXIT_ERROR)
+    })
+}
+
+fn complain(error: &anyhow::Error) {
+    let cause = error.downcast_ref::<io::Error>().map(io::Error::kind);
+    if cause != Some(io::ErrorKind::BrokenPipe) {
+        eprintln!("vmmpool: {error:#}");
+    }
+}

@@ -1,0 +1,191 @@
+//! The shipped library, loaded at run time and called through its C interface.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr;
+
+use anyhow::{Context, Result, bail};
+use cudasim_api::Stream;
+use libloading::Library;
+
+use crate::locate;
+use crate::replay::Allocator;
+use crate::snapshot::Snapshot;
+use crate::stats::Stats;
+use crate::trace::{Block, Kind};
+
+type Status = i32;
+const OUT_OF_MEMORY: Status = 1;
+const FLAG_SYNC: u32 = 1;
+
+/// `pool_options_t`, up to the last field that is set here.
+#[repr(C)]
+struct Options {
+    alignment: u64,
+    tag: u64,
+    kind: u32,
+    flags: u32,
+}
+
+/// The process's pool. Blocks are numbers, which the pool checks before it trusts them.
+#[derive(Clone, Copy)]
+pub struct Pool {
+    library: &'static Library,
+    malloc: extern "C" fn(usize, Stream) -> u64,
+    malloc_ex: unsafe extern "C" fn(*mut u64, usize, Stream, *const Options, usize) -> Status,
+    free: extern "C" fn(u64, Stream) -> Status,
+    free_sync: extern "C" fn(u64) -> Status,
+    record_stream: extern "C" fn(u64, Stream) -> Status,
+    register_stream: extern "C" fn(Stream) -> Status,
+    trim: extern "C" fn(c_int, usize) -> Status,
+    set_limit: extern "C" fn(c_int, usize) -> Status,
+    stats: unsafe extern "C" fn(c_int, *mut Stats, usize) -> Status,
+    last_status: extern "C" fn() -> Status,
+    last_error: extern "C" fn() -> *const c_char,
+    version: extern "C" fn() -> *const c_char,
+    /// The device that statistics, trims and limits are for.
+    pub device: c_int,
+}
+
+impl Pool {
+    /// Loads the library that is shipped with this executable. It takes whichever
+    /// `libcuda.so.1` is already loaded.
+    pub fn load() -> Result<Self> {
+        let path = locate::library()?;
+        // SAFETY: loading the library starts nothing, and it is never unloaded. Each field's type
+        // is its symbol's declaration in vmmpool.h.
+        let load = || unsafe {
+            let library: &Library = Box::leak(Box::new(Library::new(&path)?));
+            Ok::<_, libloading::Error>(Self {
+                library,
+                malloc: *library.get("pool_malloc")?,
+                malloc_ex: *library.get("pool_malloc_ex")?,
+                free: *library.get("pool_free")?,
+                free_sync: *library.get("pool_free_sync")?,
+                record_stream: *library.get("pool_record_stream")?,
+                register_stream: *library.get("pool_register_stream")?,
+                trim: *library.get("pool_trim")?,
+                set_limit: *library.get("pool_set_limit")?,
+                stats: *library.get("pool_stats")?,
+                last_status: *library.get("pool_last_status")?,
+                last_error: *library.get("pool_last_error")?,
+                version: *library.get("pool_version")?,
+                device: 0,
+            })
+        };
+        load().with_context(|| format!("cannot load {}", path.display()))
+    }
+
+    pub fn stats(&self) -> Result<Stats> {
+        let mut stats = Stats::default();
+        // SAFETY: `stats` is writable for the size given.
+        self.check(unsafe { (self.stats)(self.device, &mut stats, size_of::<Stats>()) })?;
+        Ok(stats)
+    }
+
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        type Call = unsafe extern "C" fn(c_int, *mut c_void, usize, *mut usize) -> Status;
+        // SAFETY: the type is the symbol's declaration in vmmpool.h.
+        let snapshot = *unsafe { self.library.get::<Call>("pool_snapshot") }?;
+        let mut json = vec![0u8; 1 << 20];
+        loop {
+            let (buffer, mut length) = (json.as_mut_ptr().cast(), 0);
+            // SAFETY: `json` is writable for the capacity given, and so is `length`.
+            self.check(unsafe { snapshot(self.device, buffer, json.len(), &mut length) })?;
+            if length <= json.len() {
+                return Snapshot::parse(&json[..length - 1]);
+            }
+            json.resize(length * 2, 0);
+        }
+    }
+
+    pub fn version(&self) -> String {
+        // SAFETY: the version is a static C string.
+        unsafe { CStr::from_ptr((self.version)()) }
+            .to_string_lossy()
+            .into_owned()
+    }
+
+    pub fn last_error(&self) -> String {
+        // SAFETY: the message is a C string that stays until this thread's next failure.
+        unsafe { CStr::from_ptr((self.last_error)()) }
+            .to_string_lossy()
+            .into_owned()
+    }
+
+    fn check(&self, status: Status) -> Result<()> {
+        if status != 0 {
+            bail!(self.last_error());
+        }
+        Ok(())
+    }
+}
+
+impl Allocator for Pool {
+    fn allocate(&mut self, block: &Block, stream: Option<Stream>) -> Result<Option<u64>> {
+        let &Block {
+            bytes,
+            kind,
+            alignment,
+            tag,
+            ..
+        } = block;
+        let mut address = 0;
+        let status = match stream {
+            Some(stream) if (kind, alignment, tag) == (Kind::Device, 0, 0) => {
+                address = (self.malloc)(bytes as usize, stream);
+                if address == 0 && bytes != 0 {
+                    (self.last_status)()
+                } else {
+                    0
+                }
+            }
+            _ => {
+                let flags = if stream.is_none() { FLAG_SYNC } else { 0 };
+                let options = Options {
+                    alignment,
+                    tag,
+                    kind: kind as u32,
+                    flags,
+                };
+                let (stream, size) = (stream.unwrap_or(Stream::NULL), size_of::<Options>());
+                // SAFETY: `address` is writable, and `options` readable for the size given.
+                unsafe {
+                    (self.malloc_ex)(
+                        &mut address,
+                        bytes as usize,
+                        stream,
+                        ptr::from_ref(&options),
+                        size,
+                    )
+                }
+            }
+        };
+        if status == OUT_OF_MEMORY {
+            return Ok(None);
+        }
+        self.check(status).map(|()| Some(address))
+    }
+
+    fn free(&mut self, address: u64, stream: Option<Stream>) -> Result<()> {
+        self.check(match stream {
+            Some(stream) => (self.free)(address, stream),
+            None => (self.free_sync)(address),
+        })
+    }
+
+    fn record_stream(&mut self, address: u64, stream: Stream) -> Result<()> {
+        self.check((self.record_stream)(address, stream))
+    }
+
+    fn register_stream(&mut self, stream: Stream) -> Result<()> {
+        self.check((self.register_stream)(stream))
+    }
+
+    fn trim(&mut self, keep_bytes: u64) -> Result<()> {
+        self.check((self.trim)(self.device, keep_bytes as usize))
+    }
+
+    fn set_limit(&mut self, bytes: u64) -> Result<()> {
+        self.check((self.set_limit)(self.device, bytes as usize))
+    }
+}

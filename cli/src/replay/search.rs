@@ -1,0 +1,59 @@
+//! Finds the smallest device that a workload fits.
+
+use anyhow::Result;
+
+use crate::size::{GIB, MIB};
+
+/// Devices are tried in steps of the driver's granularity.
+const STEP: u64 = 2 * MIB;
+const MAX_DEVICE: u64 = 1 << 50;
+
+/// Bisects between `peak_bytes`, which no allocator can beat, and `guess`, which probably fits.
+///
+/// The result was seen to fit. It is `None` where even a roomy device does not, as under a limit.
+pub fn smallest_device(
+    peak_bytes: u64,
+    guess: u64,
+    mut fits: impl FnMut(u64) -> Result<bool>,
+) -> Result<Option<u64>> {
+    if peak_bytes > MAX_DEVICE {
+        return Ok(None);
+    }
+    let mut too_small = peak_bytes.saturating_sub(1) / STEP;
+    let mut enough = guess.min(MAX_DEVICE).div_ceil(STEP).max(too_small + 1);
+    while !fits(enough * STEP)? {
+        if enough * STEP > 4 * peak_bytes + GIB {
+            return Ok(None);
+        }
+        (too_small, enough) = (enough, enough + 2 * (enough - too_small).max(16));
+    }
+    while enough - too_small > 1 {
+        let middle = too_small.midpoint(enough);
+        if fits(middle * STEP)? {
+            enough = middle;
+        } else {
+            too_small = middle;
+        }
+    }
+    Ok(Some(enough * STEP))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn finds_the_least_step_from_any_guess() {
+        for needed in [GIB, GIB + 1, GIB + 77 * MIB, 3 * GIB] {
+            for guess in [0, GIB, 2 * GIB, 80 * GIB] {
+                let found = smallest_device(GIB, guess, |capacity| Ok(capacity >= needed));
+                assert_eq!(found.unwrap(), Some(needed.next_multiple_of(STEP)));
+            }
+        }
+    }
+
+    #[test]
+    fn gives_up_when_nothing_fits() {
+        assert_eq!(smallest_device(GIB, GIB, |_| Ok(false)).unwrap(), None);
+    }
+}

@@ -1,0 +1,247 @@
+//! `vmmpool replay`: whether each recorded job fits, and what it costs.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use vmmpool_cli::input;
+use vmmpool_cli::replay::{self, DriverCounts};
+use vmmpool_cli::size::show;
+use vmmpool_cli::stats::Stats;
+use vmmpool_cli::trace::{Event, Trace};
+
+use crate::dry_run::{Method, Outcome, Target};
+use crate::{EXIT_ERROR, EXIT_NO, complain, table};
+
+#[derive(clap::Args)]
+#[command(after_help = "VMMPOOL_* settings apply to the replay.\n\
+    Exit status: 0 if everything fits, 1 if something does not, 2 on an error.")]
+pub struct Args {
+    /// Traces from VMMPOOL_TRACE or PyTorch memory snapshots, plain or gzipped
+    #[arg(required = true, value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+    #[command(flatten)]
+    pub method: Method,
+    /// Do not search for the smallest device that fits
+    #[arg(long)]
+    pub quick: bool,
+    /// Replay on a device of 1.03 x the peak of live bytes + 96 MiB
+    #[arg(long, conflicts_with_all = ["capacity", "gpu"])]
+    pub tight: bool,
+    /// Replay on the first GPU, not the stand-in; --capacity is then the pool's limit
+    #[arg(long, conflicts_with = "lag")]
+    pub gpu: bool,
+    /// Print a line of JSON for each file and device
+    #[arg(long)]
+    pub json: bool,
+}
+
+/// One device of one file. These are the names in `--json`.
+#[derive(Serialize)]
+struct Row {
+    file: String,
+    device: u32,
+    ran_on: &'static str,
+    capacity_bytes: u64,
+    fits: bool,
+    failure: Option<String>,
+    /// What the whole job needs, also when the replay stopped early.
+    peak_live_bytes: u64,
+    smallest_device_bytes: Option<u64>,
+    pytorch_peak_reserved_bytes: Option<u64>,
+    recorded_failures: usize,
+    recorded_failures_served: u64,
+    ends_out_of_memory: bool,
+    operation_ns: u64,
+    #[serde(flatten)]
+    stats: Stats,
+    driver: Option<DriverCounts>,
+    #[serde(skip)]
+    name: String,
+    #[serde(skip)]
+    held_bytes: u64,
+}
+
+pub fn main(args: Args) -> Result<ExitCode> {
+    let mut out = io::stdout();
+    let mut rows = Vec::new();
+    let mut status = 0;
+    for path in &args.files {
+        match args.file(path) {
+            Ok(new) if args.json => {
+                for row in new {
+                    writeln!(out, "{}", serde_json::to_string(&row)?)?;
+                    rows.push(row);
+                }
+            }
+            Ok(new) => rows.extend(new),
+            Err(error) => {
+                complain(&error);
+                status = EXIT_ERROR;
+            }
+        }
+    }
+    if !args.json && !rows.is_empty() {
+        print(&mut out, &rows)?;
+    }
+    if rows.iter().any(|row| !row.fits) {
+        status = status.max(EXIT_NO);
+    }
+    Ok(ExitCode::from(status))
+}
+
+impl Args {
+    fn file(&self, path: &Path) -> Result<Vec<Row>> {
+        let traces = input::read(path)?;
+        let several = traces.len() > 1;
+        let rows = self.method.select(traces).and_then(|traces| {
+            traces
+                .iter()
+                .map(|trace| self.row(path, trace, several))
+                .collect()
+        });
+        rows.with_context(|| path.display().to_string())
+    }
+
+    fn row(&self, path: &Path, trace: &Trace, several: bool) -> Result<Row> {
+        let peak_live_bytes = trace.peak().0;
+        let target = match (self.gpu, self.tight) {
+            (true, _) => Target::Gpu,
+            (_, true) => Target::StandIn(replay::tight_device(peak_live_bytes)),
+            _ => self.method.stand_in(trace),
+        };
+        let outcome = self.method.run(trace, target)?;
+        let smallest_device_bytes = if self.quick || self.gpu {
+            None
+        } else {
+            self.method.smallest_device(trace, &outcome)?
+        };
+        let refusals = |events: &[Event]| {
+            events
+                .iter()
+                .filter(|event| matches!(event, Event::Refused(_)))
+                .count()
+        };
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let name = name.trim_end_matches(".gz").trim_end_matches(".trace");
+        let (fits, held_bytes) = (outcome.fits(), outcome.held_bytes());
+        let Outcome {
+            run,
+            stats,
+            capacity_bytes,
+            failure,
+        } = outcome;
+        Ok(Row {
+            file: path.display().to_string(),
+            device: trace.device,
+            ran_on: if run.driver.is_some() {
+                "stand-in"
+            } else {
+                "gpu"
+            },
+            capacity_bytes,
+            fits,
+            failure,
+            peak_live_bytes,
+            smallest_device_bytes,
+            pytorch_peak_reserved_bytes: trace.peak_reserved(),
+            recorded_failures: refusals(&trace.events),
+            recorded_failures_served: run.served_refusals,
+            ends_out_of_memory: refusals(&trace.events[trace.fatal_from()..]) > 0,
+            operation_ns: run.operation_ns,
+            stats,
+            driver: run.driver,
+            name: if several {
+                format!("{name}, device {}", trace.device)
+            } else {
+                name.into()
+            },
+            held_bytes,
+        })
+    }
+}
+
+impl Row {
+    fn cells(&self) -> Vec<(&'static str, Option<String>)> {
+        let against_live = |bytes: u64| {
+            format!(
+                "{} {:.3}x",
+                show(bytes),
+                bytes as f64 / self.peak_live_bytes.max(1) as f64
+            )
+        };
+        let driver = self.driver.as_ref();
+        vec![
+            ("", Some(self.name.clone())),
+            ("device", Some(show(self.capacity_bytes))),
+            ("fits", Some(if self.fits { "yes" } else { "NO" }.into())),
+            ("live", Some(show(self.peak_live_bytes))),
+            ("held", self.fits.then(|| against_live(self.held_bytes))),
+            (
+                "smallest device",
+                self.smallest_device_bytes.map(against_live),
+            ),
+            (
+                "PyTorch reserved",
+                self.pytorch_peak_reserved_bytes.map(against_live),
+            ),
+            ("moves", Some(self.stats.moves.to_string())),
+            (
+                "stalls",
+                Some(
+                    driver
+                        .map_or(self.stats.host_stalls, |d| d.host_stalls)
+                        .to_string(),
+                ),
+            ),
+            (
+                "driver ms",
+                driver.map(|driver| format!("{:.0}", driver.modelled_ms)),
+            ),
+            (
+                "last step",
+                driver
+                    .and_then(|d| d.last_step_memory_calls)
+                    .map(|n| n.to_string()),
+            ),
+            ("ns/op", Some(self.operation_ns.to_string())),
+        ]
+    }
+
+    fn remark(&self) -> Option<String> {
+        let (failures, served) = (self.recorded_failures, self.recorded_failures_served);
+        match &self.failure {
+            Some(message) => Some(format!("does not fit: {message}")),
+            None if self.ends_out_of_memory => Some(
+                "ran out of memory when recorded. The pool gets past this request; what the job \
+                 would have asked for next is unknown."
+                    .into(),
+            ),
+            None if failures > 0 => Some(format!(
+                "went on after failed requests when recorded. The pool serves {served} of those \
+                 {failures}."
+            )),
+            None => None,
+        }
+    }
+}
+
+fn print(out: &mut impl Write, rows: &[Row]) -> Result<()> {
+    table::print(out, &rows.iter().map(Row::cells).collect::<Vec<_>>())?;
+    writeln!(out, "\nSizes are peaks, and ratios are to live bytes.")?;
+    if rows[0].driver.is_some() {
+        writeln!(
+            out,
+            "This ran on the stand-in driver, not a GPU. \"driver ms\" is modelled; \"last step\" \
+             counts its driver memory calls."
+        )?;
+    }
+    for row in rows {
+        if let Some(remark) = row.remark() {
+            writeln!(out, "\n{} {remark}", row.name)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,161 @@
+//! One device's recorded workload, whatever file it came from.
+
+use std::rc::Rc;
+
+/// An index into [`Trace::blocks`].
+pub type BlockId = u32;
+
+/// A stream, numbered from 0 without gaps. Stream 0 is the default stream.
+pub type StreamId = u32;
+
+/// Where a call is ordered: on a stream or, for `None`, against the whole device.
+pub type Order = Option<StreamId>;
+
+/// One thing that the job did.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// The block is allocated.
+    Allocate(BlockId),
+    /// The block was asked for and refused, so the job never had it.
+    Refused(BlockId),
+    /// The block is used on this stream too.
+    Use(BlockId, StreamId),
+    /// The job lets go of the block, but other streams' work pins it until its `Free`.
+    Release(BlockId),
+    /// The block is freed.
+    Free(BlockId, Order),
+    /// The host waits.
+    Synchronize(Order),
+    /// The job trims the pool to this many bytes.
+    Trim(u64),
+    /// The job limits the pool to this many bytes.
+    Limit(u64),
+    /// A step begins.
+    Step,
+}
+
+/// A `POOL_KIND_*`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Kind {
+    #[default]
+    Device = 0,
+    Managed = 1,
+    Fixed = 2,
+}
+
+/// One request.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Block {
+    pub bytes: u64,
+    pub stream: Order,
+    pub kind: Kind,
+    pub alignment: u64,
+    pub tag: u64,
+    /// The code that asked for it, innermost call first.
+    pub frames: Option<Rc<[Rc<str>]>>,
+}
+
+/// What the file says of the device, and of the allocator that served the job.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Recorded {
+    /// The device's whole memory.
+    pub total_bytes: Option<u64>,
+    /// What the allocator held plus what the device had free, at the last refused request.
+    pub available_bytes: Option<u64>,
+    /// The bytes that PyTorch had reserved, from each event index on.
+    pub reserved: Vec<(usize, u64)>,
+}
+
+/// One device's workload. The readers guarantee that only live blocks are used and freed.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Trace {
+    pub device: u32,
+    pub events: Vec<Event>,
+    pub blocks: Vec<Block>,
+    /// The file's number for each stream.
+    pub streams: Vec<u64>,
+    pub recorded: Recorded,
+}
+
+impl Trace {
+    /// The index of the first event after the last successful allocation. A request refused from
+    /// there on is one that the job died of; it survived the earlier ones.
+    pub fn fatal_from(&self) -> usize {
+        let allocates = |event: &Event| matches!(event, Event::Allocate(_));
+        self.events
+            .iter()
+            .rposition(allocates)
+            .map_or(0, |at| at + 1)
+    }
+
+    /// The most bytes that the job needs at once, a request that it died of included, and the
+    /// index of the first event at which it does.
+    pub fn peak(&self) -> (u64, usize) {
+        let fatal_from = self.fatal_from();
+        let mut live = Live::new(self);
+        let mut peak = (0, 0);
+        for (at, &event) in self.events.iter().enumerate() {
+            live.apply(event);
+            let needed = match event {
+                Event::Refused(block) if at >= fatal_from => {
+                    live.bytes.saturating_add(self.block(block).bytes)
+                }
+                _ => live.bytes,
+            };
+            if needed > peak.0 {
+                peak = (needed, at);
+            }
+        }
+        peak
+    }
+
+    /// The most that PyTorch reserved, if this is its snapshot.
+    pub fn peak_reserved(&self) -> Option<u64> {
+        self.recorded.reserved.iter().map(|&(_, bytes)| bytes).max()
+    }
+
+    pub fn block(&self, block: BlockId) -> &Block {
+        &self.blocks[block as usize]
+    }
+}
+
+/// Follows the bytes that the job holds, as it counts them.
+pub struct Live<'a> {
+    trace: &'a Trace,
+    released: Vec<bool>,
+    /// Requested bytes.
+    pub bytes: u64,
+    /// Bytes between a `Release` and its `Free`.
+    pub pinned: u64,
+}
+
+impl<'a> Live<'a> {
+    pub fn new(trace: &'a Trace) -> Self {
+        Self {
+            trace,
+            released: vec![false; trace.blocks.len()],
+            bytes: 0,
+            pinned: 0,
+        }
+    }
+
+    pub fn apply(&mut self, event: Event) {
+        match event {
+            Event::Allocate(block) => self.bytes += self.trace.block(block).bytes,
+            Event::Release(block) => {
+                self.released[block as usize] = true;
+                self.bytes -= self.trace.block(block).bytes;
+                self.pinned += self.trace.block(block).bytes;
+            }
+            Event::Free(block, _) if self.is_released(block) => {
+                self.pinned -= self.trace.block(block).bytes;
+            }
+            Event::Free(block, _) => self.bytes -= self.trace.block(block).bytes,
+            _ => {}
+        }
+    }
+
+    pub fn is_released(&self, block: BlockId) -> bool {
+        self.released[block as usize]
+    }
+}
