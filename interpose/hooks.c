@@ -11,7 +11,7 @@
 /* Fails with cudaErrorMemoryAllocation or cudaErrorInvalidValue. Programs also read the error from
  * cudaGetLastError, which only the runtime can set, so it gets a request that fails that way. */
 static cudaError_t fail(cudaError_t error) {
-  void *unused;
+  void* unused;
   int mode = cudaStreamCaptureModeRelaxed; /* Another thread may be capturing. */
   if (REAL(cudaThreadExchangeStreamCaptureMode)(&mode) == cudaSuccess) {
     REAL(cudaMalloc)(error == cudaErrorMemoryAllocation ? &unused : NULL, TOO_MANY_BYTES);
@@ -21,22 +21,22 @@ static cudaError_t fail(cudaError_t error) {
 }
 
 /* For a failure whose cause a CUDA error code cannot convey. */
-static void explain(const char *call) {
+static void explain(const char* call) {
   fprintf(stderr, "vmmpool: %s: %s\n", call, POOL(pool_last_error)());
 }
 
 /* NULL is never ours: programs call cudaFree(NULL) to start CUDA. */
-static bool is_ours(const void *ptr, pool_block_info_t *block) {
+static bool is_ours(const void* ptr, pool_block_info_t* block) {
   return ptr && POOL(pool_query)(ptr, block, block ? sizeof *block : 0) == POOL_SUCCESS;
 }
 
-static cudaError_t real_malloc(void **out, size_t size, cudaStream_t stream, bool sync) {
+static cudaError_t real_malloc(void** out, size_t size, cudaStream_t stream, bool sync) {
   return sync ? REAL(cudaMalloc)(out, size) : REAL(cudaMallocAsync)(out, size, stream);
 }
 
 /* The pool cannot serve here, say in a context that is not primary. CUDA either can, or has its
  * own error for it. */
-static cudaError_t leave_to_cuda(void **out, size_t size, cudaStream_t stream, bool sync) {
+static cudaError_t leave_to_cuda(void** out, size_t size, cudaStream_t stream, bool sync) {
   static atomic_flag said = ATOMIC_FLAG_INIT;
   cudaError_t error = real_malloc(out, size, stream, sync);
   if (error == cudaSuccess && !atomic_flag_test_and_set(&said)) {
@@ -45,7 +45,7 @@ static cudaError_t leave_to_cuda(void **out, size_t size, cudaStream_t stream, b
   return error;
 }
 
-static cudaError_t allocate(void **out, size_t size, cudaStream_t stream, bool sync) {
+static cudaError_t allocate(void** out, size_t size, cudaStream_t stream, bool sync) {
   /* The probe also starts the runtime and makes its context current, as the real call would. */
   int capture = cudaStreamCaptureStatusNone;
   if (!out || size == 0 ||
@@ -73,24 +73,24 @@ static cudaError_t allocate(void **out, size_t size, cudaStream_t stream, bool s
   }
 }
 
-cudaError_t HOOK(cudaMalloc)(void **out, size_t size) { return allocate(out, size, NULL, true); }
+cudaError_t HOOK(cudaMalloc)(void** out, size_t size) { return allocate(out, size, NULL, true); }
 
-cudaError_t HOOK(cudaMallocAsync)(void **out, size_t size, cudaStream_t stream) {
+cudaError_t HOOK(cudaMallocAsync)(void** out, size_t size, cudaStream_t stream) {
   return allocate(out, size, stream, false);
 }
 
-cudaError_t HOOK(cudaMallocAsync_ptsz)(void **out, size_t size, cudaStream_t stream) {
+cudaError_t HOOK(cudaMallocAsync_ptsz)(void** out, size_t size, cudaStream_t stream) {
   return allocate(out, size, stream ? stream : cudaStreamPerThread, false);
 }
 
 /* A free is where many programs first hear of a kernel's fault. `cause` is the runtime's word. */
-static cudaError_t failed_free(const char *call, cudaError_t cause) {
+static cudaError_t failed_free(const char* call, cudaError_t cause) {
   if (cause != cudaSuccess) return cause;
   explain(call);
   return cudaErrorUnknown;
 }
 
-cudaError_t HOOK(cudaFree)(void *ptr) {
+cudaError_t HOOK(cudaFree)(void* ptr) {
   if (!is_ours(ptr, NULL)) return REAL(cudaFree)(ptr);
   switch (POOL(pool_free_sync)(ptr)) {
     case POOL_SUCCESS:
@@ -102,7 +102,7 @@ cudaError_t HOOK(cudaFree)(void *ptr) {
   }
 }
 
-cudaError_t HOOK(cudaFreeAsync)(void *ptr, cudaStream_t stream) {
+cudaError_t HOOK(cudaFreeAsync)(void* ptr, cudaStream_t stream) {
   if (!is_ours(ptr, NULL)) return REAL(cudaFreeAsync)(ptr, stream);
   int capture;
   switch (POOL(pool_free)(ptr, stream)) {
@@ -120,17 +120,17 @@ cudaError_t HOOK(cudaFreeAsync)(void *ptr, cudaStream_t stream) {
   }
 }
 
-cudaError_t HOOK(cudaFreeAsync_ptsz)(void *ptr, cudaStream_t stream) {
+cudaError_t HOOK(cudaFreeAsync_ptsz)(void* ptr, cudaStream_t stream) {
   return HOOK(cudaFreeAsync)(ptr, stream ? stream : cudaStreamPerThread);
 }
 
-static bool current_stats(int *device, pool_stats_t *stats) {
+static bool current_stats(int* device, pool_stats_t* stats) {
   return REAL(cudaGetDevice)(device) == cudaSuccess &&
          POOL(pool_stats)(*device, stats, sizeof *stats) == POOL_SUCCESS;
 }
 
 /* Programs size their work by this, so "free" is what a cudaMalloc could get. */
-cudaError_t HOOK(cudaMemGetInfo)(size_t *free_bytes, size_t *total_bytes) {
+cudaError_t HOOK(cudaMemGetInfo)(size_t* free_bytes, size_t* total_bytes) {
   int device;
   pool_stats_t stats;
   cudaError_t error = REAL(cudaMemGetInfo)(free_bytes, total_bytes);
@@ -143,19 +143,50 @@ cudaError_t HOOK(cudaMemGetInfo)(size_t *free_bytes, size_t *total_bytes) {
   return cudaSuccess;
 }
 
-cudaError_t HOOK(cudaDeviceEnablePeerAccess)(int peer, unsigned flags) {
+static cudaError_t enable_peer(const char* call, int device, int peer) {
+  pool_status status = POOL(pool_enable_peer)(device, peer);
+  /* In a context that is not primary, the memory is CUDA's own. */
+  if (status == POOL_SUCCESS || status == POOL_ERROR_INVALID_CONTEXT) return cudaSuccess;
+  explain(call);
+  return fail(status == POOL_ERROR_OUT_OF_MEMORY ? cudaErrorMemoryAllocation
+                                                 : cudaErrorInvalidValue);
+}
+
+cudaError_t HOOK(cudaDeviceEnablePeerAccess)(int owner, unsigned flags) {
   int current;
-  cudaError_t error = REAL(cudaDeviceEnablePeerAccess)(peer, flags);
+  cudaError_t error = REAL(cudaDeviceEnablePeerAccess)(owner, flags);
   /* A library may have enabled it behind our back, and callers take that error for success. */
   if (error != cudaSuccess && error != cudaErrorPeerAccessAlreadyEnabled) return error;
   if (REAL(cudaGetDevice)(&current) != cudaSuccess) return error;
+  cudaError_t ours = enable_peer("cudaDeviceEnablePeerAccess", owner, current);
+  return ours == cudaSuccess ? error : ours;
+}
 
-  pool_status status = POOL(pool_enable_peer)(peer, current);
-  /* In a context that is not primary, the memory is CUDA's own. */
-  if (status == POOL_SUCCESS || status == POOL_ERROR_INVALID_CONTEXT) return error;
-  explain("cudaDeviceEnablePeerAccess");
-  return fail(status == POOL_ERROR_OUT_OF_MEMORY ? cudaErrorMemoryAllocation
-                                                 : cudaErrorInvalidValue);
+/* The device whose cudaMallocAsync would draw on this pool of CUDA's, or -1. */
+static int device_of(cudaMemPool_t pool) {
+  int count = 0;
+  REAL(cudaGetDeviceCount)(&count);
+  for (int device = 0; device < count; device++) {
+    cudaMemPool_t current;
+    if (REAL(cudaDeviceGetMemPool)(&current, device) == cudaSuccess && current == pool) {
+      return device;
+    }
+  }
+  return -1;
+}
+
+/* This is how a program opens its cudaMallocAsync memory to peers. */
+cudaError_t HOOK(cudaMemPoolSetAccess)(cudaMemPool_t pool, const cudaMemAccessDesc* peers,
+                                       size_t count) {
+  cudaError_t error = REAL(cudaMemPoolSetAccess)(pool, peers, count);
+  int owner = error == cudaSuccess ? device_of(pool) : -1;
+  for (size_t i = 0; owner >= 0 && error == cudaSuccess && i < count; i++) {
+    if (peers[i].location_type == cudaMemLocationTypeDevice && peers[i].location_id != owner &&
+        peers[i].flags != cudaMemAccessFlagsProtNone) {
+      error = enable_peer("cudaMemPoolSetAccess", owner, peers[i].location_id);
+    }
+  }
+  return error;
 }
 
 /* Pages outlive a reset, and a program that resets expects its memory back at once. */
@@ -168,7 +199,7 @@ cudaError_t HOOK(cudaDeviceReset)(void) {
   return error;
 }
 
-cudaError_t HOOK(cudaIpcGetMemHandle)(void *handle, void *ptr) {
+cudaError_t HOOK(cudaIpcGetMemHandle)(void* handle, void* ptr) {
   pool_block_info_t block;
   if (!is_ours(ptr, &block) || block.kind == POOL_KIND_FIXED) {
     return REAL(cudaIpcGetMemHandle)(handle, ptr);

@@ -29,7 +29,7 @@ CALLED_FUNCTIONS(DECLARE_REAL)
   X(pool_enable_peer)     \
   X(pool_last_error)
 
-#define DECLARE_POOL(name) extern __typeof__(name) *POOL(name);
+#define DECLARE_POOL(name) extern __typeof__(name)* POOL(name);
 POOL_FUNCTIONS(DECLARE_POOL)
 
 /* Tells the route that an allocation has reached the pool. */

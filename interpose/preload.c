@@ -3,7 +3,6 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <limits.h>
 #include <link.h>
 #include <pthread.h>
@@ -12,15 +11,17 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #include "hooks.h"
 #include "unreached.h" /* The build makes UNREACHED from unreached.txt. */
 
-/* Set by `vmmpool run`: a file that stays empty until one of its processes reaches the pool. */
-#define MARKER_VARIABLE "_VMMPOOL_RUN_MARKER"
+/* Set by `vmmpool run`: the abstract Unix socket on which it hears that the pool was reached. */
+#define SOCKET_VARIABLE "_VMMPOOL_RUN_SOCKET"
 
-#define DEFINE_POOL(name) __typeof__(name) *POOL(name);
+#define DEFINE_POOL(name) __typeof__(name)* POOL(name);
 POOL_FUNCTIONS(DEFINE_POOL)
 
 static pthread_once_t load_once = PTHREAD_ONCE_INIT;
@@ -29,7 +30,7 @@ static atomic_bool reached;
 
 /* The soname finds a copy that is already loaded, or else the one beside this library. */
 static void load(void) {
-  void *library = dlopen("libvmmpool.so.1", RTLD_NOW | RTLD_LOCAL);
+  void* library = dlopen("libvmmpool.so.1", RTLD_NOW | RTLD_LOCAL);
 #define FIND(name) &&(POOL(name) = dlsym(library, #name))
   loaded = library POOL_FUNCTIONS(FIND);
   if (!loaded) fprintf(stderr, "vmmpool: allocations are left to CUDA: %s\n", dlerror());
@@ -44,28 +45,28 @@ static bool pool_is_loaded(void) {
 /* Loading starts nothing, and a package that looks for the pool later then finds this copy. */
 __attribute__((constructor)) static void at_start(void) { pool_is_loaded(); }
 
-static int copy_runtime_path(struct dl_phdr_info *object, size_t size, void *path) {
+static int copy_runtime_path(struct dl_phdr_info* object, size_t size, void* path) {
   (void)size;
   if (strncmp(basename(object->dlpi_name), "libcudart", strlen("libcudart")) != 0) return 0;
   snprintf(path, PATH_MAX, "%s", object->dlpi_name);
   return 1;
 }
 
-static void *find_real(const char *name) {
-  void *function = dlsym(RTLD_NEXT, name);
+static void* find_real(const char* name) {
+  void* function = dlsym(RTLD_NEXT, name);
   if (function) return function;
   /* A runtime that came with a plug-in, such as a Python module, is outside the global scope. The
    * handle stays open, so that the address stays valid. */
   char path[PATH_MAX];
-  void *runtime =
+  void* runtime =
       dl_iterate_phdr(copy_runtime_path, path) ? dlopen(path, RTLD_LAZY | RTLD_NOLOAD) : NULL;
   return runtime ? dlsym(runtime, name) : NULL;
 }
 
 #define FORWARD(name, parameters, arguments)                             \
   cudaError_t REAL(name) parameters {                                    \
-    static _Atomic(void *) found;                                        \
-    __typeof__(REAL(name)) *function = found;                            \
+    static _Atomic(void*) found;                                         \
+    __typeof__(REAL(name))* function = found;                            \
     if (!function) found = function = find_real(#name);                  \
     return function ? function arguments : cudaErrorInitializationError; \
   }
@@ -78,18 +79,21 @@ HOOKED_FUNCTIONS(EXPORT)
 
 void vmmpool_reached(void) {
   if (reached || atomic_exchange(&reached, true)) return;
-  const char *marker = getenv(MARKER_VARIABLE);
-  /* Never created here: it is gone once `vmmpool run` has ended. */
-  int file = marker ? open(marker, O_WRONLY | O_CLOEXEC | O_NOFOLLOW) : -1;
-  if (file < 0) return;
-  if (ftruncate(file, 1) != 0) perror("vmmpool: cannot mark the pool as reached");
-  close(file);
+  const char* name = getenv(SOCKET_VARIABLE);
+  struct sockaddr_un to = {.sun_family = AF_UNIX};
+  if (!name || strlen(name) >= sizeof to.sun_path) return;
+  memcpy(to.sun_path + 1, name, strlen(name));
+  int sender = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+  if (sender < 0) return;
+  /* It fails only where others have said the same, or the listener has gone. */
+  sendto(sender, "", 1, 0, (struct sockaddr*)&to, sizeof to.sun_family + 1 + strlen(name));
+  close(sender);
 }
 
 /* `vmmpool run` speaks once for all its processes. Without it each speaks for itself, and only if
  * it used CUDA: most are shells and their tools. */
 __attribute__((destructor)) static void at_end(void) {
-  if (reached || !loaded || getenv(MARKER_VARIABLE)) return;
+  if (reached || !loaded || getenv(SOCKET_VARIABLE)) return;
   if (!dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD)) return;
   fprintf(stderr, "vmmpool: %s never reached the pool.\n%s", program_invocation_short_name,
           UNREACHED);

@@ -7,6 +7,10 @@
 
 typedef int cudaError_t;
 typedef pool_stream_t cudaStream_t;
+typedef struct CUmemPoolHandle_st* cudaMemPool_t;
+typedef struct {
+  int location_type, location_id, flags;
+} cudaMemAccessDesc;
 
 enum {
   cudaSuccess = 0,
@@ -17,29 +21,34 @@ enum {
   cudaErrorUnknown = 999,
 };
 enum { cudaStreamCaptureStatusNone = 0, cudaStreamCaptureModeRelaxed = 2 };
+enum { cudaMemLocationTypeDevice = 1, cudaMemAccessFlagsProtNone = 0 };
 
 #define cudaStreamPerThread ((cudaStream_t)2)
 
 /* X(name, parameters, arguments) for each function that has a hook. The build reads the linker's
  * --wrap options from the symbols that this list makes. */
-#define HOOKED_FUNCTIONS(X)                                                               \
-  X(cudaMalloc, (void **out, size_t size), (out, size))                                   \
-  X(cudaFree, (void *ptr), (ptr))                                                         \
-  X(cudaMallocAsync, (void **out, size_t size, cudaStream_t on), (out, size, on))         \
-  X(cudaMallocAsync_ptsz, (void **out, size_t size, cudaStream_t on), (out, size, on))    \
-  X(cudaFreeAsync, (void *ptr, cudaStream_t on), (ptr, on))                               \
-  X(cudaFreeAsync_ptsz, (void *ptr, cudaStream_t on), (ptr, on))                          \
-  X(cudaMemGetInfo, (size_t *free_bytes, size_t *total_bytes), (free_bytes, total_bytes)) \
-  X(cudaDeviceEnablePeerAccess, (int peer, unsigned flags), (peer, flags))                \
-  X(cudaDeviceReset, (void), ())                                                          \
-  X(cudaIpcGetMemHandle, (void *handle, void *ptr), (handle, ptr))
+#define HOOKED_FUNCTIONS(X)                                                                   \
+  X(cudaMalloc, (void** out, size_t size), (out, size))                                       \
+  X(cudaFree, (void* ptr), (ptr))                                                             \
+  X(cudaMallocAsync, (void** out, size_t size, cudaStream_t on), (out, size, on))             \
+  X(cudaMallocAsync_ptsz, (void** out, size_t size, cudaStream_t on), (out, size, on))        \
+  X(cudaFreeAsync, (void* ptr, cudaStream_t on), (ptr, on))                                   \
+  X(cudaFreeAsync_ptsz, (void* ptr, cudaStream_t on), (ptr, on))                              \
+  X(cudaMemGetInfo, (size_t* free_bytes, size_t* total_bytes), (free_bytes, total_bytes))     \
+  X(cudaDeviceEnablePeerAccess, (int peer, unsigned flags), (peer, flags))                    \
+  X(cudaMemPoolSetAccess, (cudaMemPool_t pool, const cudaMemAccessDesc* peers, size_t count), \
+    (pool, peers, count))                                                                     \
+  X(cudaDeviceReset, (void), ())                                                              \
+  X(cudaIpcGetMemHandle, (void* handle, void* ptr), (handle, ptr))
 
 /* The same for those that the hooks only call. */
-#define CALLED_FUNCTIONS(X)                                              \
-  X(cudaGetDevice, (int *device), (device))                              \
-  X(cudaDeviceSynchronize, (void), ())                                   \
-  X(cudaStreamSynchronize, (cudaStream_t on), (on))                      \
-  X(cudaStreamIsCapturing, (cudaStream_t on, int *status), (on, status)) \
-  X(cudaThreadExchangeStreamCaptureMode, (int *mode), (mode))
+#define CALLED_FUNCTIONS(X)                                                   \
+  X(cudaGetDevice, (int* device), (device))                                   \
+  X(cudaGetDeviceCount, (int* count), (count))                                \
+  X(cudaDeviceGetMemPool, (cudaMemPool_t * pool, int device), (pool, device)) \
+  X(cudaDeviceSynchronize, (void), ())                                        \
+  X(cudaStreamSynchronize, (cudaStream_t on), (on))                           \
+  X(cudaStreamIsCapturing, (cudaStream_t on, int* status), (on, status))      \
+  X(cudaThreadExchangeStreamCaptureMode, (int* mode), (mode))
 
 #endif

@@ -3,11 +3,11 @@
 #include "hooks.h"
 
 /* Hidden, so that each shared library that links this one keeps to its own copy of the runtime. */
-#define WRAP(name, parameters, arguments)                                       \
-  cudaError_t __real_##name parameters;                                         \
-  cudaError_t REAL(name) parameters { return __real_##name arguments; }         \
+#define WRAP(name, parameters, arguments)                                      \
+  cudaError_t __real_##name parameters;                                        \
+  cudaError_t REAL(name) parameters { return __real_##name arguments; }        \
   __attribute__((visibility("hidden"))) cudaError_t __wrap_##name parameters { \
-    return HOOK(name) arguments;                                                \
+    return HOOK(name) arguments;                                               \
   }
 HOOKED_FUNCTIONS(WRAP)
 
@@ -16,7 +16,7 @@ HOOKED_FUNCTIONS(WRAP)
   cudaError_t REAL(name) parameters { return name arguments; }
 CALLED_FUNCTIONS(CALL)
 
-#define BIND(name) __typeof__(name) *POOL(name) = name;
+#define BIND(name) __typeof__(name)* POOL(name) = name;
 POOL_FUNCTIONS(BIND)
 
 void vmmpool_reached(void) {}

@@ -1,6 +1,7 @@
 # The interposers, the package files, and `make install`.
 PREFIX ?= /usr/local
 PACKAGE := build/package
+PRELOAD := target/release/libvmmpool_preload.so
 PACKAGE_VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 # The shell leaves the tilde of PREFIX=~/x alone in quotes.
 install_root = $(DESTDIR)$(patsubst ~/%,$(HOME)/%,$(PREFIX))
@@ -9,7 +10,7 @@ install_root = $(DESTDIR)$(patsubst ~/%,$(HOME)/%,$(PREFIX))
 # The stand-in driver goes where no loader looks.
 INSTALLED_PROGRAMS := \
   target/release/libvmmpool.so:lib/libvmmpool.so.1 \
-  $(PACKAGE)/libvmmpool_preload.so:lib/libvmmpool_preload.so \
+  $(PRELOAD):lib/libvmmpool_preload.so \
   $(if $(wildcard cli/Cargo.toml),target/release/vmmpool:bin/vmmpool) \
   $(if $(wildcard mk/sim.mk),target/release/sim/libcuda.so.1:lib/vmmpool/libcuda.so.1)
 INSTALLED_DATA := \
@@ -22,7 +23,10 @@ INSTALLED := $(INSTALLED_PROGRAMS) $(INSTALLED_DATA)
 
 .PHONY: all install uninstall
 
-all: lib $(if $(wildcard cli/Cargo.toml),cli) $(if $(wildcard mk/sim.mk),sim) $(filter $(PACKAGE)/%,$(subst :, ,$(INSTALLED)))
+all: lib $(PRELOAD) $(if $(wildcard cli/Cargo.toml),cli) $(if $(wildcard mk/sim.mk),sim) $(filter $(PACKAGE)/%,$(subst :, ,$(INSTALLED)))
+
+# `vmmpool run` looks for it beside itself.
+cli: $(PRELOAD)
 
 install:
 	@# Under sudo there is often no cargo: it then installs what `make all` has built.
@@ -55,7 +59,8 @@ $(PACKAGE)/%.o: interpose/%.c $(wildcard interpose/*.h) include/vmmpool.h $(PACK
 $(PACKAGE)/libvmmpool_wrap.a: $(PACKAGE)/hooks.o $(PACKAGE)/wrap.o
 	$(AR) rcs $@ $^
 
-$(PACKAGE)/libvmmpool_preload.so: $(PACKAGE)/hooks.o $(PACKAGE)/preload.o
+$(PRELOAD): $(PACKAGE)/hooks.o $(PACKAGE)/preload.o
+	@mkdir -p $(@D)
 	$(CC) -shared $(LDFLAGS) -Wl,-z,defs,-soname,$(@F),-rpath,'$$ORIGIN' $^ -ldl -pthread -o $@
 
 # --undefined brings the hooks in even where the first cudaMalloc comes later on the link line.

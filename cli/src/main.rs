@@ -4,6 +4,7 @@ mod demo;
 mod dry_run;
 mod exercise;
 mod replay_command;
+mod run;
 mod table;
 
 use std::io;
@@ -23,6 +24,8 @@ struct Cli {
 enum Command {
     /// Tell whether a recorded job fits, with no GPU
     Replay(replay_command::Args),
+    /// Run a program with its cudaMalloc on the pool
+    Run(run::Args),
     /// Serve a large request on a fragmented device, then replay some traces
     #[command(hide = true)]
     Demo(demo::Args),
@@ -36,6 +39,7 @@ const EXIT_ERROR: u8 = 2;
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Replay(args) => replay_command::main(args),
+        Command::Run(args) => run::main(args),
         Command::Demo(args) => demo::main(args),
     };
     result.unwrap_or_else(|error| {
