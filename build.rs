@@ -6,9 +6,9 @@ const SONAME: &str = "libvmmpool.so.1";
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
-    println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,{SONAME}");
+    println!("cargo::rustc-link-arg=-Wl,-soname,{SONAME}");
     // A graph's destructor can call into the library at any later time, on a driver thread.
-    println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
+    println!("cargo::rustc-link-arg=-Wl,-z,nodelete");
 
     // A program linked against the build folder asks the loader for the soname.
     let out = PathBuf::from(std::env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));

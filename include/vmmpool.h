@@ -221,7 +221,8 @@ typedef struct pool_block_info_t {
    */
   uint64_t used_bytes;
   /**
-   * The handle of the stream it was allocated on, as a number. That stream may be gone.
+   * The handle of the stream it was allocated on, as a number: 0 for the legacy default
+   * stream. That stream may be gone.
    */
   uint64_t stream;
   /**
@@ -441,7 +442,7 @@ pool_status pool_trim(int device, size_t keep_bytes);
 pool_status pool_set_limit(int device, size_t bytes);
 
 /**
- * Lets `peer` use all of `device`'s blocks, present and future, until either device is reset.
+ * Lets `peer` use all of `device`'s blocks, present and future, until `device` is reset.
  *
  * `cudaDeviceEnablePeerAccess` does not cover the pool's pages. Calling this twice is harmless.
  * Fails with `POOL_ERROR_NOT_SUPPORTED` where `peer` cannot reach `device`.
@@ -454,7 +455,7 @@ pool_status pool_enable_peer(int device, int peer);
  * `out` may be NULL, to ask only whether the address is the pool's. A block's start is found in
  * constant time; an address inside one takes a walk over its neighbours. It never starts CUDA.
  * For NULL it succeeds with all zeros. Fails with `POOL_ERROR_INVALID_POINTER` if no live block
- * contains `ptr`.
+ * contains `ptr`; `out->address` is then `ptr` if the pool has idle memory there, else 0.
  */
 pool_status pool_query(const void *ptr, struct pool_block_info_t *out, size_t out_size);
 

@@ -10,6 +10,7 @@ use super::structs;
 use super::types::*;
 use crate::api::{self, Options};
 use crate::driver::Stream;
+use crate::error::Error;
 
 /// Allocates `size` bytes on the stream's device, as `cudaMallocAsync` does.
 ///
@@ -149,7 +150,7 @@ pub extern "C" fn pool_set_limit(device: c_int, bytes: usize) -> pool_status {
     status(|| api::set_limit(device, bytes as u64))
 }
 
-/// Lets `peer` use all of `device`'s blocks, present and future, until either device is reset.
+/// Lets `peer` use all of `device`'s blocks, present and future, until `device` is reset.
 ///
 /// `cudaDeviceEnablePeerAccess` does not cover the pool's pages. Calling this twice is harmless.
 /// Fails with `POOL_ERROR_NOT_SUPPORTED` where `peer` cannot reach `device`.
@@ -163,7 +164,7 @@ pub extern "C" fn pool_enable_peer(device: c_int, peer: c_int) -> pool_status {
 /// `out` may be NULL, to ask only whether the address is the pool's. A block's start is found in
 /// constant time; an address inside one takes a walk over its neighbours. It never starts CUDA.
 /// For NULL it succeeds with all zeros. Fails with `POOL_ERROR_INVALID_POINTER` if no live block
-/// contains `ptr`.
+/// contains `ptr`; `out->address` is then `ptr` if the pool has idle memory there, else 0.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pool_query(
     ptr: *const c_void,
@@ -171,11 +172,15 @@ pub unsafe extern "C" fn pool_query(
     out_size: usize,
 ) -> pool_status {
     status(|| {
-        if out.is_null() {
-            return api::query(ptr as u64).map(drop);
+        let info = api::query(ptr as u64);
+        if !out.is_null() {
+            // SAFETY: the caller gives `out_size` writable bytes.
+            unsafe { structs::write(out, out_size, || info.clone()) }?;
         }
-        // SAFETY: the caller gives `out_size` writable bytes.
-        unsafe { structs::write(out, out_size, || api::query(ptr as u64)) }
+        match info?.id {
+            0 if !ptr.is_null() => Err(Error::invalid_pointer(ptr as u64)),
+            _ => Ok(()),
+        }
     })
 }
 

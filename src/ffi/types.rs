@@ -150,7 +150,8 @@ pub struct pool_block_info_t {
     pub requested_bytes: u64,
     /// Its size, rounded up.
     pub used_bytes: u64,
-    /// The handle of the stream it was allocated on, as a number. That stream may be gone.
+    /// The handle of the stream it was allocated on, as a number: 0 for the legacy default
+    /// stream. That stream may be gone.
     pub stream: u64,
     /// Nanoseconds since it was allocated, to within a few milliseconds.
     pub age_ns: u64,

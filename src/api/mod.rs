@@ -1,0 +1,63 @@
+//! The contract's calls in Rust: each finds the right pool and stream, and hands over.
+
+mod allocate;
+mod free;
+mod janitor;
+
+pub use allocate::{allocate, set_oom_callback};
+pub use free::{free, free_sync, record_stream};
+
+use crate::driver::Stream;
+use crate::error::Result;
+use crate::ffi::types::{pool_block_info_t, pool_stats_t};
+use crate::pool::Pool;
+pub use crate::pool::{Kind, Options};
+use crate::{order, process};
+
+pub fn stats(device: i32) -> Result<pool_stats_t> {
+    process::get()?.pool(device)?.stats()
+}
+
+pub fn reset_peaks(device: i32) -> Result<()> {
+    process::get()?.pool(device).map(Pool::reset_peaks)
+}
+
+/// An id of 0 means that no live block is there.
+pub fn query(address: u64) -> Result<pool_block_info_t> {
+    if address == 0 {
+        return Ok(pool_block_info_t::default());
+    }
+    let pools = process::started()?.map_or(&[][..], |process| &process.pools);
+    Ok(pools.iter().find_map(|pool| pool.query(address)).unwrap_or_default())
+}
+
+pub fn register_stream(stream: Stream) -> Result<()> {
+    process::get()?;
+    order::register(stream)
+}
+
+pub fn unregister_stream(stream: Stream) -> Result<()> {
+    process::get()?;
+    order::unregister(stream)
+}
+
+pub fn trim(device: i32, keep: u64) -> Result<()> {
+    let process = process::get()?;
+    match device {
+        // One device's failure must not spare the others.
+        -1 => {
+            process.pools.iter().map(|pool| pool.trim(keep)).reduce(Result::and).unwrap_or(Ok(()))
+        }
+        _ => process.pool(device)?.trim(keep),
+    }
+}
+
+pub fn set_limit(device: i32, bytes: u64) -> Result<()> {
+    process::get()?.pool(device)?.set_limit(bytes)
+}
+
+pub fn enable_peer(device: i32, peer: i32) -> Result<()> {
+    let process = process::get()?;
+    process.pool(peer)?;
+    process.pool(device)?.enable_peer(peer)
+}

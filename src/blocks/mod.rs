@@ -1,0 +1,309 @@
+//! Blocks cut from regions of addresses: best fit, splitting and merging. No unsafe, no CUDA.
+//!
+//! The nodes of a region tile it in address order. Each free node is in the bins of its fence's
+//! timeline (its *lane*), or in the ownerless lane. A *space* is a set of regions with bins of its
+//! own. Splitting and merging keep the lower node's id, so a region's first id never changes.
+#![forbid(unsafe_code)]
+
+mod bins;
+#[cfg(any(test, feature = "check"))]
+mod check;
+mod index;
+mod lanes;
+mod node;
+mod regions;
+mod stamps;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+
+use crate::fence::{Fence, NOBODY, TimelineId};
+use lanes::Lanes;
+use node::{Arena, NIL};
+pub use node::{Label, Node, NodeId, State};
+
+/// Every address and size is a multiple of this.
+pub const ALIGNMENT: u64 = 512;
+pub const SPACES: usize = 5;
+
+pub struct Heap {
+    nodes: Arena,
+    live: index::Index,
+    lanes: Lanes,
+    stamps: stamps::Stamps,
+    stamping: bool,
+    /// The first node of each region, by address.
+    regions: BTreeMap<u64, NodeId>,
+    holes: [BTreeMap<u64, NodeId>; SPACES],
+}
+
+impl std::ops::Index<NodeId> for Heap {
+    type Output = Node;
+
+    #[inline]
+    fn index(&self, id: NodeId) -> &Node {
+        &self.nodes[id]
+    }
+}
+
+/// Which free neighbours a freed block joins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Merge {
+    /// Those of its timeline and the ownerless ones, under the latest fence.
+    Freely,
+    /// Only those with the very same fence, so that nothing else has to wait for it.
+    Equals,
+}
+
+impl Heap {
+    pub fn new() -> Self {
+        Self {
+            nodes: Arena::new(),
+            live: index::Index::new(),
+            lanes: Lanes::new(),
+            stamps: stamps::Stamps::default(),
+            stamping: false,
+            regions: BTreeMap::new(),
+            holes: Default::default(),
+        }
+    }
+
+    /// Claims `size` bytes from the best free block of `owner`, else from the best ownerless one.
+    #[inline(always)]
+    pub fn take(&mut self, space: u8, owner: TimelineId, size: u64, align: u64) -> Option<NodeId> {
+        let padded = size + (align - ALIGNMENT);
+        let id = match self.lanes.best_fit(&self.nodes, owner, space, padded) {
+            Some(id) => id,
+            None => self.lanes.best_fit(&self.nodes, NOBODY, space, padded)?,
+        };
+        if align > ALIGNMENT {
+            let start = self[id].address.next_multiple_of(align);
+            return Some(self.carve(id, start..start + size));
+        }
+        self.lanes.remove(&mut self.nodes, id);
+        if self[id].size > size {
+            let rest = self.split(id, size);
+            self.lanes.insert(&mut self.nodes, rest);
+        }
+        self.nodes[id].state = State::Claimed;
+        Some(id)
+    }
+
+    /// Claims a free block uncut, if one has at least `size` and at most `most` bytes.
+    pub fn take_uncut(
+        &mut self,
+        space: u8,
+        owner: TimelineId,
+        (size, most): (u64, u64),
+        align: u64,
+    ) -> Option<NodeId> {
+        let id = [owner, NOBODY].into_iter().find_map(|lane| {
+            let fits =
+                |&id: &NodeId| self[id].size <= most && self[id].address.is_multiple_of(align);
+            self.lanes.best_fit(&self.nodes, lane, space, size).filter(fits)
+        })?;
+        Some(self.carve(id, self[id].range()))
+    }
+
+    /// Cuts a node that is in no bin after `size` bytes, and gives the upper part.
+    #[inline(always)]
+    fn split(&mut self, id: NodeId, size: u64) -> NodeId {
+        let rest = self.nodes.add();
+        let lower = &mut self.nodes[id];
+        let Node { address, size: whole, number, after, timeline, state, space, .. } = *lower;
+        (lower.size, lower.after) = (size, rest);
+        let upper = &mut self.nodes[rest];
+        (upper.address, upper.size) = (address + size, whole - size);
+        (upper.before, upper.after) = (id, after);
+        (upper.timeline, upper.number) = (timeline, number);
+        (upper.state, upper.space) = (state, space);
+        self.nodes[after].before = rest;
+        rest
+    }
+
+    /// Joins a node with the next one. Neither is in a bin.
+    #[inline(always)]
+    pub fn fuse(&mut self, lower: NodeId, upper: NodeId) {
+        let Node { size, after, .. } = self[upper];
+        self.nodes.remove(upper);
+        self.nodes[after].before = lower;
+        let node = &mut self.nodes[lower];
+        (node.size, node.after) = (node.size + size, after);
+    }
+
+    /// Makes a claimed node live.
+    #[inline(always)]
+    pub fn occupy(&mut self, id: NodeId, label: Label) {
+        let node = &mut self.nodes[id];
+        node.previous = u32::try_from(node.size - label.requested).expect("less than 4 GiB spare");
+        (node.state, node.flagged, node.number) = (State::Live, false, label.id);
+        (node.stream, node.tag, node.born_ns) = (label.stream, label.tag, label.born_ns);
+        self.live.insert(&mut self.nodes, id);
+    }
+
+    /// The live block that starts at `address`.
+    #[inline(always)]
+    pub fn find(&self, address: u64) -> Option<NodeId> {
+        self.live.find(&self.nodes, address)
+    }
+
+    pub fn flag(&mut self, id: NodeId) {
+        self.nodes[id].flagged = true;
+    }
+
+    /// Makes a live block claimed.
+    #[inline(always)]
+    pub fn vacate(&mut self, id: NodeId) {
+        self.live.remove(&mut self.nodes, id);
+        self.nodes[id].state = State::Claimed;
+    }
+
+    /// Sets a claimed node aside, as `Parked` or `Retiring`.
+    pub fn set_aside(&mut self, id: NodeId, state: State) {
+        self.nodes[id].state = state;
+    }
+
+    /// Frees a node that is claimed or set aside, and gives the run that it has become part of.
+    #[inline(always)]
+    pub fn free(&mut self, mut id: NodeId, mut fence: Fence, merge: Merge) -> NodeId {
+        let (own, part) = (fence, self[id].range());
+        let mut joins = |node: &Node| {
+            let joins = node.state == State::Free
+                && match merge {
+                    Merge::Freely => node.timeline == fence.timeline || node.timeline == NOBODY,
+                    Merge::Equals => node.fence() == fence,
+                };
+            fence.sequence = if joins { fence.sequence.max(node.number) } else { fence.sequence };
+            joins
+        };
+        while let (before, true) = (self[id].before, joins(&self[self[id].before])) {
+            self.lanes.remove(&mut self.nodes, before);
+            self.fuse(before, id);
+            id = before;
+        }
+        while let (after, true) = (self[id].after, joins(&self[self[id].after])) {
+            self.lanes.remove(&mut self.nodes, after);
+            self.fuse(id, after);
+        }
+        let node = &mut self.nodes[id];
+        (node.state, node.timeline, node.number) = (State::Free, fence.timeline, fence.sequence);
+        self.lanes.insert(&mut self.nodes, id);
+        if self.stamping {
+            self.stamp(part, own, id);
+        }
+        id
+    }
+
+    #[inline(never)]
+    fn stamp(&mut self, part: std::ops::Range<u64>, fence: Fence, run: NodeId) {
+        if fence.is_done() {
+            self.stamps.clear(part, self.nodes[run].range());
+        } else {
+            self.stamps.stamp(part, fence, self.lanes.newest(fence.timeline));
+        }
+    }
+
+    pub fn is_stamping(&self) -> bool {
+        self.stamping
+    }
+
+    /// From now on each free stamps its cells. With one stream that would be wasted time.
+    #[cold]
+    pub fn start_stamping(&mut self) {
+        if std::mem::replace(&mut self.stamping, true) {
+            return;
+        }
+        let owned: Vec<_> = self.owners().flat_map(|owner| self.all_free(owner)).collect();
+        for id in owned {
+            self.stamp(self[id].range(), self[id].fence(), NIL);
+        }
+    }
+
+    /// Makes ownerless what is finished among a timeline's free blocks, now that it has `passed`.
+    /// Gives up after `patience` unfinished blocks, largest first.
+    pub fn reclaim(&mut self, passed: Fence, patience: usize) {
+        let mut chosen = Vec::new();
+        for space in 0..SPACES as u8 {
+            let mut unfinished = 0;
+            chosen.extend(self.falling(passed.timeline, space).take_while(|&id| {
+                unfinished += usize::from(self[id].fence() > passed);
+                unfinished <= patience
+            }));
+        }
+        for id in chosen {
+            let run = self[id].range();
+            let parts = match (self[id].fence() <= passed, self.stamping) {
+                (true, _) => vec![run],
+                (false, true) => self.stamps.finished(run, passed),
+                (false, false) => continue,
+            };
+            // From the top, so that what is left below keeps its id.
+            for part in parts.into_iter().rev() {
+                let claimed = self.carve(id, part);
+                self.free(claimed, Fence::DONE, Merge::Equals);
+            }
+        }
+        self.lanes.drop_if_empty(passed.timeline);
+    }
+
+    /// The timelines that may own free blocks.
+    pub fn owners(&self) -> impl Iterator<Item = TimelineId> {
+        self.lanes.owners()
+    }
+
+    /// The newest fence of the next owner in turn. Owners with nothing free drop out.
+    pub fn next_owner(&mut self) -> Option<Fence> {
+        self.lanes.next_owner()
+    }
+
+    pub fn owner_count(&self) -> usize {
+        self.lanes.owner_count()
+    }
+
+    /// A fence that covers all of a timeline's free blocks, if it has any.
+    pub fn newest(&self, timeline: TimelineId) -> Option<Fence> {
+        self.lanes
+            .has_blocks(timeline)
+            .then(|| Fence { timeline, sequence: self.lanes.newest(timeline) })
+    }
+
+    /// Free blocks of at least `size` bytes, about smallest first.
+    pub fn rising(&self, owner: TimelineId, space: u8, size: u64) -> impl Iterator<Item = NodeId> {
+        let bins = self.lanes.bins(owner, space).into_iter();
+        bins.flat_map(move |bins| bins.rising(&self.nodes, size))
+            .filter(move |&id| self[id].size >= size)
+    }
+
+    /// Free blocks, about largest first.
+    pub fn falling(&self, owner: TimelineId, space: u8) -> impl Iterator<Item = NodeId> {
+        self.lanes.bins(owner, space).into_iter().flat_map(|bins| bins.falling(&self.nodes))
+    }
+
+    fn all_free(&self, owner: TimelineId) -> impl Iterator<Item = NodeId> {
+        (0..SPACES as u8).flat_map(move |space| self.falling(owner, space))
+    }
+
+    #[inline]
+    pub fn free_bytes(&self) -> u64 {
+        self.lanes.bytes
+    }
+
+    pub fn free_blocks(&self) -> u64 {
+        self.lanes.blocks
+    }
+
+    /// Exact unless the top bin of a lane has more than 64 blocks.
+    pub fn largest_free(&self) -> u64 {
+        let largest = |owner, space| {
+            let mut sizes = self.falling(owner, space).take(64).map(|id| self[id].size);
+            let first = sizes.next().unwrap_or(0);
+            sizes.take_while(|&size| size >= first - first / 16).fold(first, u64::max)
+        };
+        let owners = self.owners().chain([NOBODY]);
+        owners
+            .flat_map(|owner| (0..SPACES as u8).map(move |space| largest(owner, space)))
+            .max()
+            .unwrap_or(0)
+    }
+}

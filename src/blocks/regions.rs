@@ -1,0 +1,121 @@
+//! Regions and their holes: what a miss or a trim does to the heap.
+
+use std::ops::Range;
+
+use super::Heap;
+use super::node::{Node, NodeId, State};
+
+impl Heap {
+    /// Adds a region as one claimed node. Blocks never merge across a region's ends.
+    pub fn add_region(&mut self, space: u8, range: Range<u64>) -> NodeId {
+        let id = self.nodes.add();
+        let (address, size) = (range.start, range.end - range.start);
+        self.nodes[id] = Node { address, size, space, state: State::Claimed, ..Node::default() };
+        self.regions.insert(address, id);
+        id
+    }
+
+    /// Keeps stamps for a region just added, one for each `cell` bytes.
+    pub fn add_stamps(&mut self, region: NodeId, cell: u64) {
+        self.stamps.add(self[region].range(), cell);
+    }
+
+    /// Removes a region that is one claimed node.
+    pub fn remove_region(&mut self, id: NodeId) {
+        assert!(self[id].is_whole_region());
+        self.stamps.remove(self[id].address);
+        self.regions.remove(&self.nodes[id].address);
+        self.nodes.remove(id);
+    }
+
+    /// Claims part of a free node or a hole. What is left on either side stays as it was, and
+    /// what is left below keeps the id.
+    pub fn carve(&mut self, mut id: NodeId, part: Range<u64>) -> NodeId {
+        assert!(
+            self[id].address <= part.start && part.start < part.end && part.end <= self[id].end()
+        );
+        self.unlist(id);
+        if self[id].address < part.start {
+            let upper = self.split(id, part.start - self[id].address);
+            self.list(std::mem::replace(&mut id, upper));
+        }
+        if part.end < self[id].end() {
+            let upper = self.split(id, part.end - part.start);
+            self.list(upper);
+        }
+        self.nodes[id].state = State::Claimed;
+        id
+    }
+
+    /// Cuts a claimed node at an address inside it, and gives the upper part.
+    pub fn cut(&mut self, id: NodeId, at: u64) -> NodeId {
+        assert!(self[id].state == State::Claimed && self[id].address < at && at < self[id].end());
+        self.split(id, at - self[id].address)
+    }
+
+    fn list(&mut self, id: NodeId) {
+        match self[id] {
+            Node { state: State::Free, .. } => self.lanes.insert(&mut self.nodes, id),
+            Node { space, address, .. } => _ = self.holes[space as usize].insert(address, id),
+        }
+    }
+
+    fn unlist(&mut self, id: NodeId) {
+        match self[id] {
+            Node { state: State::Free, .. } => self.lanes.remove(&mut self.nodes, id),
+            Node { state, space, address, .. } => {
+                assert_eq!(state, State::Hole);
+                self.holes[space as usize].remove(&address);
+            }
+        }
+    }
+
+    /// Makes a node that is claimed or retiring a hole, and gives the hole it is now part of.
+    pub fn make_hole(&mut self, mut id: NodeId) -> NodeId {
+        let Node { before, after, .. } = self[id];
+        if self[after].state == State::Hole {
+            self.unlist(after);
+            self.fuse(id, after);
+        }
+        if self[before].state == State::Hole {
+            self.fuse(before, id);
+            id = before;
+        }
+        self.nodes[id].state = State::Hole;
+        self.list(id);
+        id
+    }
+
+    /// In address order.
+    pub fn holes(&self, space: u8) -> impl Iterator<Item = NodeId> {
+        self.holes[space as usize].values().copied()
+    }
+
+    fn from(&self, first: NodeId) -> impl Iterator<Item = &Node> {
+        std::iter::successors(Some(&self[first]), |node| node.after().map(|id| &self[id]))
+    }
+
+    pub fn starts_region(&self, address: u64) -> bool {
+        self.regions.contains_key(&address)
+    }
+
+    /// By a walk over the region.
+    pub fn region_end(&self, start: u64) -> u64 {
+        self.from(self.regions[&start]).last().map_or(start, Node::end)
+    }
+
+    /// Every node, in address order.
+    #[allow(dead_code)]
+    pub fn walk(&self) -> impl Iterator<Item = &Node> {
+        self.regions.values().flat_map(|&first| self.from(first))
+    }
+
+    /// The node that contains `address`, by a walk over its region.
+    pub fn containing(&self, address: u64) -> Option<&Node> {
+        if let Some(id) = self.find(address) {
+            return Some(&self[id]);
+        }
+        let (_, &first) = self.regions.range(..=address).next_back()?;
+        self.from(first).find(|node| address < node.end())
+    }
+}

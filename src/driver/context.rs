@@ -1,0 +1,227 @@
+//! Primary contexts: finding one, making it current for a while, and noticing a device reset.
+
+use std::marker::PhantomData;
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
+
+use cudarc::driver::sys::CUcontext;
+use once_cell::sync::OnceCell;
+
+use super::code;
+use super::table::call;
+use crate::error::{Error, Result};
+use crate::ffi::types::POOL_ERROR_INVALID_CONTEXT;
+
+/// One life of a device's primary context: a reset ends it, and the next is another `Context`.
+#[derive(Debug)]
+pub struct Context {
+    pub device: i32,
+    /// Unique in the process.
+    pub id: u64,
+    handle: usize,
+    ended: AtomicBool,
+}
+
+/// Each device's latest context. They are leaked, one for each reset, so that references last.
+static LATEST: OnceCell<Vec<AtomicPtr<Context>>> = OnceCell::new();
+
+fn slots() -> &'static [AtomicPtr<Context>] {
+    LATEST.get().expect("contexts are prepared at start-up")
+}
+
+fn load(slot: &AtomicPtr<Context>) -> Option<&'static Context> {
+    // SAFETY: a slot holds NULL or a leaked context.
+    unsafe { slot.load(Ordering::Acquire).as_ref() }
+}
+
+fn retain(device: i32) -> Result<usize> {
+    let mut handle = null_mut();
+    // SAFETY: `handle` is a valid out-parameter.
+    unsafe { call!(cuDevicePrimaryCtxRetain(&mut handle, device)) }?;
+    Ok(handle as usize)
+}
+
+fn id_of(handle: usize) -> Result<u64> {
+    let mut id = 0;
+    // SAFETY: the driver checks the handle, and `id` is a valid out-parameter.
+    unsafe { call!(cuCtxGetId(handle as CUcontext, &mut id)) }?;
+    Ok(id)
+}
+
+fn is_gone(error: &Error) -> bool {
+    error.is(code::CONTEXT_IS_DESTROYED) || error.is(code::INVALID_CONTEXT)
+}
+
+pub(super) fn not_primary() -> Error {
+    Error::new(
+        POOL_ERROR_INVALID_CONTEXT,
+        "the stream belongs to a context made by cuCtxCreate or cuGreenCtxCreate; vmmpool serves \
+         only a device's primary context (cuDevicePrimaryCtxRetain, or the CUDA runtime's)",
+    )
+}
+
+impl Context {
+    pub fn prepare(devices: i32) {
+        LATEST.get_or_init(|| (0..devices).map(|_| AtomicPtr::default()).collect());
+    }
+
+    pub fn devices() -> i32 {
+        slots().len() as i32
+    }
+
+    /// The device's living primary context, which is started if need be.
+    pub fn primary(device: i32) -> Result<&'static Self> {
+        let slot = &slots()[device as usize];
+        loop {
+            let old = slot.load(Ordering::Acquire);
+            if let Some(known) = load(slot)
+                && known.is_alive()?
+            {
+                return Ok(known);
+            }
+            // The reference is kept for the life of the process.
+            let handle = retain(device)?;
+            let new = Self { device, id: id_of(handle)?, handle, ended: AtomicBool::new(false) };
+            let new = Box::leak(Box::new(new));
+            if slot.compare_exchange(old, new, Ordering::AcqRel, Ordering::Acquire).is_ok() {
+                return Ok(new);
+            }
+        }
+    }
+
+    /// The primary context that has this handle.
+    pub(super) fn find(handle: usize) -> Result<&'static Self> {
+        let device = match slots().iter().filter_map(load).find(|known| known.handle == handle) {
+            Some(known) => known.device,
+            None => Self::device_of(handle)?,
+        };
+        Some(Self::primary(device)?).filter(|found| found.handle == handle).ok_or_else(not_primary)
+    }
+
+    fn device_of(handle: usize) -> Result<i32> {
+        let mut device = 0;
+        let asked = push(handle).and_then(|_entered| {
+            // SAFETY: `device` is a valid out-parameter.
+            unsafe { call!(cuCtxGetDevice(&mut device)) }
+        });
+        let candidates = match asked {
+            Ok(()) => device..device + 1,
+            // A primary context stays current through a reset, and then does not say whose it is.
+            Err(error) if is_gone(&error) => 0..Self::devices(),
+            Err(error) => return Err(error),
+        };
+        for device in candidates {
+            if retain(device)? == handle {
+                return Ok(device);
+            }
+            // SAFETY: this gives back the reference taken just above.
+            unsafe { call!(cuDevicePrimaryCtxRelease_v2(device)) }?;
+        }
+        Err(not_primary())
+    }
+
+    /// Asks the driver whether the device has been reset since.
+    pub fn is_alive(&self) -> Result<bool> {
+        if !self.has_ended() {
+            match id_of(self.handle) {
+                Ok(id) if id == self.id => return Ok(true),
+                Err(error) if !is_gone(&error) => return Err(error),
+                _ => self.ended.store(true, Ordering::Release),
+            }
+        }
+        Ok(false)
+    }
+
+    /// Whether a reset has been noticed.
+    pub fn has_ended(&self) -> bool {
+        self.ended.load(Ordering::Acquire)
+    }
+
+    pub fn is(&self, other: &Self) -> bool {
+        self.id == other.id
+    }
+
+    /// Makes this context current until the result is dropped.
+    pub fn enter(&self) -> Result<Entered> {
+        self.enter_from(Current::get()?)
+    }
+
+    pub fn enter_from(&self, current: Current) -> Result<Entered> {
+        if current.0 == self.handle {
+            return Ok(Entered { pushed: false, thread: PhantomData });
+        }
+        push(self.handle)
+    }
+
+    /// Blocks until all work submitted to the context has finished.
+    pub fn synchronize(&self) -> Result<()> {
+        let _entered = self.enter()?;
+        // SAFETY: no arguments.
+        unsafe { call!(cuCtxSynchronize()) }
+    }
+
+    /// Lets this context use the plain allocations of `owner`.
+    pub fn reach(&self, owner: &Self) -> Result<()> {
+        let _entered = self.enter()?;
+        // SAFETY: the driver checks the handle.
+        match unsafe { call!(cuCtxEnablePeerAccess(owner.handle as CUcontext, 0)) } {
+            Err(error) if error.is(code::PEER_ACCESS_ALREADY_ENABLED) => Ok(()),
+            result => result,
+        }
+    }
+}
+
+/// The calling thread's current context, which may be none, or not a primary one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Current(usize);
+
+impl Current {
+    pub const NONE: Self = Self(0);
+
+    #[inline]
+    pub fn get() -> Result<Self> {
+        let mut handle = null_mut();
+        // SAFETY: `handle` is a valid out-parameter.
+        unsafe { call!(cuCtxGetCurrent(&mut handle)) }?;
+        Ok(Self(handle as usize))
+    }
+
+    /// The context that default streams resolve through: device 0's where the thread has none.
+    pub fn or_first(self) -> Result<&'static Context> {
+        if self == Self::NONE { Context::primary(0) } else { Context::find(self.0) }
+    }
+
+    /// Whether default streams resolve through `context`, without asking the driver.
+    pub fn selects(self, context: &Context) -> bool {
+        self.0 == context.handle || (self == Self::NONE && context.device == 0)
+    }
+
+    pub fn number(self) -> usize {
+        self.0
+    }
+}
+
+/// Proof that a context is current. Dropping it gives the thread its own back.
+#[must_use]
+pub struct Entered {
+    pushed: bool,
+    thread: PhantomData<*const ()>,
+}
+
+fn push(handle: usize) -> Result<Entered> {
+    // SAFETY: the driver checks the handle.
+    unsafe { call!(cuCtxPushCurrent_v2(handle as CUcontext)) }?;
+    Ok(Entered { pushed: true, thread: PhantomData })
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        let mut popped = null_mut();
+        // SAFETY: this pops what `push` pushed, on the same thread.
+        let mut pop = || unsafe { call!(cuCtxPopCurrent_v2(&mut popped)) };
+        if self.pushed {
+            // There is nobody to report to, and the caller's context matters: try once more.
+            let _ = pop().or_else(|_| pop());
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Addresses, physical handles, mappings and plain allocations.
+//!
+//! These take device addresses, which the host never dereferences. When each call is right is
+//! `pages`' concern.
+
+use cudarc::driver::sys::{
+    CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationProp, CUmemAllocationType, CUmemLocation,
+};
+
+use super::table::call;
+use crate::error::Result;
+
+const LOCATION_DEVICE: i32 = 1;
+const ATTACH_GLOBAL: u32 = 1;
+
+/// Physical memory from `cuMemCreate`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Handle(u64);
+
+fn location(device: i32) -> CUmemLocation {
+    // SAFETY: two ints in every CUDA version, though cudarc's field names vary with its features.
+    unsafe { std::mem::transmute([LOCATION_DEVICE, device]) }
+}
+
+pub(super) fn properties(device: i32) -> CUmemAllocationProp {
+    CUmemAllocationProp {
+        type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+        location: location(device),
+        // SAFETY: zero is valid in every field, and asks for no export, compression or RDMA.
+        ..unsafe { std::mem::zeroed() }
+    }
+}
+
+/// The current context's free bytes.
+pub fn free_bytes() -> Result<u64> {
+    let (mut free, mut total) = (0, 0);
+    // SAFETY: both are valid out-parameters.
+    unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) }?;
+    Ok(free as u64)
+}
+
+pub fn reserve(size: u64) -> Result<u64> {
+    let mut address = 0;
+    // SAFETY: `address` is a valid out-parameter.
+    unsafe { call!(cuMemAddressReserve(&mut address, size as usize, 0, 0, 0)) }?;
+    Ok(address)
+}
+
+pub fn unreserve(address: u64, size: u64) -> Result<()> {
+    // SAFETY: no host memory is involved.
+    unsafe { call!(cuMemAddressFree(address, size as usize)) }
+}
+
+pub fn create(device: i32, size: u64) -> Result<Handle> {
+    let mut handle = 0;
+    // SAFETY: both pointers are valid for the call.
+    unsafe { call!(cuMemCreate(&mut handle, size as usize, &properties(device), 0)) }?;
+    Ok(Handle(handle))
+}
+
+pub fn release(handle: Handle) -> Result<()> {
+    // SAFETY: the handle came from `create`.
+    unsafe { call!(cuMemRelease(handle.0)) }
+}
+
+pub fn map(address: u64, size: u64, handle: Handle) -> Result<()> {
+    // SAFETY: the handle came from `create`.
+    unsafe { call!(cuMemMap(address, size as usize, 0, handle.0, 0)) }
+}
+
+pub fn unmap(address: u64, size: u64) -> Result<()> {
+    // SAFETY: no host memory is involved.
+    unsafe { call!(cuMemUnmap(address, size as usize)) }
+}
+
+pub fn grant(address: u64, size: u64, devices: &[i32]) -> Result<()> {
+    let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    let access: Vec<_> =
+        devices.iter().map(|&d| CUmemAccessDesc { location: location(d), flags }).collect();
+    // SAFETY: `access` is valid for its length.
+    unsafe { call!(cuMemSetAccess(address, size as usize, access.as_ptr(), access.len())) }
+}
+
+/// Needs a current context, and relaxed capture mode.
+pub fn allocate(size: u64, managed: bool) -> Result<u64> {
+    let mut address = 0;
+    // SAFETY: `address` is a valid out-parameter.
+    unsafe {
+        if managed {
+            call!(cuMemAllocManaged(&mut address, size as usize, ATTACH_GLOBAL))
+        } else {
+            call!(cuMemAlloc_v2(&mut address, size as usize))
+        }
+    }?;
+    Ok(address)
+}
+
+/// Needs a current context, and relaxed capture mode.
+pub fn free(address: u64) -> Result<()> {
+    // SAFETY: the address came from `allocate`, and the pool never reads it.
+    unsafe { call!(cuMemFree_v2(address)) }
+}

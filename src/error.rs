@@ -1,0 +1,61 @@
+//! A failure: the status that C sees, and a message for people.
+
+use std::fmt;
+
+use crate::ffi::types::*;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Boxed, so that a warm call's result fits in registers.
+#[derive(Clone, Debug)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Debug)]
+struct Details {
+    status: pool_status,
+    driver_code: Option<i32>,
+    message: String,
+}
+
+impl Error {
+    #[cold]
+    pub(crate) fn new(status: pool_status, message: impl Into<String>) -> Self {
+        Self(Box::new(Details { status, driver_code: None, message: message.into() }))
+    }
+
+    #[cold]
+    pub(crate) fn driver(code: i32, message: String) -> Self {
+        Self(Box::new(Details { status: POOL_ERROR_DRIVER, driver_code: Some(code), message }))
+    }
+
+    #[cold]
+    pub(crate) fn invalid_argument(message: impl Into<String>) -> Self {
+        Self::new(POOL_ERROR_INVALID_ARGUMENT, message)
+    }
+
+    #[cold]
+    pub(crate) fn invalid_pointer(address: u64) -> Self {
+        Self::new(
+            POOL_ERROR_INVALID_POINTER,
+            format!("{address:#x} is not a live block: it is foreign, interior or already freed"),
+        )
+    }
+
+    /// One of `POOL_ERROR_*`.
+    pub fn status(&self) -> pool_status {
+        self.0.status
+    }
+
+    /// Whether a driver call failed with this code.
+    pub(crate) fn is(&self, driver_code: i32) -> bool {
+        self.0.driver_code == Some(driver_code)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+impl std::error::Error for Error {}

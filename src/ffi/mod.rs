@@ -1,0 +1,6 @@
+//! The C interface: the exports, their types, and the boundary that no panic crosses.
+
+pub mod boundary;
+pub mod exports;
+mod structs;
+pub mod types;

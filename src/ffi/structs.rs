@@ -1,0 +1,61 @@
+//! Structs that grow at their end: the caller's may be shorter or longer than ours.
+
+use super::types::*;
+use crate::api::{Kind, Options};
+use crate::error::{Error, Result};
+
+/// Fills the caller's struct with what `make` gives. Whatever else it has is zeroed, and all of
+/// it is if `make` fails.
+///
+/// # Safety
+/// `out` is NULL or has `size` writable bytes, and `T` has no padding.
+pub unsafe fn write<T>(out: *mut T, size: usize, make: impl FnOnce() -> Result<T>) -> Result<()> {
+    if out.is_null() {
+        return Err(Error::invalid_argument("the out pointer is NULL"));
+    }
+    let out = out.cast::<u8>();
+    // SAFETY: by this function's contract.
+    unsafe { out.write_bytes(0, size) };
+    let value = make()?;
+    // SAFETY: no more is copied than either side has.
+    unsafe { out.copy_from_nonoverlapping((&raw const value).cast(), size.min(size_of::<T>())) };
+    Ok(())
+}
+
+/// # Safety
+/// `given` is NULL or has `size` readable bytes.
+pub unsafe fn read_options(given: *const pool_options_t, size: usize) -> Result<Options> {
+    if given.is_null() {
+        return Ok(Options::DEFAULT);
+    }
+    // SAFETY: by this function's contract.
+    let bytes = unsafe { std::slice::from_raw_parts(given.cast::<u8>(), size) };
+    let (known, unknown) = bytes.split_at(size.min(size_of::<pool_options_t>()));
+    let mut raw = pool_options_t::default();
+    // SAFETY: `known` is no longer than the struct, in which every bit pattern is valid.
+    unsafe { (&raw mut raw).cast::<u8>().copy_from_nonoverlapping(known.as_ptr(), known.len()) };
+
+    let refuse = |what: String| Err(Error::invalid_argument(format!("pool_options_t: {what}")));
+    if raw.reserved != 0 || unknown.iter().any(|&byte| byte != 0) {
+        return refuse("a field that this version does not know is not zero".into());
+    }
+    if raw.flags & !(POOL_FLAG_SYNC | POOL_FLAG_DEVICE) != 0 {
+        return refuse(format!("flags {:#x} has a bit that this version does not know", raw.flags));
+    }
+    if raw.alignment != 0 && !raw.alignment.is_power_of_two() {
+        return refuse(format!("alignment {} is not a power of two", raw.alignment));
+    }
+    let kind = match raw.kind {
+        POOL_KIND_DEVICE => Kind::Device,
+        POOL_KIND_MANAGED => Kind::Managed,
+        POOL_KIND_FIXED => Kind::Fixed,
+        other => return refuse(format!("kind {other} is not known to this version")),
+    };
+    Ok(Options {
+        alignment: raw.alignment.max(Options::DEFAULT.alignment),
+        tag: raw.tag,
+        kind,
+        sync: raw.flags & POOL_FLAG_SYNC != 0,
+        device: (raw.flags & POOL_FLAG_DEVICE != 0 || raw.device != 0).then_some(raw.device),
+    })
+}

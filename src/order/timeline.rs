@@ -1,0 +1,253 @@
+//! One timeline: handing out its fences, and learning which are complete.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed as Loose, Ordering::SeqCst};
+
+use super::marks::{Mark, Marks};
+use crate::driver::{Capture, Context, Entered, Relaxed, Stream};
+use crate::error::Result;
+use crate::fence::{Fence, TimelineId};
+use crate::sync::Lock;
+
+/// With several streams, a registered one gets an event for each this many bytes freed. One that
+/// is only recorded when another stream needs the memory is still pending at that moment.
+const BYTES_BETWEEN_EVENTS: u64 = 32 << 20;
+
+/// Sequences only ever rise, also when the timeline passes to another stream or graph. So a fence
+/// from an earlier life reads as complete, which it is.
+pub struct Timeline {
+    pub id: TimelineId,
+    /// Raised *before* an event is recorded, so `issued + 1` is always a record yet to begin.
+    issued: AtomicU64,
+    recorded: AtomicU64,
+    pub(super) completed: AtomicU64,
+    /// The latest fence that was handed out when the stream could not take an event.
+    owed: AtomicU64,
+    unfenced_bytes: AtomicU64,
+    /// Apart from `inner`, whose lock may be held over a driver call.
+    graph: AtomicBool,
+    inner: Lock<Inner>,
+}
+
+#[derive(Default)]
+struct Inner {
+    /// `None` for a graph, whose only fence is completed by its destructor.
+    context: Option<&'static Context>,
+    /// The stream, while it is known to live: registered, or the legacy one.
+    lasting: Option<Stream>,
+    marks: Marks,
+}
+
+impl Timeline {
+    pub(super) fn new(id: TimelineId) -> Self {
+        Self {
+            id,
+            issued: 0.into(),
+            recorded: 0.into(),
+            completed: 0.into(),
+            owed: 0.into(),
+            unfenced_bytes: 0.into(),
+            graph: false.into(),
+            inner: Lock::default(),
+        }
+    }
+
+    /// Begins a new life, for a stream of `context` or for a graph. The timeline must be idle.
+    pub(super) fn assign(&self, context: Option<&'static Context>, lasting: Option<Stream>) {
+        let mut inner = self.inner.lock();
+        *inner = Inner { context, lasting, marks: Marks::default() };
+        self.graph.store(context.is_none(), SeqCst);
+        let start = self.issued.load(SeqCst).max(self.completed());
+        self.issued.store(start, SeqCst);
+        self.completed.store(start, SeqCst);
+    }
+
+    #[inline]
+    pub fn completed(&self) -> u64 {
+        self.completed.load(SeqCst)
+    }
+
+    /// Whether every fence handed out is complete. Not for a registered stream's timeline.
+    pub(super) fn is_idle(&self) -> bool {
+        self.completed() >= self.recorded.load(SeqCst).max(self.owed.load(SeqCst))
+    }
+
+    pub fn is_graph(&self) -> bool {
+        self.graph.load(SeqCst)
+    }
+
+    pub fn context(&self) -> Option<&'static Context> {
+        self.inner.lock().context
+    }
+
+    /// A fence for all work so far, which the next record will complete.
+    #[inline]
+    pub(super) fn stamp(&self) -> Fence {
+        Fence { timeline: self.id, sequence: self.issued.load(SeqCst) + 1 }
+    }
+
+    /// A stamp that keeps the timeline from being reused, and is recorded at the first chance.
+    pub(super) fn defer(&self) -> Fence {
+        let fence = self.stamp();
+        self.owed.fetch_max(fence.sequence, SeqCst);
+        fence
+    }
+
+    pub(super) fn owes(&self) -> bool {
+        self.owed.load(SeqCst) > self.recorded.load(SeqCst).max(self.completed())
+    }
+
+    /// Counts stamped bytes, and says whether an event is due. A lost update only delays one.
+    #[inline]
+    pub fn count_freed(&self, bytes: u64) -> bool {
+        let total = self.unfenced_bytes.load(Loose) + bytes;
+        self.unfenced_bytes.store(total, Loose);
+        total >= BYTES_BETWEEN_EVENTS
+    }
+
+    /// Records an event on this timeline's own stream, which must not be capturing.
+    pub(super) fn record(&self, stream: Stream, entered: &Entered) -> Result<Fence> {
+        self.record_locked(&mut self.inner.lock(), stream, entered)
+    }
+
+    fn record_locked(&self, inner: &mut Inner, stream: Stream, _: &Entered) -> Result<Fence> {
+        let context = inner.context.expect("a graph's timeline takes no events");
+        let sequence = self.issued.fetch_add(1, SeqCst) + 1;
+        self.unfenced_bytes.store(0, Loose);
+        inner.marks.record(sequence, stream, context)?;
+        self.recorded.store(sequence, SeqCst);
+        Ok(Fence { timeline: self.id, sequence })
+    }
+
+    pub(super) fn keep_stream(&self, stream: Stream) {
+        self.inner.lock().lasting = Some(stream);
+    }
+
+    /// Fences every stamp, and never touches the handle again (but for the legacy stream's, which
+    /// lives as long as its context).
+    pub(super) fn let_stream_go(&self) -> Result<()> {
+        let sequence = self.defer().sequence;
+        if self.pending_in(sequence)?.is_some() {
+            self.cover(sequence)?;
+        }
+        self.inner.lock().lasting.take_if(|stream| *stream != Stream::LEGACY);
+        Ok(())
+    }
+
+    /// The event that will complete `sequence`, recorded now if need be. `None` if it is complete
+    /// already, or if there is no event and the stream cannot be given one.
+    fn cover(&self, sequence: u64) -> Result<Option<Mark>> {
+        let mut inner = self.inner.lock();
+        if self.completed() >= sequence {
+            return Ok(None);
+        }
+        if let (None, Some(stream), Some(context)) =
+            (inner.marks.covering(sequence), inner.lasting, inner.context)
+        {
+            let entered = context.enter()?;
+            if stream != Stream::LEGACY || stream.capture()? == Capture::None {
+                self.record_locked(&mut inner, stream, &entered)?;
+            }
+        }
+        Ok(inner.marks.covering(sequence).cloned())
+    }
+
+    /// Records an event for the stamps so far. If that fails, a later one covers them.
+    pub fn fence_stamps(&self) {
+        let _ = self.cover(self.stamp().sequence);
+    }
+
+    /// The context, if `sequence` is pending there. A reset has ended all of a context's work.
+    fn pending_in(&self, sequence: u64) -> Result<Option<&'static Context>> {
+        let Some(context) = self.context().filter(|_| self.completed() < sequence) else {
+            return Ok(None);
+        };
+        if context.is_alive()? {
+            return Ok(Some(context));
+        }
+        self.end(context);
+        Ok(None)
+    }
+
+    /// Completes every fence, if the timeline still belongs to `context`, which has been reset.
+    pub(super) fn end(&self, context: &Context) {
+        if let Some(sequence) = self.close(context) {
+            self.complete(sequence);
+        }
+    }
+
+    /// A sequence that covers every fence so far and no later one, if the timeline is `context`'s.
+    pub(super) fn close(&self, context: &Context) -> Option<u64> {
+        let inner = self.inner.lock();
+        inner.context.filter(|own| own.is(context)).map(|_| self.issued.fetch_add(1, SeqCst) + 1)
+    }
+
+    pub(super) fn complete(&self, sequence: u64) {
+        let mut inner = self.inner.lock();
+        // If the timeline has passed to a graph meanwhile, `sequence` is from its past.
+        if let Some(context) = inner.context {
+            self.completed.fetch_max(sequence, SeqCst);
+            inner.marks.drop_through(sequence, context);
+        }
+    }
+
+    /// Learns how far the stream has come, up to `sequence`, without waiting. It costs one query
+    /// on a busy stream, two on an idle one, and otherwise a binary search.
+    pub fn poll(&self, sequence: u64) -> Result<()> {
+        let Some(context) = self.pending_in(sequence)? else { return Ok(()) };
+        let (_entered, relaxed) = (context.enter()?, Relaxed::enter()?);
+        let mut below = self.cover(sequence)?.map_or(sequence, |mark| mark.sequence + 1);
+        for round in 0.. {
+            let mark = {
+                let inner = self.inner.lock();
+                let count = inner.marks.count_below(below);
+                let Some(last) = count.checked_sub(1) else { break };
+                inner.marks.get([0, last, count / 2][round.min(2)]).cloned()
+            };
+            let Some(Mark { sequence, event }) = mark else { break };
+            let done = event.is_complete(&relaxed)?;
+            drop(event);
+            if done {
+                self.complete(sequence);
+            } else {
+                below = sequence;
+            }
+        }
+        Ok(())
+    }
+
+    /// Polls for every event recorded.
+    pub(super) fn poll_recorded(&self) -> Result<()> {
+        self.poll(self.recorded.load(SeqCst))
+    }
+
+    /// Blocks until `sequence` is complete, if it has an event. Says whether it blocked.
+    pub fn wait(&self, sequence: u64) -> Result<bool> {
+        let Some(context) = self.pending_in(sequence)? else { return Ok(false) };
+        let Some(Mark { sequence, event }) = self.cover(sequence)? else { return Ok(false) };
+        let (_entered, relaxed) = (context.enter()?, Relaxed::enter()?);
+        let blocks = !event.is_complete(&relaxed)?;
+        if blocks {
+            event.synchronize(&relaxed)?;
+        }
+        drop(event);
+        self.complete(sequence);
+        Ok(blocks)
+    }
+
+    /// Whether `order_after` can be expected to work.
+    pub fn can_order(&self, sequence: u64) -> Result<bool> {
+        let covered = self.pending_in(sequence)?.is_some() && self.cover(sequence)?.is_some();
+        Ok(covered || self.completed() >= sequence)
+    }
+
+    /// Orders later work on `stream` after `sequence`. Gives the number of waits that took, or
+    /// `None` if there is no event to wait for.
+    pub fn order_after(&self, sequence: u64, stream: Stream) -> Result<Option<u64>> {
+        if self.pending_in(sequence)?.is_some()
+            && let Some(mark) = self.cover(sequence)?
+        {
+            return stream.wait(&mark.event).map(|()| Some(1));
+        }
+        Ok((self.completed() >= sequence).then_some(0))
+    }
+}

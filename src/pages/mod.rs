@@ -1,0 +1,215 @@
+//! What one device's pool has from the driver: reservations, pages, their mappings, and slabs.
+//!
+//! This module makes the calls and keeps the books. It knows nothing of blocks or streams: the
+//! caller says when an address is safe to unmap.
+
+mod slabs;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::driver::memory::{self, Handle};
+use crate::error::Result;
+use crate::hash::{self, Map};
+
+/// Counts that are read without the lock that guards `Pages`, and written only with it.
+#[derive(Default)]
+pub struct Tally {
+    pub held: AtomicU64,
+    pub peak_held: AtomicU64,
+    pub pages: AtomicU64,
+    pub peak_pages: AtomicU64,
+    pub reserved: AtomicU64,
+    pub mapping_calls: AtomicU64,
+}
+
+impl Tally {
+    fn gain(&self, size: u64) {
+        self.peak_held.fetch_max(self.held.fetch_add(size, Relaxed) + size, Relaxed);
+        self.peak_pages.fetch_max(self.pages.fetch_add(1, Relaxed) + 1, Relaxed);
+    }
+
+    fn lose(&self, size: u64) {
+        self.held.fetch_sub(size, Relaxed);
+        self.pages.fetch_sub(1, Relaxed);
+    }
+
+    pub fn reset_peaks(&self) {
+        for (peak, now) in [(&self.peak_held, &self.held), (&self.peak_pages, &self.pages)] {
+            peak.store(0, Relaxed);
+            peak.fetch_max(now.load(Relaxed), Relaxed);
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Page {
+    handle: Handle,
+    size: u64,
+}
+
+pub struct Pages {
+    device: i32,
+    /// Other devices that may use every page.
+    peers: Vec<i32>,
+    reservations: BTreeMap<u64, u64>,
+    /// A page that has moved is here twice, until its old address is unmapped.
+    mappings: BTreeMap<u64, Page>,
+    /// A page is released with its last mapping, as only then does its memory come back.
+    mapping_counts: Map<Handle, u32>,
+    /// Pages with no mapping, whose release has failed so far.
+    unreleased: Vec<Page>,
+    slabs: BTreeMap<u64, slabs::Slab>,
+    tally: Arc<Tally>,
+}
+
+impl Pages {
+    pub fn new(device: i32, tally: Arc<Tally>) -> Self {
+        Self {
+            device,
+            peers: Vec::new(),
+            reservations: BTreeMap::new(),
+            mappings: BTreeMap::new(),
+            mapping_counts: hash::new(),
+            unreleased: Vec::new(),
+            slabs: BTreeMap::new(),
+            tally,
+        }
+    }
+
+    pub fn held(&self) -> u64 {
+        self.tally.held.load(Relaxed)
+    }
+
+    /// Reserves `wanted` bytes of addresses, halving down to `least` while the driver refuses.
+    /// Both are multiples of `unit`, and so is the result.
+    pub fn reserve(&mut self, wanted: u64, least: u64, unit: u64) -> Result<Range<u64>> {
+        let mut size = wanted.max(least);
+        let start = loop {
+            match memory::reserve(size) {
+                Ok(start) => break start,
+                Err(error) if size == least => return Err(error),
+                Err(_) => size = (size / 2 / unit * unit).max(least),
+            }
+        };
+        self.reservations.insert(start, size);
+        self.tally.reserved.fetch_add(size, Relaxed);
+        Ok(start..start + size)
+    }
+
+    /// Gives back a reservation in which nothing is mapped.
+    pub fn unreserve(&mut self, start: u64) -> Result<()> {
+        let size = self.reservations[&start];
+        memory::unreserve(start, size)?;
+        self.reservations.remove(&start);
+        self.tally.reserved.fetch_sub(size, Relaxed);
+        Ok(())
+    }
+
+    /// Creates a page and maps it, as yet without access.
+    pub fn create(&mut self, address: u64, size: u64) -> Result<()> {
+        let page = Page { handle: memory::create(self.device, size)?, size };
+        self.tally.gain(size);
+        self.map(address, page).inspect_err(|_| drop(self.release(page)))
+    }
+
+    /// Maps the page at `old` a second time, as yet without access.
+    pub fn alias(&mut self, old: u64, address: u64) -> Result<()> {
+        self.map(address, self.mappings[&old])
+    }
+
+    fn map(&mut self, address: u64, page: Page) -> Result<()> {
+        memory::map(address, page.size, page.handle)?;
+        self.mappings.insert(address, page);
+        *self.mapping_counts.entry(page.handle).or_default() += 1;
+        Ok(())
+    }
+
+    /// Opens whole adjacent mappings of one reservation to the device and its peers.
+    pub fn grant(&self, range: Range<u64>) -> Result<()> {
+        let devices: Vec<_> = [self.device].into_iter().chain(self.peers.iter().copied()).collect();
+        self.tally.mapping_calls.fetch_add(1, Relaxed);
+        memory::grant(range.start, range.end - range.start, &devices)
+    }
+
+    /// Unmaps one page's address. After a failure it is still mapped.
+    pub fn unmap(&mut self, address: u64) -> Result<()> {
+        let page = self.mappings[&address];
+        self.tally.mapping_calls.fetch_add(1, Relaxed);
+        memory::unmap(address, page.size)?;
+        self.mappings.remove(&address);
+        let count = self.mapping_counts.get_mut(&page.handle).expect("a mapped page is counted");
+        *count -= 1;
+        if *count == 0 {
+            self.mapping_counts.remove(&page.handle);
+            self.unreleased.push(page);
+        }
+        Ok(())
+    }
+
+    /// Releases the pages that have lost their last mapping.
+    pub fn release_unmapped(&mut self) -> Result<()> {
+        while let Some(page) = self.unreleased.pop() {
+            self.release(page)?;
+        }
+        Ok(())
+    }
+
+    fn release(&mut self, page: Page) -> Result<()> {
+        memory::release(page.handle).inspect_err(|_| self.unreleased.push(page))?;
+        self.tally.lose(page.size);
+        Ok(())
+    }
+
+    /// The mappings that lie wholly inside `range`, lowest first.
+    pub fn inside(&self, range: Range<u64>) -> impl DoubleEndedIterator<Item = Range<u64>> {
+        let mappings =
+            self.mappings.range(range.clone()).map(|(&start, page)| start..start + page.size);
+        mappings.filter(move |mapping| mapping.end <= range.end)
+    }
+
+    pub fn peers(&self) -> &[i32] {
+        &self.peers
+    }
+
+    /// Opens every mapping, present and future, to `peer`.
+    pub fn add_peer(&mut self, peer: i32) -> Result<()> {
+        if self.peers.contains(&peer) {
+            return Ok(());
+        }
+        let mut runs: Vec<Range<u64>> = Vec::new();
+        for mapping in self.inside(0..u64::MAX) {
+            let same_reservation = !self.reservations.contains_key(&mapping.start);
+            match runs.last_mut() {
+                Some(run) if run.end == mapping.start && same_reservation => run.end = mapping.end,
+                _ => runs.push(mapping),
+            }
+        }
+        self.peers.push(peer);
+        let opened = runs.into_iter().try_for_each(|run| self.grant(run));
+        opened.and_then(|()| self.open_slabs()).inspect_err(|_| _ = self.peers.pop())
+    }
+
+    /// After a device reset. Slabs went with the context; pages and reservations did not.
+    pub fn forget(&mut self) {
+        self.forget_slabs();
+        self.peers.clear();
+        // Whether mappings outlive a reset is not documented, so a failed unmap is no error.
+        let mut pages = hash::new();
+        for (address, page) in std::mem::take(&mut self.mappings) {
+            let _ = memory::unmap(address, page.size);
+            pages.insert(page.handle, page);
+        }
+        self.mapping_counts.clear();
+        self.unreleased.extend(pages.into_values());
+        for page in std::mem::take(&mut self.unreleased) {
+            let _ = self.release(page);
+        }
+        for (start, size) in std::mem::take(&mut self.reservations) {
+            let _ = memory::unreserve(start, size);
+            self.tally.reserved.fetch_sub(size, Relaxed);
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! Plain driver allocations, for where pages cannot be mapped.
+
+use super::Pages;
+use crate::driver::{Context, Entered, Relaxed, memory};
+use crate::error::Result;
+
+const DRIVER_ROUNDING: u64 = 512;
+
+pub(super) struct Slab {
+    /// What the driver gave, which is below the usable start if that had to be aligned.
+    base: u64,
+    size: u64,
+    managed: bool,
+}
+
+impl Pages {
+    /// Allocates `size` bytes at a multiple of `align`. `None` if that takes more than `room`.
+    pub fn add_slab(
+        &mut self,
+        (size, align): (u64, u64),
+        managed: bool,
+        room: u64,
+        scope: (&Entered, &Relaxed),
+    ) -> Result<Option<u64>> {
+        // Padding would part a block from the start of its allocation, which IPC handles name.
+        // The driver promises 256 bytes of alignment and gives more, so it is seldom needed.
+        for padded in [size, size + align] {
+            if padded > room {
+                break;
+            }
+            let base = memory::allocate(padded, managed)?;
+            let start = if padded == size { base } else { base.next_multiple_of(align) };
+            let slab = Slab { base, size: padded.next_multiple_of(DRIVER_ROUNDING), managed };
+            self.tally.gain(slab.size);
+            self.slabs.insert(start, slab);
+            let opened = if managed { Ok(()) } else { self.reach_from_peers() };
+            if opened.is_ok() && start.is_multiple_of(align) {
+                return Ok(Some(start));
+            }
+            self.remove_slab(start, scope)?;
+            opened?;
+        }
+        Ok(None)
+    }
+
+    /// After a failure the slab is still there.
+    pub fn remove_slab(&mut self, start: u64, _: (&Entered, &Relaxed)) -> Result<()> {
+        memory::free(self.slabs[&start].base)?;
+        let slab = self.slabs.remove(&start).expect("just read");
+        self.tally.lose(slab.size);
+        Ok(())
+    }
+
+    /// The bytes held by the slab at `start`, if there is one.
+    pub fn slab_at(&self, start: u64) -> Option<u64> {
+        self.slabs.get(&start).map(|slab| slab.size)
+    }
+
+    pub fn slabs(&self) -> impl Iterator<Item = u64> {
+        self.slabs.keys().copied()
+    }
+
+    /// A program's own `cudaDeviceEnablePeerAccess` fails if the pool got there first, so the
+    /// pool leaves that switch alone until it has a slab that needs it.
+    pub(super) fn open_slabs(&self) -> Result<()> {
+        if self.slabs.values().all(|slab| slab.managed) { Ok(()) } else { self.reach_from_peers() }
+    }
+
+    fn reach_from_peers(&self) -> Result<()> {
+        let reach = |&peer| Context::primary(peer)?.reach(Context::primary(self.device)?);
+        self.peers.iter().try_for_each(reach)
+    }
+
+    pub(super) fn forget_slabs(&mut self) {
+        std::mem::take(&mut self.slabs).into_values().for_each(|slab| self.tally.lose(slab.size));
+    }
+}

@@ -1,0 +1,62 @@
+//! The settings in bytes, for one device.
+
+use super::request::Space;
+use super::tuning;
+use crate::config::Settings;
+use crate::config::units::{MIB, Shown, Size};
+use crate::driver;
+use crate::error::{Error, Result};
+use crate::ffi::types::POOL_ERROR_INVALID_SETTING;
+
+/// Addresses are cheap but finite. Twice the device gave false out-of-memory errors, and far more
+/// lets a job with many devices use up the process's 128 TiB.
+const RESERVATION: Size = Size::Percent(800.0);
+
+pub struct Shape {
+    pub total: u64,
+    /// Whether the device has the virtual memory calls.
+    pub maps: bool,
+    pub small_page: u64,
+    pub large_page: u64,
+    pub reservation: u64,
+    pub preallocate: u64,
+    /// Until `pool_set_limit` replaces it.
+    pub limit: u64,
+    pub max_idle: u64,
+    pub headroom: u64,
+}
+
+impl Shape {
+    pub fn of(device: i32, settings: &Settings) -> Result<Self> {
+        let total = driver::device::total_bytes(device)?;
+        let granularity = driver::device::granularity(device)?;
+        let small_page = (2 * MIB).next_multiple_of(granularity.unwrap_or(1));
+        let large_page = match settings.page_size {
+            None => (tuning::page_mib() as u64 * MIB).next_multiple_of(small_page),
+            Some(size) if size.is_multiple_of(small_page) => size,
+            Some(_) => {
+                let unit = Shown(small_page);
+                let message =
+                    format!("VMMPOOL_PAGE_SIZE: device {device} needs a multiple of {unit}");
+                return Err(Error::new(POOL_ERROR_INVALID_SETTING, message));
+            }
+        };
+        let bytes = |size: Option<Size>, unset| size.map_or(unset, |size| size.of(total));
+        Ok(Self {
+            total,
+            maps: granularity.is_some(),
+            small_page,
+            large_page,
+            reservation: bytes(settings.reservation_size, RESERVATION.of(total)),
+            preallocate: bytes(settings.preallocate, 0),
+            limit: bytes(settings.limit, u64::MAX),
+            max_idle: bytes(settings.max_idle, u64::MAX),
+            headroom: bytes(settings.headroom, 0),
+        })
+    }
+
+    /// The largest page that a space uses.
+    pub fn page(&self, space: Space) -> u64 {
+        if space.is_small() { self.small_page } else { self.large_page }
+    }
+}

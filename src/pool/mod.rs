@@ -1,0 +1,131 @@
+//! One device's pool. It joins `blocks`, `pages` and `order`.
+//!
+//! It has two locks. `state` guards the blocks; a warm call takes only that, and nobody holds it
+//! over a driver call. `backing` guards the pages; a miss or a trim holds it while it maps, having
+//! first claimed under `state` the addresses that it works on.
+
+mod carry;
+mod device;
+mod idle;
+mod message;
+mod miss;
+mod parked;
+mod plan;
+mod reclaim;
+mod request;
+mod state;
+mod stats;
+mod supply;
+mod tuning;
+mod warm;
+
+use std::sync::Arc;
+
+use once_cell::sync::OnceCell;
+
+use crate::blocks::NodeId;
+use crate::config::Settings;
+use crate::driver::{self, Context};
+use crate::error::{Error, Result};
+use crate::fence::Fence;
+use crate::ffi::types::POOL_ERROR_NOT_SUPPORTED;
+use crate::log::log;
+use crate::order;
+use crate::pages::{Pages, Tally};
+use crate::sync::Lock;
+use device::Shape;
+pub use request::{Kind, Options};
+use state::State;
+pub use warm::{Block, Release};
+
+pub struct Pool {
+    pub device: i32,
+    settings: &'static Settings,
+    shape: OnceCell<Shape>,
+    state: Lock<State>,
+    backing: Lock<Backing>,
+    tally: Arc<Tally>,
+}
+
+/// What only misses and trims touch.
+struct Backing {
+    pages: Pages,
+    /// Old addresses of pages, one node a page, each with the fence that its unmap waits for.
+    retiring: Vec<(NodeId, Fence)>,
+    /// Moves that may still be made only to keep held memory down.
+    move_budget: f64,
+    /// The driver has refused a reservation this large, and slabs served instead.
+    refused_reservation: u64,
+    preallocated: bool,
+    recent: idle::Recent,
+}
+
+impl Backing {
+    fn new(pages: Pages) -> Self {
+        Self {
+            pages,
+            retiring: Vec::new(),
+            move_budget: 0.0,
+            refused_reservation: u64::MAX,
+            preallocated: false,
+            recent: idle::Recent::default(),
+        }
+    }
+}
+
+impl Pool {
+    pub fn new(device: i32, settings: &'static Settings) -> Self {
+        let tally = Arc::new(Tally::default());
+        let backing = Lock::new(Backing::new(Pages::new(device, tally.clone())));
+        let state = Lock::new(State::new(device));
+        Self { device, settings, shape: OnceCell::new(), state, backing, tally }
+    }
+
+    fn shape(&self) -> Result<&Shape> {
+        self.shape.get_or_try_init(|| Shape::of(self.device, self.settings))
+    }
+
+    /// Forgets every block if the device has been reset, and says whether it had been.
+    pub fn notice_reset(&self) -> Result<bool> {
+        let Some(context) = self.state.lock().context else { return Ok(false) };
+        if context.is_alive()? {
+            return Ok(false);
+        }
+        let mut backing = self.backing.lock();
+        if self.state.lock().context.is_some_and(|still| still.is(context)) {
+            log!(info, device = self.device, "the device was reset: its blocks are gone");
+            self.state.lock().forget();
+            order::forget_context(context);
+            backing.pages.forget();
+            backing.retiring.clear();
+            (backing.move_budget, backing.preallocated) = (0.0, false);
+        }
+        Ok(true)
+    }
+
+    /// The pool's context, if it has one that lives.
+    fn living_context(&self) -> Result<Option<&'static Context>> {
+        self.notice_reset()?;
+        Ok(self.state.lock().context)
+    }
+
+    pub fn enable_peer(&self, peer: i32) -> Result<()> {
+        if peer == self.device {
+            return Ok(());
+        }
+        if !driver::device::can_reach(peer, self.device)? {
+            let message =
+                format!("device {peer} cannot reach the memory of device {}", self.device);
+            return Err(Error::new(POOL_ERROR_NOT_SUPPORTED, message));
+        }
+        self.notice_reset()?;
+        let mut backing = self.backing.lock();
+        backing.pages.add_peer(peer)?;
+        self.state.lock().peers = backing.pages.peers().to_vec();
+        Ok(())
+    }
+
+    pub fn peers(&self) -> Vec<i32> {
+        self.state.lock().peers.clone()
+    }
+}

@@ -1,0 +1,272 @@
+//! Learning what has finished, and giving pages back to the driver.
+
+use super::carry::retire;
+use super::request::Space;
+use super::state::State;
+use super::{Backing, Pool, tuning};
+use crate::blocks::{Merge, NodeId};
+use crate::driver::{Context, Entered, Relaxed};
+use crate::error::Result;
+use crate::fence::{Fence, NOBODY, TimelineId, keep_latest};
+use crate::hash;
+use crate::log::log;
+use crate::order::{self, Timeline};
+use crate::sync::Guard;
+
+/// Timelines polled at once for each of: recorded streams, captures, old addresses.
+const POLLED: usize = 4;
+/// Unfinished blocks that a miss looks past in one lane, so that its cost has a bound.
+const PATIENCE: usize = 64;
+
+/// The pool's context made current, in a mode that harms no capture.
+pub struct Scope(Relaxed, Entered);
+
+impl Scope {
+    pub fn enter(context: &Context) -> Result<Self> {
+        let entered = context.enter()?;
+        Ok(Self(Relaxed::enter()?, entered))
+    }
+
+    pub fn proof(&self) -> (&Entered, &Relaxed) {
+        (&self.1, &self.0)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Look {
+    /// At a few timelines in turn, and not at the caller's own free blocks, which it can use anyway.
+    Brief(TimelineId),
+    Thorough,
+}
+
+fn passed(timeline: &Timeline) -> Fence {
+    Fence { timeline: timeline.id, sequence: timeline.completed() }
+}
+
+/// The latest fence of every timeline that some idle memory waits for.
+fn all_awaited(state: &State, backing: &Backing) -> Vec<Fence> {
+    let mut latest = hash::new();
+    let free = state.heap.owners().filter_map(|owner| state.heap.newest(owner));
+    let retiring = backing.retiring.iter().map(|&(_, fence)| fence);
+    for fence in free.chain(state.parked.all_fences()).chain(retiring).filter(|f| !f.is_done()) {
+        let kept = latest.entry(fence.timeline).or_insert(fence);
+        *kept = fence.max(*kept);
+    }
+    latest.into_values().collect()
+}
+
+fn some_awaited(state: &mut State, backing: &Backing, owner: TimelineId) -> Vec<Fence> {
+    let mut fences = Vec::new();
+    for &(_, fence) in &backing.retiring {
+        if fences.len() < POLLED
+            || fences.iter().any(|kept: &Fence| kept.timeline == fence.timeline)
+        {
+            keep_latest(&mut fences, fence);
+        }
+    }
+    let parked = [state.parked.next_brief(POLLED), state.parked.next_captured(POLLED)];
+    parked.into_iter().flatten().for_each(|fence| keep_latest(&mut fences, fence));
+    let mut streams = tuning::streams_polled() as usize;
+    for _ in 0..state.heap.owner_count() {
+        let Some(fence) = (streams > 0).then(|| state.heap.next_owner()).flatten() else { break };
+        // A living graph costs no query, so it must not use up a stream's turn.
+        let timeline = order::timeline(fence.timeline);
+        if fence.timeline != owner
+            && !(timeline.is_graph() && timeline.completed() < fence.sequence)
+        {
+            keep_latest(&mut fences, fence);
+            streams -= 1;
+        }
+    }
+    fences
+}
+
+impl Pool {
+    /// Another device's trouble only keeps its fences pending.
+    fn unless_foreign<T: Default>(&self, timeline: &Timeline, result: Result<T>) -> Result<T> {
+        result.or_else(|error| match timeline.context() {
+            Some(context) if context.device != self.device => Ok(T::default()),
+            _ => Err(error),
+        })
+    }
+
+    #[inline(never)]
+    pub(super) fn poll_parked<'a>(&'a self, mut state: Guard<'a, State>) -> Guard<'a, State> {
+        let awaited = state.parked.next_brief(POLLED);
+        drop(state);
+        let poll = |fence: Fence| {
+            let timeline = order::timeline(fence.timeline);
+            // The blocks stay parked, and a miss reports the error.
+            let _ = timeline.poll(fence.sequence);
+            passed(timeline)
+        };
+        let passed: Vec<_> = awaited.into_iter().map(poll).collect();
+        let mut state = self.state.lock();
+        let State { heap, parked, .. } = &mut *state;
+        passed.into_iter().for_each(|fence| parked.advance(heap, fence));
+        state
+    }
+
+    /// Polls, makes finished memory ownerless, and unmaps finished old addresses. It does not wait.
+    pub(super) fn collect(&self, backing: &mut Backing, look: Look) -> Result<()> {
+        let (awaited, except, patience) = match look {
+            Look::Brief(owner) => {
+                (some_awaited(&mut self.state.lock(), backing, owner), owner, PATIENCE)
+            }
+            Look::Thorough => (all_awaited(&self.state.lock(), backing), NOBODY, usize::MAX),
+        };
+        let mut finished = Vec::new();
+        for fence in awaited {
+            let timeline = order::timeline(fence.timeline);
+            self.unless_foreign(timeline, timeline.poll(fence.sequence))?;
+            finished.push(passed(timeline));
+        }
+        {
+            let mut state = self.state.lock();
+            let State { heap, parked, .. } = &mut *state;
+            finished.iter().for_each(|&fence| parked.advance(heap, fence));
+            finished
+                .iter()
+                .filter(|f| f.timeline != except)
+                .for_each(|&fence| heap.reclaim(fence, patience));
+            state.check();
+        }
+        self.sweep(backing)
+    }
+
+    /// Unmaps the old addresses whose fences the host has seen complete. An unmap does not wait
+    /// for running work, so nothing less will do. What fails is tried again next time.
+    pub(super) fn sweep(&self, backing: &mut Backing) -> Result<()> {
+        let due: Vec<_> =
+            backing.retiring.extract_if(.., |&mut (_, fence)| order::is_complete(fence)).collect();
+        let addresses: Vec<_> = {
+            let state = self.state.lock();
+            due.iter().map(|&(node, _)| state.heap[node].address).collect()
+        };
+        let (mut result, mut unmapped) = (Ok(()), Vec::new());
+        for (entry, address) in due.into_iter().zip(addresses) {
+            match backing.pages.unmap(address) {
+                Ok(()) => unmapped.push(entry.0),
+                Err(error) => {
+                    backing.retiring.push(entry);
+                    result = Err(error);
+                }
+            }
+        }
+        let mut emptied = Vec::new();
+        {
+            let mut state = self.state.lock();
+            for node in unmapped {
+                state.counts.retiring -= state.heap[node].size;
+                let hole = state.heap.make_hole(node);
+                // A space keeps its only hole, so that a trim does not cost the next miss more.
+                let space = state.heap[hole].space;
+                if state.heap[hole].is_whole_region() && state.heap.holes(space).nth(1).is_some() {
+                    let range = state.heap[hole].range();
+                    emptied.push((state.heap.carve(hole, range.clone()), range.start));
+                }
+            }
+        }
+        for (region, start) in emptied {
+            let freed = backing.pages.unreserve(start);
+            let heap = &mut self.state.lock().heap;
+            match freed {
+                Ok(()) => heap.remove_region(region),
+                Err(_) => _ = heap.make_hole(region),
+            }
+            result = result.and(freed);
+        }
+        result.and(backing.pages.release_unmapped())
+    }
+
+    /// Gives back at least `bytes` of ownerless pages and slabs of these spaces, if there are as
+    /// many. Says whether it found any.
+    pub(super) fn release(
+        &self,
+        backing: &mut Backing,
+        scope: &Scope,
+        spaces: &[Space],
+        bytes: u64,
+    ) -> Result<bool> {
+        let (mut found, mut slabs) = (0, Vec::new());
+        {
+            let mut state = self.state.lock();
+            // The shortest runs first: long ones serve more sizes.
+            let runs: Vec<NodeId> =
+                spaces.iter().flat_map(|space| state.heap.rising(NOBODY, space.0, 1)).collect();
+            for run in runs {
+                let range = state.heap[run].range();
+                if found >= bytes {
+                    break;
+                }
+                if let Some(size) =
+                    backing.pages.slab_at(range.start).filter(|_| state.heap[run].is_whole_region())
+                {
+                    slabs.push((state.heap.carve(run, range.clone()), range.start));
+                    found += size;
+                    continue;
+                }
+                let pages: Vec<_> = backing.pages.inside(range).rev().collect();
+                for page in pages {
+                    if found < bytes {
+                        found += page.end - page.start;
+                        let node = state.heap.carve(run, page);
+                        retire(&mut state, backing, node, Fence::DONE);
+                    }
+                }
+            }
+        }
+        let mut result = Ok(());
+        for (node, start) in slabs {
+            let removed = backing.pages.remove_slab(start, scope.proof());
+            let heap = &mut self.state.lock().heap;
+            match removed {
+                Ok(()) => heap.remove_region(node),
+                Err(_) => _ = heap.free(node, Fence::DONE, Merge::Equals),
+            }
+            result = result.and(removed);
+        }
+        if found > 0 {
+            log!(debug, device = self.device, bytes = found, "released");
+        }
+        result.and(self.sweep(backing)).map(|()| found > 0)
+    }
+
+    /// Releases ownerless memory until `keep` bytes are held. A page that has moved stays held
+    /// while its old address does, so one round may fall short.
+    pub(super) fn release_down_to(
+        &self,
+        backing: &mut Backing,
+        scope: &Scope,
+        keep: u64,
+    ) -> Result<()> {
+        while backing.pages.held() > keep {
+            let excess = backing.pages.held() - keep;
+            if !self.release(backing, scope, &Space::ALL, excess)? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Blocks until idle memory's fences are complete: all of them, or those of one timeline. No
+    /// lock is held meanwhile. Says whether there was anything to wait for.
+    pub(super) fn stall(&self, only: Option<TimelineId>) -> Result<bool> {
+        let awaited = {
+            let backing = self.backing.lock();
+            all_awaited(&self.state.lock(), &backing)
+        };
+        let mut any = false;
+        for fence in
+            awaited.into_iter().filter(|fence| only.is_none_or(|only| only == fence.timeline))
+        {
+            let timeline = order::timeline(fence.timeline);
+            if self.unless_foreign(timeline, timeline.wait(fence.sequence))? {
+                log!(debug, device = self.device, "blocked the host");
+                self.count_stall();
+            }
+            any |= order::is_complete(fence);
+        }
+        Ok(any)
+    }
+}

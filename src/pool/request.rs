@@ -1,0 +1,129 @@
+//! What a caller asks for, and the space that serves it.
+
+use crate::blocks::ALIGNMENT;
+use crate::config::Settings;
+use crate::config::units::{GIB, MIB};
+use crate::driver::Stream;
+use crate::fence::TimelineId;
+
+/// Requests up to this have pages of their own, so that a scalar cannot pin a large page.
+const SMALL: u64 = MIB;
+/// No device has this much, and sums of such sizes cannot overflow.
+const ABSURD: u64 = 1 << 50;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Device,
+    Managed,
+    Fixed,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    /// A power of two, and at least 512.
+    pub alignment: u64,
+    pub tag: u64,
+    pub kind: Kind,
+    pub sync: bool,
+    pub device: Option<i32>,
+}
+
+impl Options {
+    pub const DEFAULT: Self =
+        Self { alignment: ALIGNMENT, tag: 0, kind: Kind::Device, sync: false, device: None };
+    pub const SYNC: Self = Self { sync: true, ..Self::DEFAULT };
+}
+
+/// One of the heap's spaces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Space(pub u8);
+
+impl Space {
+    pub const LARGE: Self = Self(0);
+    pub const SMALL: Self = Self(1);
+    pub const MANAGED_LARGE: Self = Self(2);
+    pub const MANAGED_SMALL: Self = Self(3);
+    pub const FIXED: Self = Self(4);
+    /// In the order that they give memory back: the small ones need theirs again soonest.
+    pub const ALL: [Self; crate::blocks::SPACES] =
+        [Self::FIXED, Self::MANAGED_LARGE, Self::LARGE, Self::MANAGED_SMALL, Self::SMALL];
+
+    pub fn kind(self) -> Kind {
+        match self {
+            Self::LARGE | Self::SMALL => Kind::Device,
+            Self::FIXED => Kind::Fixed,
+            _ => Kind::Managed,
+        }
+    }
+
+    pub fn is_small(self) -> bool {
+        matches!(self, Self::SMALL | Self::MANAGED_SMALL)
+    }
+
+    /// The space of the same kind for the other sizes.
+    pub fn sibling(self) -> Option<Self> {
+        (self != Self::FIXED).then_some(Self(self.0 ^ 1))
+    }
+}
+
+/// How a block relates to the driver's allocations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cut {
+    /// Cut from pages or slabs that it shares with others.
+    Shared,
+    /// A whole slab, kept for reuse. An IPC handle names the start of an allocation, so a block
+    /// from the middle of one would open, in another process, as somebody else's bytes.
+    Whole,
+    /// A slab of the very size requested, never reused, so that a sanitizer sees overruns.
+    Exact,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    pub requested: u64,
+    pub size: u64,
+    pub align: u64,
+    pub space: Space,
+    pub cut: Cut,
+    /// Whose free blocks it may take without a wait, beside the ownerless ones.
+    pub owner: TimelineId,
+    pub stream: Stream,
+    pub tag: u64,
+}
+
+impl Request {
+    #[inline(always)]
+    pub fn new(
+        requested: u64,
+        stream: Stream,
+        owner: TimelineId,
+        options: &Options,
+        settings: &Settings,
+    ) -> Self {
+        let size = requested.min(ABSURD).next_multiple_of(ALIGNMENT);
+        let align = options.alignment.min(ABSURD);
+        let small = u8::from(size + (align - ALIGNMENT) <= SMALL);
+        let (space, cut) = match options.kind {
+            Kind::Device if !settings.fixed => (Space(Space::LARGE.0 + small), Cut::Shared),
+            Kind::Managed => (Space(Space::MANAGED_LARGE.0 + small), Cut::Shared),
+            _ => (Space::FIXED, Cut::Whole),
+        };
+        let cut = if settings.sanitize { Cut::Exact } else { cut };
+        Self { requested, size, align, space, cut, owner, stream, tag: options.tag }
+    }
+
+    /// Enough for the block wherever it starts.
+    pub fn padded(&self) -> u64 {
+        self.size + (self.align - ALIGNMENT)
+    }
+
+    /// The size of a new slab for a `Whole` block: the driver rounds large ones up anyway.
+    pub fn whole(&self) -> u64 {
+        if self.size > SMALL { self.size.next_multiple_of(2 * MIB) } else { self.size }
+    }
+
+    /// The largest cached slab that a `Whole` block may take.
+    pub fn largest_whole(&self) -> u64 {
+        self.whole() + (self.size / 4).min(GIB)
+    }
+}

@@ -1,0 +1,192 @@
+//! What a warm call touches: the heap and its counts.
+
+use super::parked::Parked;
+use super::request::{Cut, Request};
+use crate::blocks::{Heap, Label, NodeId};
+use crate::driver::{Context, Stream};
+use crate::fence::{Fence, TimelineId};
+use crate::hash::{self, Map};
+
+/// What a live block is tied to, beside the stream that will free it. Most have nothing.
+#[derive(Clone, Default)]
+pub struct Ties {
+    /// From `pool_record_stream`. A default stream comes with its context.
+    pub streams: Vec<(Stream, Option<&'static Context>)>,
+    /// The captures that use it, and the fences of their graphs.
+    pub graphs: Vec<(u64, Fence)>,
+    pub born_in: Option<u64>,
+}
+
+/// The most bytes used, over the spans that three readers care about.
+#[derive(Default)]
+pub struct Peaks {
+    /// Since `pool_reset_peaks`.
+    pub shown: u64,
+    /// Since the last trim. Growth goes by it, and resetting statistics must not change that.
+    pub policy: u64,
+    /// Since the janitor last took it.
+    pub lately: u64,
+}
+
+#[derive(Default)]
+pub struct Counts {
+    pub requested: u64,
+    pub used: u64,
+    pub peak_requested: u64,
+    /// Not yet in `peaks`, so that a warm call keeps one figure and not three.
+    unfolded_peak: u64,
+    peaks: Peaks,
+    pub allocations: u64,
+    pub allocated_bytes: u64,
+    pub frees: u64,
+    pub largest_request: u64,
+    pub misses: u64,
+    pub failures: u64,
+    pub moves: u64,
+    pub retiring: u64,
+    pub stream_waits: u64,
+    pub host_stalls: u64,
+}
+
+impl Counts {
+    pub fn peaks(&mut self) -> &mut Peaks {
+        let peak = std::mem::replace(&mut self.unfolded_peak, 0).max(self.used);
+        let Peaks { shown, policy, lately } = self.peaks;
+        self.peaks =
+            Peaks { shown: shown.max(peak), policy: policy.max(peak), lately: lately.max(peak) };
+        &mut self.peaks
+    }
+}
+
+pub struct State {
+    pub heap: Heap,
+    /// The context that the blocks belong to, from the first miss until a reset.
+    pub context: Option<&'static Context>,
+    pub counts: Counts,
+    pub parked: Parked,
+    pub ties: Map<NodeId, Ties>,
+    pub peers: Vec<i32>,
+    /// From `pool_set_limit`.
+    pub limit: Option<u64>,
+    /// A free that leaves more free bytes than this tries to give some back.
+    pub idle_allowed: u64,
+    /// The last timeline to call. When another comes, the heap starts stamping.
+    caller: Option<TimelineId>,
+    /// The device is in the top bits, so that ids are unique in the process.
+    first_id: u64,
+}
+
+/// Coarse, because the precise clock would take as long as the rest of a warm call.
+#[inline(always)]
+pub fn now_ns() -> u64 {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `time` is a valid out-parameter.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut time) };
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+impl State {
+    pub fn new(device: i32) -> Self {
+        Self {
+            heap: Heap::new(),
+            context: None,
+            counts: Counts::default(),
+            parked: Parked::default(),
+            ties: hash::new(),
+            peers: Vec::new(),
+            limit: None,
+            idle_allowed: u64::MAX,
+            caller: None,
+            first_id: ((device as u64) << 54) + 1,
+        }
+    }
+
+    /// After a reset. The blocks count as freed.
+    pub fn forget(&mut self) {
+        let mut counts = std::mem::take(&mut self.counts);
+        counts.peaks().policy = 0;
+        (counts.requested, counts.used, counts.retiring, counts.frees) =
+            (0, 0, 0, counts.allocations);
+        *self = Self { counts, limit: self.limit, first_id: self.first_id, ..Self::new(0) };
+    }
+
+    #[inline(always)]
+    pub fn belongs_to(&self, context: &'static Context) -> bool {
+        self.context.is_some_and(|own| std::ptr::eq(own, context))
+    }
+
+    #[inline(always)]
+    pub fn note_caller(&mut self, timeline: TimelineId) {
+        if self.caller != Some(timeline) && self.caller.replace(timeline).is_some() {
+            self.heap.start_stamping();
+        }
+    }
+
+    /// Claims a free block that needs no wait.
+    #[inline(always)]
+    pub fn take(&mut self, request: &Request) -> Option<NodeId> {
+        let Request { space, owner, size, align, .. } = *request;
+        match request.cut {
+            Cut::Shared => self.heap.take(space.0, owner, size, align),
+            Cut::Whole => {
+                self.heap.take_uncut(space.0, owner, (size, request.largest_whole()), align)
+            }
+            Cut::Exact => None,
+        }
+    }
+
+    /// Makes a claimed node the caller's block. `graph` is the capture that it is allocated in.
+    #[inline(always)]
+    pub fn occupy(&mut self, node: NodeId, request: &Request, graph: Option<(u64, Fence)>) -> u64 {
+        let Request { requested, tag, stream, .. } = *request;
+        let id = self.first_id + self.counts.allocations;
+        self.heap
+            .occupy(node, Label { id, requested, stream: stream.number(), tag, born_ns: now_ns() });
+        let counts = &mut self.counts;
+        counts.requested += requested;
+        counts.used += self.heap[node].size;
+        counts.peak_requested = counts.peak_requested.max(counts.requested);
+        counts.unfolded_peak = counts.unfolded_peak.max(counts.used);
+        counts.allocations += 1;
+        counts.allocated_bytes = counts.allocated_bytes.wrapping_add(requested);
+        counts.largest_request = counts.largest_request.max(requested);
+        if let Some((capture, fence)) = graph {
+            let ties = self.ties_of(node);
+            (ties.born_in, ties.graphs) = (Some(capture), vec![(capture, fence)]);
+        }
+        self.check();
+        self.heap[node].address
+    }
+
+    pub fn ties_of(&mut self, node: NodeId) -> &mut Ties {
+        self.heap.flag(node);
+        self.ties.entry(node).or_default()
+    }
+
+    /// Takes a block from its caller, and leaves its node claimed.
+    #[inline(always)]
+    pub fn vacate(&mut self, node: NodeId) {
+        self.counts.requested -= self.heap[node].label().requested;
+        self.counts.used -= self.heap[node].size;
+        self.counts.frees += 1;
+        self.heap.vacate(node);
+    }
+
+    #[cfg(not(feature = "check"))]
+    #[inline(always)]
+    pub fn check(&self) {}
+
+    #[cfg(feature = "check")]
+    pub fn check(&self) {
+        use crate::blocks::State::{Live, Parked, Retiring};
+        self.heap.check();
+        let of = |state| self.heap.walk().filter(move |node| node.state == state);
+        let bytes = |state| of(state).map(|node| node.size).sum::<u64>();
+        assert_eq!(bytes(Live), self.counts.used);
+        assert_eq!(bytes(Parked), self.parked.bytes);
+        assert_eq!(bytes(Retiring), self.counts.retiring);
+        assert_eq!(of(Live).map(|node| node.label().requested).sum::<u64>(), self.counts.requested);
+        assert_eq!(of(Live).count() as u64, self.counts.allocations - self.counts.frees);
+        assert_eq!(of(Live).filter(|node| node.flagged).count(), self.ties.len());
+    }
+}

@@ -1,0 +1,37 @@
+//! The policy's constants, each beside its reason. `make sweep` shows how results move with each.
+
+macro_rules! constants {
+    ($($(#[$reason:meta])* $name:ident = $value:expr;)*) => {$(
+        $(#[$reason])*
+        #[inline]
+        pub fn $name() -> f64 {
+            #[cfg(feature = "sweep")]
+            if let Ok(text) = std::env::var(concat!("VMMPOOL_TUNE_", stringify!($name)).to_uppercase()) {
+                return text.parse().expect("a tuning constant is a number");
+            }
+            $value
+        }
+    )*};
+}
+
+constants! {
+    /// The driver charges for each page, whatever its size, so large ones cost less time; but each
+    /// end of a run strands part of one.
+    page_mib = 24.0;
+    /// Pages are created freely while held stays under this multiple of the peak used.
+    slack = 1.02;
+    /// Past that, idle pages move instead, for as long as this many moves for each page ever
+    /// created last. So a rare peak costs no memory, and a loop soon makes no driver call.
+    moves_per_page = 1.0;
+    /// A budgeted move opens a new hole only in a run of this many pages.
+    long_run = 32.0;
+    /// Past this share of the device or the limit only small pages are created, to use all of it.
+    large_pages_until = 0.99;
+    /// Rather than hold more than this multiple of the peak used, plus 1 GiB, a stream waits for
+    /// another. A hidden wait costs overlap, so none is added earlier.
+    growth_cap = 2.0;
+    /// Old addresses that may wait for their fence at once. Each costs a mapping.
+    retiring_cap = 1024.0;
+    /// Streams polled in one miss, in turn, so that a thousand busy ones cost no more than a few.
+    streams_polled = 8.0;
+}

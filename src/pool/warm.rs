@@ -1,0 +1,189 @@
+//! Allocating and freeing when no page has to change.
+
+use super::Pool;
+use super::request::{Options, Request};
+use super::state::{State, Ties};
+use crate::blocks::{Merge, NodeId};
+use crate::config::units::MIB;
+use crate::driver::{Context, Stream};
+use crate::error::{Error, Result};
+use crate::fence::{Fence, NOBODY};
+use crate::order::{Lease, Route};
+use crate::sync::Guard;
+
+/// A live block, as it was a moment ago.
+pub struct Block {
+    pub address: u64,
+    id: u64,
+    pub context: &'static Context,
+    /// The handle it was allocated on, which may be stale.
+    pub stream: Stream,
+    /// What its free counts towards a registered stream's next event.
+    pub fenced_bytes: u64,
+    pub ties: Ties,
+}
+
+/// When a freed block may be used again.
+#[derive(Clone)]
+pub struct Release {
+    /// The fence of the stream that freed it, and that it returns to.
+    pub home: Fence,
+    /// Other fences. Until they are complete nobody gets the block.
+    pub waits: Vec<Fence>,
+    /// Whether a capture is involved, so that these fences may take for ever.
+    pub captured: bool,
+}
+
+impl Default for Release {
+    fn default() -> Self {
+        Self { home: Fence::DONE, waits: Vec::new(), captured: false }
+    }
+}
+
+impl Release {
+    /// A graph must not keep its free neighbours for as long as it lives.
+    pub fn merge(&self) -> Merge {
+        if self.captured { Merge::Equals } else { Merge::Freely }
+    }
+}
+
+impl Pool {
+    /// Locks the state for an allocation. A large one first brings back the blocks whose recorded
+    /// streams have finished, since taking another block instead would cut up the heap.
+    #[inline(always)]
+    fn lock_for(&self, request: &Request) -> Guard<'_, State> {
+        let state = self.state.lock();
+        if state.parked.is_worth_polling() && !request.space.is_small() {
+            return self.poll_parked(state);
+        }
+        state
+    }
+
+    /// The warm path of a registered stream. `None` means to take the long way.
+    #[inline(always)]
+    pub fn allocate_leased(
+        &self,
+        lease: &Lease,
+        size: u64,
+        stream: Stream,
+        options: &Options,
+    ) -> Option<u64> {
+        let request = Request::new(size, stream, lease.timeline.id, options, self.settings);
+        let mut state = self.lock_for(&request);
+        if !lease.holds() || !state.belongs_to(lease.context) {
+            return None;
+        }
+        state.note_caller(request.owner);
+        let node = state.take(&request)?;
+        Some(state.occupy(node, &request, None))
+    }
+
+    pub fn allocate(&self, route: &Route, size: u64, options: &Options) -> Result<u64> {
+        let owner = if options.sync { NOBODY } else { route.owner() };
+        let request = Request::new(size, route.stream, owner, options, self.settings);
+        let graph = route.graph();
+        let mut state = self.lock_for(&request);
+        if state.belongs_to(route.context) {
+            state.note_caller(owner);
+            if let Some(node) = state.take(&request) {
+                return Ok(state.occupy(node, &request, graph));
+            }
+        }
+        drop(state);
+        self.miss(route, &request)
+    }
+
+    /// The warm path of a registered stream. False means to take the long way.
+    #[inline(always)]
+    pub fn free_leased(&self, lease: &Lease, address: u64) -> bool {
+        let mut state = self.state.lock();
+        let Some(node) = state.heap.find(address) else { return false };
+        let Some(fence) = lease.stamp() else { return false };
+        if state.heap[node].flagged || !state.belongs_to(lease.context) {
+            return false;
+        }
+        state.note_caller(fence.timeline);
+        let event_due =
+            state.heap.is_stamping() && lease.timeline.count_freed(state.heap[node].size);
+        state.vacate(node);
+        let run = state.heap.free(node, fence, Merge::Freely);
+        let tidy = has_too_much_idle(&state, run);
+        state.check();
+        drop(state);
+        if event_due {
+            lease.timeline.fence_stamps();
+        }
+        if tidy {
+            self.tidy();
+        }
+        true
+    }
+
+    pub fn block(&self, address: u64) -> Option<Block> {
+        let state = self.state.lock();
+        let id = state.heap.find(address)?;
+        let (node, label) = (&state.heap[id], state.heap[id].label());
+        Some(Block {
+            address,
+            id: label.id,
+            context: state.context?,
+            stream: Stream::from_number(label.stream),
+            fenced_bytes: if state.heap.is_stamping() || node.flagged { node.size } else { 0 },
+            ties: if node.flagged { state.ties[&id].clone() } else { Ties::default() },
+        })
+    }
+
+    pub fn free(&self, block: &Block, release: Release) -> Result<()> {
+        let mut state = self.state.lock();
+        let node = still_live(&state, block)?;
+        if state.heap[node].flagged {
+            state.ties.remove(&node);
+        }
+        state.note_caller(release.home.timeline);
+        state.vacate(node);
+        let State { heap, parked, .. } = &mut *state;
+        let run = parked.park_or_free(heap, node, release);
+        let tidy = run.is_some_and(|run| has_too_much_idle(&state, run));
+        state.check();
+        drop(state);
+        if tidy {
+            self.tidy();
+        }
+        Ok(())
+    }
+
+    /// Notes one more stream that uses a block, and the capture that it is in.
+    pub fn tie(
+        &self,
+        block: &Block,
+        (stream, context): (Stream, Option<&'static Context>),
+        graph: Option<(u64, Fence)>,
+    ) -> Result<()> {
+        let mut state = self.state.lock();
+        let node = still_live(&state, block)?;
+        let ties = state.ties_of(node);
+        let id = |context: Option<&Context>| context.map(|context| context.id);
+        if !ties.streams.iter().any(|&(known, of)| known == stream && id(of) == id(context)) {
+            ties.streams.push((stream, context));
+        }
+        if let Some(graph) = graph.filter(|graph| !ties.graphs.contains(graph)) {
+            // A weight may be recorded in one graph after another, for ever.
+            ties.graphs.retain(|&(_, fence)| !crate::order::is_complete(fence));
+            ties.graphs.push(graph);
+        }
+        Ok(())
+    }
+}
+
+/// Another thread may have freed the block, and even been given its address again.
+fn still_live(state: &State, block: &Block) -> Result<NodeId> {
+    let node = state.heap.find(block.address).filter(|&id| state.heap[id].label().id == block.id);
+    node.ok_or_else(|| Error::invalid_pointer(block.address))
+}
+
+/// A run that cannot contain a page or be a slab is not worth the driver calls.
+#[inline(always)]
+fn has_too_much_idle(state: &State, run: NodeId) -> bool {
+    state.heap.free_bytes() > state.idle_allowed
+        && (state.heap[run].size >= 2 * MIB || state.heap[run].is_whole_region())
+}
