@@ -10,3 +10,9 @@ sim:
 	@cmp -s $(RELEASE)/libcudasim.so $(SIM_DRIVER) || \
 		{ cp $(RELEASE)/libcudasim.so $(SIM_DRIVER).new && mv $(SIM_DRIVER).new $(SIM_DRIVER); }
 	@ln -sf libcuda.so.1 $(RELEASE)/sim/libcuda.so
+
+.PHONY: test-sim
+TESTS += test-sim
+
+test-sim: sim
+	$(CARGO) test --release -p cudasim
