@@ -460,6 +460,18 @@ pool_status pool_enable_peer(int device, int peer);
 pool_status pool_query(const void *ptr, struct pool_block_info_t *out, size_t out_size);
 
 /**
+ * Writes a device's address map, its statistics and the settings in force, as JSON with a NUL.
+ *
+ * `device` -1 means each device that has been asked for memory. `*length` gets the size needed,
+ * the NUL included. If that is more than `capacity`, or `buffer` is NULL, the call still succeeds,
+ * and gives the empty string where there is room for one: call again with a larger buffer and some
+ * to spare, since the map changes. It walks the heap, but creates no context and waits for no
+ * stream. docs/formats.md has the format. Fails with `POOL_ERROR_NO_DEVICE`, or
+ * `POOL_ERROR_INVALID_ARGUMENT` if `length` is NULL.
+ */
+pool_status pool_snapshot(int device, char *buffer, size_t capacity, size_t *length);
+
+/**
  * Sets each `peak_*` statistic of a device to its present value. Fails with
  * `POOL_ERROR_NO_DEVICE`.
  */

@@ -10,11 +10,13 @@ use crate::error::{Error, Result};
 use crate::ffi::types::{POOL_ERROR_FORKED, POOL_ERROR_NO_DEVICE};
 use crate::log::{self, log};
 use crate::pool::Pool;
+use crate::record::Recorder;
 
 pub struct Process {
     pub settings: &'static Settings,
     /// By device. A pool costs nothing on its device until it is used.
     pub pools: Vec<Pool>,
+    pub recorder: Option<Recorder>,
 }
 
 static PROCESS: OnceCell<Process> = OnceCell::new();
@@ -42,6 +44,11 @@ pub fn get() -> Result<&'static Process> {
     started()?.map_or_else(start, Ok)
 }
 
+/// For a call that has already found the process started and not forked.
+pub fn recorder() -> Option<&'static Recorder> {
+    PROCESS.get()?.recorder.as_ref()
+}
+
 #[cold]
 fn start() -> Result<&'static Process> {
     watch_for_forks();
@@ -53,7 +60,7 @@ fn start() -> Result<&'static Process> {
         log!(info, devices, version = env!("CARGO_PKG_VERSION"), "started");
         let settings = &*Box::leak(Box::new(settings));
         let pools = (0..devices).map(|device| Pool::new(device, settings)).collect();
-        Ok(Process { settings, pools })
+        Ok(Process { settings, pools, recorder: settings.trace.as_deref().map(Recorder::new) })
     })
 }
 

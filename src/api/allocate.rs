@@ -12,6 +12,7 @@ use crate::log::log;
 use crate::order::{Lease, Named, Route};
 use crate::pool::Pool;
 use crate::process::{self, Process};
+use crate::snapshot;
 
 const MOST_CALLBACKS: usize = 16;
 
@@ -22,7 +23,9 @@ pub fn allocate(size: usize, stream: Stream, options: &Options) -> Result<u64> {
     }
     let process = process::get()?;
     let named = Named::new(stream)?;
+    // Only the long way records.
     if !options.sync
+        && process.recorder.is_none()
         && let Some(lease) = Lease::find(named)
         && options.device.is_none_or(|device| device == lease.context.device)
         && let Some(address) = process.pools[lease.context.device as usize].allocate_leased(
@@ -48,11 +51,15 @@ fn allocate_routed(
     let (mut callbacks, mut frees_seen) = (0, None);
     loop {
         // The callback runs in the caller's own context, so the route ends before it.
-        let (pool, result) = {
+        let (pool, context, result) = {
             let route = route(process, named, options)?;
             let pool = &process.pools[route.context.device as usize];
-            (pool, pool.allocate(&route, size, options))
+            (pool, route.context, pool.allocate(&route, size, options))
         };
+        let request = (size, named.stream, options);
+        if let (Some(recorder), &Ok(address)) = (&process.recorder, &result) {
+            recorder.allocated(pool, context, address, request);
+        }
         let Err(error) = result else { return result };
         let frees = Some(pool.frees());
         let retry = error.status() == POOL_ERROR_OUT_OF_MEMORY
@@ -62,6 +69,12 @@ fn allocate_routed(
         if !retry {
             pool.count_failure(size);
             log!(warn, "{error}");
+            if error.status() == POOL_ERROR_OUT_OF_MEMORY {
+                if let Some(recorder) = &process.recorder {
+                    recorder.refused(pool, context, request);
+                }
+                snapshot::out_of_memory(process, pool, size, &error);
+            }
             return Err(error);
         }
         callbacks += 1;

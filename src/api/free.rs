@@ -21,7 +21,9 @@ pub fn free(address: u64, stream: Stream) -> Result<()> {
     }
     let Some(process) = process::started()? else { return Err(Error::invalid_pointer(address)) };
     let named = Named::new(stream);
+    // Only the long way records.
     if let Ok(named) = named
+        && process.recorder.is_none()
         && let Some(lease) = Lease::find(named)
         && process.pools[lease.context.device as usize].free_leased(&lease, address)
     {
@@ -101,6 +103,7 @@ fn free_routed(address: u64, named: Named) -> Result<()> {
         }
     }
     wait_for_graphs(&block, reusing, &mut release);
+    process::recorder().inspect(|recorder| recorder.freed(address, Some(named.stream)));
     pool.free(&block, release)
 }
 
@@ -174,6 +177,7 @@ pub fn free_sync(address: u64) -> Result<()> {
             }
         }
         wait_for_graphs(&block, None, &mut release);
+        process::recorder().inspect(|recorder| recorder.freed(address, None));
         pool.free(&block, release)
     }))
 }
@@ -186,5 +190,7 @@ pub fn record_stream(address: u64, stream: Stream) -> Result<()> {
     for_each_route(pool, &block, Named::new(stream)?, |route| {
         let context = stream.is_default().then_some(route.context);
         pool.tie(&block, (reachable(stream), context), route.graph())
-    })
+    })?;
+    process::recorder().inspect(|recorder| recorder.used(address, stream));
+    Ok(())
 }

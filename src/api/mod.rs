@@ -12,6 +12,7 @@ use crate::error::Result;
 use crate::ffi::types::{pool_block_info_t, pool_stats_t};
 use crate::pool::Pool;
 pub use crate::pool::{Kind, Options};
+pub use crate::snapshot::take as snapshot;
 use crate::{order, process};
 
 pub fn stats(device: i32) -> Result<pool_stats_t> {
@@ -43,17 +44,21 @@ pub fn unregister_stream(stream: Stream) -> Result<()> {
 
 pub fn trim(device: i32, keep: u64) -> Result<()> {
     let process = process::get()?;
+    let trim = |pool: &Pool| {
+        process::recorder().inspect(|recorder| recorder.trimmed(pool, keep));
+        pool.trim(keep)
+    };
     match device {
         // One device's failure must not spare the others.
-        -1 => {
-            process.pools.iter().map(|pool| pool.trim(keep)).reduce(Result::and).unwrap_or(Ok(()))
-        }
-        _ => process.pool(device)?.trim(keep),
+        -1 => process.pools.iter().map(trim).reduce(Result::and).unwrap_or(Ok(())),
+        _ => trim(process.pool(device)?),
     }
 }
 
 pub fn set_limit(device: i32, bytes: u64) -> Result<()> {
-    process::get()?.pool(device)?.set_limit(bytes)
+    let pool = process::get()?.pool(device)?;
+    process::recorder().inspect(|recorder| recorder.limited(pool, bytes));
+    pool.set_limit(bytes)
 }
 
 pub fn enable_peer(device: i32, peer: i32) -> Result<()> {

@@ -105,7 +105,6 @@ impl Heap {
     }
 
     /// Every node, in address order.
-    #[allow(dead_code)]
     pub fn walk(&self) -> impl Iterator<Item = &Node> {
         self.regions.values().flat_map(|&first| self.from(first))
     }

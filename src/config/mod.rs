@@ -3,6 +3,7 @@
 pub mod units;
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use tracing_subscriber::filter::Targets;
@@ -32,6 +33,8 @@ pub struct Settings {
     pub fixed: bool,
     pub sanitize: bool,
     pub log: Option<Targets>,
+    pub trace: Option<PathBuf>,
+    pub oom_snapshot: Option<PathBuf>,
 }
 
 /// How one sort of value is read, and how to tell people what it accepts.
@@ -107,6 +110,12 @@ impl<T> Form<T> {
     }
 }
 
+/// A file's name keeps its case, and need not be UTF-8.
+fn path(value: OsString) -> Option<PathBuf> {
+    let trimmed = value.to_str().map(|text| text.trim().trim_matches(['"', '\'']).into());
+    Some(trimmed.unwrap_or(value)).filter(|name| !name.is_empty()).map(PathBuf::from)
+}
+
 impl Settings {
     pub fn read(variable: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
         macro_rules! read {
@@ -127,6 +136,8 @@ impl Settings {
             fixed: read!(SWITCH, "VMMPOOL_FIXED").unwrap_or(false),
             sanitize: read!(SWITCH, "VMMPOOL_SANITIZE").unwrap_or(false),
             log: read!(FILTER, "VMMPOOL_LOG"),
+            trace: variable("VMMPOOL_TRACE").and_then(path),
+            oom_snapshot: variable("VMMPOOL_OOM_SNAPSHOT").and_then(path),
         })
     }
 

@@ -184,6 +184,29 @@ pub unsafe extern "C" fn pool_query(
     })
 }
 
+/// Writes a device's address map, its statistics and the settings in force, as JSON with a NUL.
+///
+/// `device` -1 means each device that has been asked for memory. `*length` gets the size needed,
+/// the NUL included. If that is more than `capacity`, or `buffer` is NULL, the call still succeeds,
+/// and gives the empty string where there is room for one: call again with a larger buffer and some
+/// to spare, since the map changes. It walks the heap, but creates no context and waits for no
+/// stream. docs/formats.md has the format. Fails with `POOL_ERROR_NO_DEVICE`, or
+/// `POOL_ERROR_INVALID_ARGUMENT` if `length` is NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pool_snapshot(
+    device: c_int,
+    buffer: *mut c_char,
+    capacity: usize,
+    length: *mut usize,
+) -> pool_status {
+    // SAFETY: the caller gives a writable length, and NULL or `capacity` writable bytes.
+    status(|| unsafe {
+        structs::write(length, size_of::<usize>(), || {
+            Ok(structs::write_text(buffer, capacity, &api::snapshot(device)?))
+        })
+    })
+}
+
 /// Sets each `peak_*` statistic of a device to its present value. Fails with
 /// `POOL_ERROR_NO_DEVICE`.
 #[unsafe(no_mangle)]

@@ -22,6 +22,22 @@ pub unsafe fn write<T>(out: *mut T, size: usize, make: impl FnOnce() -> Result<T
     Ok(())
 }
 
+/// Copies all of `text` or none of it, then a NUL. Returns the size that all of it needs.
+///
+/// # Safety
+/// `out` is NULL or has `capacity` writable bytes.
+pub unsafe fn write_text(out: *mut std::ffi::c_char, capacity: usize, text: &str) -> usize {
+    if !out.is_null() && capacity > 0 {
+        let copied = if text.len() < capacity { text.len() } else { 0 };
+        // SAFETY: `copied` is less than `capacity`.
+        unsafe {
+            out.copy_from_nonoverlapping(text.as_ptr().cast(), copied);
+            out.add(copied).write(0);
+        }
+    }
+    text.len() + 1
+}
+
 /// # Safety
 /// `given` is NULL or has `size` readable bytes.
 pub unsafe fn read_options(given: *const pool_options_t, size: usize) -> Result<Options> {

@@ -16,6 +16,7 @@ mod request;
 mod state;
 mod stats;
 mod supply;
+mod survey;
 mod tuning;
 mod warm;
 
@@ -36,6 +37,7 @@ use crate::sync::Lock;
 use device::Shape;
 pub use request::{Kind, Options};
 use state::State;
+pub use survey::{Region, Survey};
 pub use warm::{Block, Release};
 
 pub struct Pool {

@@ -18,6 +18,17 @@ pub enum Kind {
     Fixed,
 }
 
+impl Kind {
+    /// As traces and snapshots spell it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Device => "device",
+            Self::Managed => "managed",
+            Self::Fixed => "fixed",
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
     /// A power of two, and at least 512.

@@ -20,7 +20,11 @@ impl Pool {
     }
 
     pub(super) fn read_stats(&self, shape: &Shape) -> pool_stats_t {
-        let State { heap, counts, parked, limit, .. } = &mut *self.state.lock();
+        self.stats_of(&mut self.state.lock(), shape)
+    }
+
+    pub(super) fn stats_of(&self, state: &mut State, shape: &Shape) -> pool_stats_t {
+        let State { heap, counts, parked, limit, .. } = state;
         let (tally, peak_used_bytes) = (&self.tally, counts.peaks().shown);
         let (held_bytes, pages) = (tally.held.load(Relaxed), tally.pages.load(Relaxed));
         pool_stats_t {

@@ -1,0 +1,201 @@
+//! The pools as JSON, for `pool_snapshot` and `VMMPOOL_OOM_SNAPSHOT`. docs/formats.md has the format.
+
+use std::fmt::{self, Display, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crate::blocks::{Node, State};
+use crate::config::units::{Shown, Size};
+use crate::config::{Settings, When};
+use crate::driver::Stream;
+use crate::error::{Error, Result};
+use crate::ffi::types::pool_stats_t;
+use crate::log::log;
+use crate::order;
+use crate::output::Output;
+use crate::pool::{Pool, Region, Survey};
+use crate::process::{self, Process};
+
+/// Writes a JSON object. Each value is already JSON.
+macro_rules! object {
+    ($($name:ident: $value:expr),+ $(,)?) => {
+        format!("{{{}}}", [$(format!("\"{}\":{}", stringify!($name), $value)),+].join(","))
+    };
+}
+
+/// Device -1 is each one that has been asked for memory.
+pub fn take(device: i32) -> Result<String> {
+    document(process::get()?, device, None)
+}
+
+/// Saves the process's first out-of-memory error, if a setting asks for that.
+#[cold]
+pub fn out_of_memory(process: &Process, pool: &Pool, size: u64, error: &Error) {
+    static SAVED: AtomicBool = AtomicBool::new(false);
+    let Some(path) = &process.settings.oom_snapshot else { return };
+    if SAVED.swap(true, Ordering::Relaxed) {
+        return;
+    }
+    let failure = object! { device: pool.device, requested_bytes: size, message: Text(error) };
+    match document(process, -1, Some(failure)) {
+        Ok(json) => _ = Output::create("VMMPOOL_OOM_SNAPSHOT", path).map(|mut to| to.append(&json)),
+        Err(error) => log!(warn, "no snapshot: {error}"),
+    }
+}
+
+fn document(process: &Process, device: i32, failure: Option<String>) -> Result<String> {
+    let pools = match device {
+        -1 => process.pools.iter().filter(|pool| pool.has_been_asked()).collect(),
+        _ => vec![process.pool(device)?],
+    };
+    let devices = pools.iter().map(|pool| Ok(describe(pool.device, &pool.survey()?)));
+    let json = object! {
+        format: Text("vmmpool-snapshot"),
+        version: 1,
+        library: Text(env!("CARGO_PKG_VERSION")),
+        settings: settings(process.settings),
+        failure: or_null(failure),
+        devices: list(devices.collect::<Result<Vec<_>>>()?),
+    };
+    Ok(json + "\n")
+}
+
+fn describe(device: i32, survey: &Survey) -> String {
+    object! {
+        device: device,
+        backend: Text(if survey.on_pages { "pages" } else { "slabs" }),
+        page_bytes: survey.page_bytes,
+        total_bytes: survey.total_bytes,
+        device_free_bytes: or_null(survey.device_free_bytes),
+        stats: stats(&survey.stats),
+        regions: list(survey.regions.iter().map(|each| region(each, survey.now_ns))),
+    }
+}
+
+fn region(region: &Region, now_ns: u64) -> String {
+    object! {
+        address: region.nodes[0].address,
+        bytes: region.nodes.iter().map(|node| node.size).sum::<u64>(),
+        kind: Text(region.kind.name()),
+        page_bytes: or_null(region.page_bytes),
+        ranges: list(region.nodes.iter().map(|node| range(node, now_ns))),
+    }
+}
+
+fn range(node: &Node, now_ns: u64) -> String {
+    let (address, bytes) = (node.address, node.size);
+    let state = match node.state {
+        State::Live => {
+            let label = node.label();
+            return object! {
+                state: Text("live"),
+                address: address,
+                bytes: bytes,
+                id: label.id,
+                requested_bytes: label.requested,
+                stream: if label.stream == Stream::LEGACY.number() { 0 } else { label.stream },
+                tag: label.tag,
+                age_ns: now_ns.saturating_sub(label.born_ns),
+            };
+        }
+        State::Free => {
+            let fence = node.fence();
+            return object! {
+                state: Text("free"),
+                address: address,
+                bytes: bytes,
+                owner: or_null((!fence.is_done()).then_some(fence.timeline)),
+                busy: !order::is_complete(fence),
+            };
+        }
+        State::Parked | State::Claimed => "pending",
+        State::Retiring => "retiring",
+        State::Hole | State::Unused => "unmapped",
+    };
+    object! { state: Text(state), address: address, bytes: bytes }
+}
+
+fn stats(stats: &pool_stats_t) -> String {
+    // The pattern does not compile if a field is missing.
+    macro_rules! all {
+        ($($name:ident)+) => {{
+            let pool_stats_t { $($name),+ } = stats;
+            object! { $($name: $name),+ }
+        }};
+    }
+    all! {
+        requested_bytes used_bytes held_bytes peak_requested_bytes peak_used_bytes peak_held_bytes
+        live_allocations total_allocations total_frees total_allocated_bytes total_freed_bytes
+        hits misses failures largest_request_bytes free_bytes free_blocks largest_free_bytes
+        pending_bytes pages peak_pages moves retiring_bytes reserved_bytes stream_waits
+        host_stalls mapping_calls limit_bytes
+    }
+}
+
+fn settings(settings: &Settings) -> String {
+    let Settings {
+        page_size,
+        reservation_size,
+        preallocate,
+        limit,
+        max_idle,
+        headroom,
+        idle_timeout,
+        remap,
+        stream_waits,
+        fixed,
+        sanitize,
+        log,
+        trace,
+        oom_snapshot,
+    } = settings;
+    let or = |value: Option<String>, unset: &str| Text(value.unwrap_or_else(|| unset.into()));
+    let size = |size: &Option<Size>| {
+        size.map(|size| match size {
+            Size::Bytes(bytes) => Shown(bytes).to_string(),
+            Size::Percent(percent) => format!("{percent}%"),
+        })
+    };
+    let when = |when: &When| Text(format!("{when:?}").to_lowercase());
+    let switch = |on: &bool| Text(if *on { "on" } else { "off" });
+    object! {
+        VMMPOOL_PAGE_SIZE: or(size(&page_size.map(Size::Bytes)), "default"),
+        VMMPOOL_RESERVATION_SIZE: or(size(reservation_size), "default"),
+        VMMPOOL_PREALLOCATE: or(size(preallocate), "none"),
+        VMMPOOL_LIMIT: or(size(limit), "none"),
+        VMMPOOL_MAX_IDLE: or(size(max_idle), "none"),
+        VMMPOOL_HEADROOM: or(size(headroom), "none"),
+        VMMPOOL_IDLE_TIMEOUT: or(idle_timeout.map(|time| format!("{time:?}")), "none"),
+        VMMPOOL_REMAP: when(remap),
+        VMMPOOL_STREAM_WAITS: when(stream_waits),
+        VMMPOOL_FIXED: switch(fixed),
+        VMMPOOL_SANITIZE: switch(sanitize),
+        VMMPOOL_LOG: or(log.as_ref().map(ToString::to_string), "off"),
+        VMMPOOL_TRACE: or(trace.as_ref().map(|path| path.display().to_string()), "none"),
+        VMMPOOL_OOM_SNAPSHOT: or(oom_snapshot.as_ref().map(|path| path.display().to_string()), "none"),
+    }
+}
+
+/// One item a line, which suits grep and diff.
+fn list(items: impl IntoIterator<Item = String>) -> String {
+    format!("[\n{}]", items.into_iter().collect::<Vec<_>>().join(",\n"))
+}
+
+fn or_null(value: Option<impl Display>) -> String {
+    value.map_or("null".into(), |value| value.to_string())
+}
+
+/// A JSON string.
+struct Text<T>(T);
+
+impl<T: Display> Display for Text<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_char('"')?;
+        for c in self.0.to_string().chars() {
+            match c {
+                '"' | '\\' | '\0'..'\x20' => write!(f, "\\u{:04x}", u32::from(c))?,
+                _ => f.write_char(c)?,
+            }
+        }
+        f.write_char('"')
+    }
+}
