@@ -1,9 +1,11 @@
 //! The `vmmpool` command.
 
 mod demo;
+mod doctor;
 mod dry_run;
 mod exercise;
 mod replay_command;
+mod report;
 mod run;
 mod table;
 
@@ -26,6 +28,10 @@ enum Command {
     Replay(replay_command::Args),
     /// Run a program with its cudaMalloc on the pool
     Run(run::Args),
+    /// Write an HTML page that shows where the memory went
+    Report(report::Args),
+    /// Show the driver, devices and settings, and test the pool on them
+    Doctor(doctor::Args),
     /// Serve a large request on a fragmented device, then replay some traces
     #[command(hide = true)]
     Demo(demo::Args),
@@ -40,6 +46,8 @@ fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Replay(args) => replay_command::main(args),
         Command::Run(args) => run::main(args),
+        Command::Report(args) => report::main(args),
+        Command::Doctor(args) => doctor::main(args),
         Command::Demo(args) => demo::main(args),
     };
     result.unwrap_or_else(|error| {

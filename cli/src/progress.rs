@@ -3,9 +3,18 @@
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 pub fn bar(doing: &str, length: u64) -> ProgressBar {
-    let style = ProgressStyle::with_template("{msg} [{bar:30}] {percent}%");
+    styled("{msg} [{bar:30}] {percent}%", doing, length)
+}
+
+/// For work whose length is not known.
+pub fn counter(things: &str) -> ProgressBar {
+    styled("{human_pos} {msg}", things, 0)
+}
+
+fn styled(template: &str, message: &str, length: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template(template);
     ProgressBar::new(length)
         .with_style(style.expect("the template is valid").progress_chars("=> "))
-        .with_message(doing.to_owned())
+        .with_message(message.to_owned())
         .with_finish(ProgressFinish::AndClear)
 }

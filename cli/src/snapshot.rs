@@ -44,6 +44,8 @@ pub struct Region {
     pub address: u64,
     pub bytes: u64,
     pub kind: String,
+    /// `None` for a slab.
+    pub page_bytes: Option<u64>,
     pub ranges: Vec<Range>,
 }
 

@@ -2,6 +2,7 @@
 
 mod builder;
 mod opcodes;
+mod pickle;
 mod pytorch;
 mod text;
 

@@ -6,8 +6,12 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
+pub const EMPTY_LIST: u8 = b']';
+
 const MAX_DEPTH: u32 = 32;
-/// Shared frames make a real snapshot expand to about 30 times its size.
+/// About six make an event.
+const MAX_VALUES: usize = 100_000_000;
+/// Far above what shared frames make a real snapshot expand to.
 const MAX_EXPANSION: u64 = 2000;
 /// What a small file may expand to all the same.
 const MIN_BUDGET: u64 = 1 << 26;
@@ -18,6 +22,7 @@ struct Measure {
     size: u64,
     /// Part of another value, whose measure would go stale if this one still grew.
     nested: bool,
+    remembered: bool,
 }
 
 #[derive(Default)]
@@ -30,24 +35,37 @@ struct Machine<'a> {
     budget: u64,
 }
 
-/// Fails unless the pickle is plain data within the limits.
-pub fn check(bytes: &[u8]) -> Result<()> {
+/// Fails unless the pickle is plain data within the limits. Returns its first value's opcode.
+pub fn check(bytes: &[u8]) -> Result<u8> {
     let budget = MIN_BUDGET.max(bytes.len() as u64 * MAX_EXPANSION);
     let mut machine = Machine {
         rest: bytes,
         budget,
         ..Machine::default()
     };
-    while machine.step()? {}
-    Ok(())
+    let mut first = 0;
+    loop {
+        let code = machine.number(1)? as u8;
+        if code == b'.' {
+            return Ok(first);
+        }
+        if machine.values.is_empty() {
+            first = code;
+        }
+        machine.step(code)?;
+        let values = machine.values.len().max(machine.stack.len());
+        ensure!(
+            values <= MAX_VALUES,
+            "the pickle may hold at most {MAX_VALUES} values"
+        );
+    }
 }
 
 const DAMAGED: &str = "the pickle is damaged";
 
 impl Machine<'_> {
-    fn step(&mut self) -> Result<bool> {
-        match self.number(1)? as u8 {
-            b'.' => return Ok(false),
+    fn step(&mut self, code: u8) -> Result<()> {
+        match code {
             0x80 => self.skip(1)?, // PROTO
             0x95 => self.skip(8)?, // FRAME
             b'(' => {
@@ -55,7 +73,7 @@ impl Machine<'_> {
                 self.marks.push(self.stack.len());
             }
             // None, the booleans and the empty containers.
-            b'N' | 0x88 | 0x89 | b')' | b']' | b'}' | 0x8f => self.leaf(0)?,
+            b'N' | 0x88 | 0x89 | b')' | EMPTY_LIST | b'}' | 0x8f => self.leaf(0)?,
             // Numbers.
             b'K' => self.leaf(1)?,
             b'M' => self.leaf(2)?,
@@ -72,7 +90,7 @@ impl Machine<'_> {
             b'h' => self.recall(1)?,
             b'j' => self.recall(4)?,
             // TUPLE1 to TUPLE3, then TUPLE and FROZENSET.
-            code @ 0x85..=0x87 => self.collect(Some(usize::from(code - 0x84)), true)?,
+            0x85..=0x87 => self.collect(Some(usize::from(code - 0x84)), true)?,
             b't' | 0x91 => self.collect(None, true)?,
             // APPEND and SETITEM, then APPENDS, SETITEMS and ADDITEMS.
             b'a' => self.collect(Some(1), false)?,
@@ -82,9 +100,9 @@ impl Machine<'_> {
                 "the pickle holds Python objects, and a memory snapshot holds only plain data. \
                  Write one with torch.cuda.memory._dump_snapshot(FILE)"
             ),
-            code => bail!("{DAMAGED}, or is no memory snapshot: it has opcode {code:#04x}"),
+            _ => bail!("{DAMAGED}, or is no memory snapshot: it has opcode {code:#04x}"),
         }
-        Ok(true)
+        Ok(())
     }
 
     fn take(&mut self, length: u64) -> Result<&[u8]> {
@@ -116,19 +134,20 @@ impl Machine<'_> {
             depth: 1,
             size: length + 8,
             nested: false,
+            remembered: false,
         });
         Ok(())
     }
 
     fn remember(&mut self, width: u64) -> Result<()> {
-        // Python numbers the memo in order, and enters each value once, as soon as it is made.
+        // Picklers number the memo in order, and enter each value once.
         ensure!(
             width == 0 || self.number(width)? == self.memo.len() as u64,
             DAMAGED
         );
         let value = *self.stack.last().context(DAMAGED)?;
         ensure!(
-            value + 1 == self.values.len() && self.memo.last() != Some(&value),
+            !std::mem::replace(&mut self.values[value].remembered, true),
             DAMAGED
         );
         self.memo.push(value);

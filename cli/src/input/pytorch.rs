@@ -1,145 +1,23 @@
-//! Reads the pickle that `torch.cuda.memory._dump_snapshot` writes.
+//! Turns the snapshot that `torch.cuda.memory._dump_snapshot` writes into traces.
 
-use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::rc::Rc;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use serde::{Deserialize, Deserializer};
+use anyhow::{Context, Result, ensure};
 
 use super::builder::{Builder, MAX_DEVICES};
 use super::opcodes;
+use super::pickle::{self, Action, Entry, Frames, Segment};
 use crate::trace::{Block, BlockId, Event, Trace};
 
 const NO_HISTORY: &str = "this snapshot has no history to replay. Call \
     torch.cuda.memory._record_memory_history() before the job allocates, and \
     torch.cuda.memory._dump_snapshot(FILE) after it";
 
-#[derive(Deserialize)]
-#[serde(expecting = "a dict with segments and device_traces")]
-struct Snapshot {
-    segments: Vec<Segment>,
-    #[serde(default)]
-    device_traces: Vec<Vec<Entry>>,
-}
-
-#[derive(Deserialize)]
-struct Segment {
-    #[serde(default)]
-    device: usize,
-    address: u64,
-    total_size: u64,
-    #[serde(default)]
-    stream: u64,
-    blocks: Vec<SegmentBlock>,
-}
-
-#[derive(Deserialize)]
-struct SegmentBlock {
-    size: u64,
-    requested_size: Option<u64>,
-    state: String,
-    #[serde(default)]
-    frames: Frames,
-}
-
-#[derive(Deserialize)]
-struct Entry {
-    #[serde(deserialize_with = "action")]
-    action: Action,
-    addr: Option<u64>,
-    #[serde(default)]
-    size: u64,
-    #[serde(default)]
-    stream: u64,
-    device_free: Option<u64>,
-    #[serde(default)]
-    frames: Frames,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Action {
-    Allocate,
-    FreeRequested,
-    FreeCompleted,
-    Reserve,
-    Unreserve,
-    OutOfMemory,
-    Other,
-}
-
-fn action<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Action, D::Error> {
-    Ok(match String::deserialize(deserializer)?.as_str() {
-        "alloc" => Action::Allocate,
-        "free_requested" => Action::FreeRequested,
-        "free_completed" => Action::FreeCompleted,
-        "segment_alloc" | "segment_map" => Action::Reserve,
-        "segment_free" | "segment_unmap" => Action::Unreserve,
-        "oom" => Action::OutOfMemory,
-        _ => Action::Other,
-    })
-}
-
-#[derive(Deserialize)]
-struct Frame {
-    #[serde(default)]
-    name: String,
-    #[serde(default)]
-    filename: String,
-    #[serde(default)]
-    line: i64,
-}
-
-/// A stack, shared by all the events that have it: stacks are most of a snapshot.
-#[derive(Clone, Default, Deserialize)]
-#[serde(from = "Vec<Frame>")]
-struct Frames(Option<Rc<[Rc<str>]>>);
-
-thread_local! {
-    static LINES: RefCell<HashSet<Rc<str>>> = RefCell::default();
-    static STACKS: RefCell<HashSet<Rc<[Rc<str>]>>> = RefCell::default();
-}
-
-fn shared<T: ?Sized + Eq + std::hash::Hash>(known: &mut HashSet<Rc<T>>, value: Rc<T>) -> Rc<T> {
-    known.get(&value).cloned().unwrap_or_else(|| {
-        known.insert(value.clone());
-        value
-    })
-}
-
-impl From<Vec<Frame>> for Frames {
-    fn from(mut frames: Vec<Frame>) -> Self {
-        // Where there are Python frames, the C++ ones around them only hide the user's code.
-        let is_python = |frame: &Frame| frame.filename.ends_with(".py");
-        if frames.iter().any(is_python) {
-            frames.retain(|frame| is_python(frame) || frame.filename.starts_with('<'));
-        }
-        let line = |Frame {
-                        name,
-                        filename,
-                        line,
-                    }| {
-            let text = format!("{filename}:{line} {name}");
-            LINES.with_borrow_mut(|lines| shared(lines, text.into()))
-        };
-        let stack: Rc<[_]> = frames.into_iter().map(line).collect();
-        Self((!stack.is_empty()).then(|| STACKS.with_borrow_mut(|stacks| shared(stacks, stack))))
-    }
-}
-
 pub fn parse(bytes: &[u8]) -> Result<Vec<Trace>> {
-    opcodes::check(bytes)?;
-    let snapshot = pickled::from_slice::<Snapshot>(bytes, pickled::DeOptions::new());
-    LINES.take();
-    STACKS.take();
-    let snapshot = snapshot.map_err(|error| {
-        // The message may quote any amount of the file.
-        let cause: String = error.to_string().chars().take(200).collect();
-        anyhow!(
-            "this pickle is not a PyTorch memory snapshot: {}",
-            cause.escape_debug()
-        )
-    })?;
+    let is_list = opcodes::check(bytes)? == opcodes::EMPTY_LIST;
+    // `torch.cuda.memory_snapshot()` gives only the list of segments.
+    ensure!(!is_list, NO_HISTORY);
+    let snapshot = pickle::read(bytes)?;
     ensure!(
         snapshot.device_traces.len() as u64 <= MAX_DEVICES,
         "there may be at most {MAX_DEVICES} devices"
@@ -176,7 +54,7 @@ fn earlier_blocks(segments: &[&Segment], history: &[Entry]) -> BTreeMap<u64, Ear
     let mut seen = HashSet::new();
     let mut earlier = BTreeMap::new();
     for entry in history {
-        let frees = matches!(entry.action, Action::FreeRequested | Action::FreeCompleted);
+        let frees = entry.action.frees();
         if let Some(address) = entry.addr
             && (frees || entry.action == Action::Allocate)
             && seen.insert(address)

@@ -1,6 +1,7 @@
 //! Reads a trace: text, one event a line.
 
 use std::collections::{BTreeMap, HashMap};
+use std::fmt;
 use std::io::{BufRead, Read};
 use std::str::SplitWhitespace;
 
@@ -29,7 +30,12 @@ pub fn parse(mut reader: impl BufRead) -> Result<Vec<Trace>> {
                 number <= MAX_EVENTS + 1,
                 "a trace may have at most {MAX_EVENTS} lines"
             );
-            state.line(&String::from_utf8_lossy(&bytes))?;
+            match state.line(&String::from_utf8_lossy(&bytes)) {
+                // A process that is killed may leave its last line unfinished.
+                Err(error)
+                    if error.is::<Missing>() && state.versioned && !bytes.ends_with(b"\n") => {}
+                other => other?,
+            }
             Ok(length > 0)
         };
         if !next().with_context(|| format!("line {number}"))? {
@@ -45,6 +51,8 @@ pub fn parse(mut reader: impl BufRead) -> Result<Vec<Trace>> {
 
 #[derive(Default)]
 struct State {
+    /// The library wrote this trace.
+    versioned: bool,
     devices: BTreeMap<u32, Builder>,
     /// Each live block's device and index, by its number in the file.
     live: HashMap<u64, (u32, BlockId)>,
@@ -100,6 +108,7 @@ impl State {
             }
             Some("v") => {
                 let version = words.number("VERSION")?;
+                self.versioned = true;
                 ensure!(
                     version == VERSION,
                     "this vmmpool reads version {VERSION}, not {version}"
@@ -176,14 +185,24 @@ struct Options {
     available: Option<u64>,
 }
 
+/// A line ends before this word.
+#[derive(Debug)]
+struct Missing(&'static str);
+
+impl fmt::Display for Missing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} is missing", self.0)
+    }
+}
+
 struct Words<'a>(SplitWhitespace<'a>);
 
 impl Words<'_> {
-    fn word(&mut self, what: &str) -> Result<&str> {
-        self.0.next().ok_or_else(|| anyhow!("{what} is missing"))
+    fn word(&mut self, what: &'static str) -> Result<&str> {
+        self.0.next().context(Missing(what))
     }
 
-    fn number(&mut self, what: &str) -> Result<u64> {
+    fn number(&mut self, what: &'static str) -> Result<u64> {
         number(self.word(what)?, what)
     }
 

@@ -1,0 +1,270 @@
+//! Gathers what a report says about one device, from a replay or from a pool snapshot.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use vmmpool_cli::isolate;
+use vmmpool_cli::snapshot::{self, Snapshot, State};
+use vmmpool_cli::trace::{BlockId, Event, Trace};
+
+use crate::dry_run::Method;
+
+/// The most points in a timeline.
+const POINTS: usize = 480;
+
+pub struct Finding {
+    pub device: u32,
+    /// The pool at the failure, else at the peak of live bytes, or whenever it was saved.
+    pub pool: snapshot::Device,
+    pub settings: BTreeMap<String, String>,
+    /// The device's whole memory, and the part that the pool could have had.
+    pub total_bytes: u64,
+    pub available_bytes: u64,
+    /// Live to the pool, but let go by the job and pinned only by other streams' work.
+    pub pinned_bytes: u64,
+    pub failure: Option<Failure>,
+    pub blocks: Vec<LiveBlock>,
+    pub history: Option<History>,
+}
+
+pub struct Failure {
+    pub bytes: u64,
+    pub message: String,
+    pub frames: Option<Rc<[Rc<str>]>>,
+}
+
+pub struct LiveBlock {
+    pub bytes: u64,
+    pub address: u64,
+    pub stream: Option<u64>,
+    pub tag: u64,
+    pub age_ns: Option<u64>,
+    pub frames: Option<Rc<[Rc<str>]>>,
+}
+
+/// What only a replay tells.
+pub struct History {
+    pub points: Vec<Point>,
+    pub events: usize,
+    pub events_a_point: usize,
+    /// The event at which `Finding::pool` was taken.
+    pub shown_at: usize,
+    pub peak_live_bytes: u64,
+    pub peak_held_bytes: u64,
+    pub smallest_device_bytes: Option<u64>,
+    pub pytorch_peak_bytes: Option<u64>,
+    /// The request that the recorded job died of.
+    pub fatal_request_bytes: Option<u64>,
+    /// Neither the file nor the user named the device's size.
+    pub assumed_device: bool,
+}
+
+/// The most of each quantity over a run of events.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Point {
+    pub requested: u64,
+    pub used: u64,
+    pub held: u64,
+    pub pytorch: u64,
+}
+
+/// The replay at one event.
+#[derive(Serialize, Deserialize)]
+struct Still {
+    at: usize,
+    snapshot: Snapshot,
+    pinned_bytes: u64,
+    addresses: Vec<(BlockId, u64)>,
+}
+
+impl Finding {
+    pub fn of_snapshot(snapshot: Snapshot, method: &Method) -> Result<Vec<Self>> {
+        ensure!(
+            method.capacity.is_none(),
+            "--capacity needs a history, and a pool snapshot has none"
+        );
+        let Snapshot {
+            settings,
+            failure,
+            mut devices,
+        } = snapshot;
+        ensure!(!devices.is_empty(), "the pool had not used any device yet");
+        devices.retain(|pool| method.device.is_none_or(|device| device == pool.device));
+        ensure!(
+            !devices.is_empty(),
+            "--device names no device of this snapshot"
+        );
+        let failure_on = |device| failure.as_ref().filter(|failure| failure.device == device);
+        devices.sort_by_key(|pool| failure_on(pool.device).is_none());
+        let finding = |pool: snapshot::Device| {
+            let ranges = pool.regions.iter().flat_map(|region| &region.ranges);
+            let blocks = ranges
+                .filter(|range| range.state == State::Live)
+                .map(|range| LiveBlock {
+                    bytes: range
+                        .requested_bytes
+                        .unwrap_or(range.bytes)
+                        .min(range.bytes),
+                    address: range.address,
+                    stream: range.stream,
+                    tag: range.tag.unwrap_or(0),
+                    age_ns: range.age_ns,
+                    frames: None,
+                });
+            let available = pool
+                .device_free_bytes
+                .map(|free| free.saturating_add(pool.stats.held_bytes));
+            Self {
+                device: pool.device,
+                settings: settings.clone(),
+                total_bytes: pool.total_bytes,
+                available_bytes: available.unwrap_or(u64::MAX).min(pool.total_bytes),
+                pinned_bytes: 0,
+                failure: failure_on(pool.device).map(|failure| Failure {
+                    bytes: failure.requested_bytes,
+                    message: failure.message.clone(),
+                    frames: None,
+                }),
+                blocks: blocks.collect(),
+                history: None,
+                pool,
+            }
+        };
+        Ok(devices.into_iter().map(finding).collect())
+    }
+
+    pub fn of_trace(trace: &Trace, method: &Method) -> Result<Self> {
+        let (peak_live_bytes, peak_at) = trace.peak();
+        let events_a_point = trace.events.len().div_ceil(POINTS);
+        let (outcome, mut points, still) = isolate::run(|| {
+            let (mut points, mut still) = (Vec::<Point>::new(), None);
+            let outcome = method.run_here(trace, method.stand_in(trace), |pool, moment| {
+                let stats = pool.stats()?;
+                points.resize(moment.at / events_a_point + 1, Point::default());
+                let point = &mut points[moment.at / events_a_point];
+                let served = match trace.events[moment.at] {
+                    Event::Refused(id) if moment.addresses[id as usize] != 0 => {
+                        trace.block(id).bytes
+                    }
+                    _ => 0,
+                };
+                point.requested = point.requested.max(moment.live.bytes + served);
+                point.used = point.used.max(stats.used_bytes);
+                point.held = point.held.max(stats.held_bytes);
+                if moment.failed || moment.at == peak_at {
+                    let live = |&(id, address): &_| address != 0 && !moment.live.is_released(id);
+                    still = Some(Still {
+                        at: moment.at,
+                        snapshot: pool.snapshot()?,
+                        pinned_bytes: moment.live.pinned,
+                        addresses: (0..)
+                            .zip(moment.addresses.iter().copied())
+                            .filter(live)
+                            .collect(),
+                    });
+                }
+                Ok(())
+            })?;
+            Ok((outcome, points, still))
+        })?;
+        let mut still = still.context("the replay reached neither its peak nor a failure")?;
+        add_pytorch(&mut points, &trace.recorded.reserved, events_a_point);
+
+        let request = |event: &Event| match *event {
+            Event::Allocate(block) | Event::Refused(block) => Some(trace.block(block)),
+            _ => None,
+        };
+        let failed = outcome
+            .run
+            .failed_at
+            .and_then(|at| request(&trace.events[at]));
+        let fatal = trace.events[trace.fatal_from()..]
+            .iter()
+            .filter_map(request);
+        let blocks = still.addresses.iter().map(|&(id, address)| {
+            let block = trace.block(id);
+            LiveBlock {
+                bytes: block.bytes,
+                address,
+                stream: block.stream.map(|stream| trace.streams[stream as usize]),
+                tag: block.tag,
+                age_ns: None,
+                frames: block.frames.clone(),
+            }
+        });
+        let recorded_total = trace
+            .recorded
+            .total_bytes
+            .filter(|_| method.capacity.is_none());
+        Ok(Self {
+            device: trace.device,
+            pool: still
+                .snapshot
+                .devices
+                .pop()
+                .context("the pool's snapshot has no device")?,
+            settings: still.snapshot.settings,
+            total_bytes: recorded_total.unwrap_or(0).max(outcome.capacity_bytes),
+            available_bytes: outcome.capacity_bytes,
+            pinned_bytes: still.pinned_bytes,
+            failure: failed
+                .zip(outcome.failure.clone())
+                .map(|(block, message)| Failure {
+                    bytes: block.bytes,
+                    message,
+                    frames: block.frames.clone(),
+                }),
+            blocks: blocks.collect(),
+            history: Some(History {
+                points,
+                events: trace.events.len(),
+                events_a_point,
+                shown_at: still.at,
+                peak_live_bytes,
+                peak_held_bytes: outcome.held_bytes(),
+                smallest_device_bytes: method.smallest_device(trace, &outcome)?,
+                pytorch_peak_bytes: trace.peak_reserved(),
+                fatal_request_bytes: fatal.map(|block| block.bytes).max(),
+                assumed_device: method
+                    .capacity
+                    .or(vmmpool_cli::replay::recorded_device(trace))
+                    .is_none(),
+            }),
+        })
+    }
+
+    /// Rounded bytes of the blocks that the job holds.
+    pub fn live_bytes(&self) -> u64 {
+        self.pool.stats.used_bytes.saturating_sub(self.pinned_bytes)
+    }
+
+    /// Freed bytes that other streams' work, or a graph, keeps out of use.
+    pub fn pending_bytes(&self) -> u64 {
+        self.pool
+            .stats
+            .pending_bytes
+            .saturating_add(self.pinned_bytes)
+    }
+
+    pub fn outside_bytes(&self) -> u64 {
+        self.total_bytes - self.available_bytes
+    }
+
+    pub fn limit_bytes(&self) -> Option<u64> {
+        Some(self.pool.stats.limit_bytes).filter(|&limit| limit < self.total_bytes)
+    }
+}
+
+fn add_pytorch(points: &mut [Point], reserved: &[(usize, u64)], events_a_point: usize) {
+    let mut changes = reserved.iter().peekable();
+    let mut now = 0;
+    for (index, point) in points.iter_mut().enumerate() {
+        point.pytorch = now;
+        while let Some(&(_, bytes)) = changes.next_if(|(at, _)| at / events_a_point <= index) {
+            now = bytes;
+            point.pytorch = point.pytorch.max(bytes);
+        }
+    }
+}

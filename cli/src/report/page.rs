@@ -1,0 +1,307 @@
+//! Lays out the page. It has no script and loads nothing.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use vmmpool_cli::size::show;
+
+use super::finding::{Finding, LiveBlock};
+use super::html::{legend, put, text};
+use super::{chart, map, verdict};
+
+const STYLE: &str = include_str!("style.css");
+const LARGEST_BLOCKS: usize = 15;
+const LARGEST_STACKS: usize = 10;
+
+pub fn render(name: &str, findings: &[Finding]) -> String {
+    let name = text(name);
+    let mut out = format!(
+        "<!DOCTYPE html>\n<html lang=\"en\"><head><meta charset=\"utf-8\">\
+         <meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">\
+         <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\
+         <title>{name}: vmmpool report</title><style>{STYLE}</style></head>\n\
+         <body><header><p class=\"note\">vmmpool report</p><h1>{name}</h1>"
+    );
+    out += if findings.iter().any(|finding| finding.history.is_some()) {
+        "<p class=\"note\">A dry run of the pool on the stand-in driver. It did not run on a GPU.</p>"
+    } else {
+        "<p class=\"note\">The pool as the program saved it.</p>"
+    };
+    if findings.len() > 1 {
+        out += "<nav><ul>";
+        for finding in findings {
+            let (device, headline) = (finding.device, verdict::judge(finding).headline);
+            put!(
+                out,
+                "<li><a href=\"#device-{device}\">Device {device}</a>: {headline}</li>"
+            );
+        }
+        out += "</ul></nav>";
+    }
+    out += "</header>\n<main>";
+    for finding in findings {
+        device(&mut out, finding);
+    }
+    out + "</main></body></html>\n"
+}
+
+fn device(out: &mut String, finding: &Finding) {
+    let moment = match (&finding.failure, &finding.history) {
+        (Some(_), _) => " at the failure",
+        (None, Some(_)) => " at the peak",
+        (None, None) => "",
+    };
+    put!(out, "<article id=\"device-{}\">", finding.device);
+    conclusion(out, finding);
+    figures(out, finding);
+    put!(out, "\n<h3>The device{moment}</h3>");
+    shares(out, finding);
+    if let Some(history) = &finding.history {
+        put!(
+            out,
+            "\n<h3>Memory over time</h3>{}",
+            chart::render(finding, history)
+        );
+        *out += "<p class=\"note\">Requested is what the job asked for, used is that rounded up, \
+                 and held is the physical memory that the pool took.</p>";
+    }
+    put!(
+        out,
+        "\n<h3>Address map{moment}</h3>{}",
+        map::render(&finding.pool)
+    );
+    if !finding.blocks.is_empty() {
+        put!(out, "\n<h3>Largest live blocks{moment}</h3>");
+        largest_blocks(out, &finding.blocks);
+        largest_stacks(out, &finding.blocks);
+    }
+    put!(
+        out,
+        "\n<details class=\"settings\"><summary>Settings</summary><dl>"
+    );
+    put!(
+        out,
+        "<dt>back end</dt><dd>{}</dd>",
+        text(&finding.pool.backend)
+    );
+    for (name, value) in &finding.settings {
+        put!(out, "<dt>{}</dt><dd>{}</dd>", text(name), text(value));
+    }
+    *out += "</dl></details></article>\n";
+}
+
+fn conclusion(out: &mut String, finding: &Finding) {
+    let verdict = verdict::judge(finding);
+    let class = if finding.failure.is_some() {
+        "bad"
+    } else {
+        "good"
+    };
+    put!(
+        out,
+        "<section class=\"verdict {class}\"><p class=\"note\">Device {}</p>",
+        finding.device
+    );
+    put!(
+        out,
+        "<h2>{}</h2><p>{}</p>",
+        verdict.headline,
+        text(&verdict.explanation)
+    );
+    if !verdict.advice.is_empty() {
+        *out += "<h3>What to try</h3><ul>";
+        for line in &verdict.advice {
+            put!(out, "<li>{}</li>", text(line));
+        }
+        *out += "</ul>";
+    }
+    if let Some(failure) = &finding.failure {
+        if let Some(frames) = &failure.frames {
+            put!(out, "<h3>The request came from</h3>{}", stack(frames));
+        }
+        put!(
+            out,
+            "<details><summary>The pool's message</summary><pre>{}</pre></details>",
+            text(&failure.message)
+        );
+    }
+    *out += "</section>";
+}
+
+fn figures(out: &mut String, finding: &Finding) {
+    let stats = &finding.pool.stats;
+    let figures = match &finding.history {
+        Some(history) => [
+            ("Peak live", Some(history.peak_live_bytes)),
+            ("Peak held", Some(history.peak_held_bytes)),
+            ("Smallest device", history.smallest_device_bytes),
+            ("PyTorch reserved", history.pytorch_peak_bytes),
+        ],
+        None => [
+            ("Requested", Some(stats.requested_bytes)),
+            ("Used", Some(stats.used_bytes)),
+            ("Held", Some(stats.held_bytes)),
+            ("Peak held", Some(stats.peak_held_bytes)),
+        ],
+    };
+    *out += "<dl class=\"figures\">";
+    for (name, bytes) in figures
+        .into_iter()
+        .chain([("Limit", finding.limit_bytes())])
+    {
+        if let Some(bytes) = bytes {
+            put!(
+                out,
+                "<div><dt>{name}</dt><dd title=\"{bytes} bytes\">{}</dd></div>",
+                show(bytes)
+            );
+        }
+    }
+    *out += "</dl>";
+}
+
+/// One bar for the whole device.
+fn shares(out: &mut String, finding: &Finding) {
+    let (held, live, pending) = (
+        finding.pool.stats.held_bytes,
+        finding.live_bytes(),
+        finding.pending_bytes(),
+    );
+    let mut shares = vec![
+        ("live", "live", live),
+        ("pending", "pending", pending),
+        (
+            "free",
+            "free in the pool",
+            held.saturating_sub(live).saturating_sub(pending),
+        ),
+        ("outside", "outside the pool", finding.outside_bytes()),
+        (
+            "unmapped",
+            "not taken",
+            finding.available_bytes.saturating_sub(held),
+        ),
+    ];
+    shares.retain(|&(_, _, bytes)| bytes > 0);
+    *out += "<div class=\"shares\">";
+    for (class, _, bytes) in &shares {
+        let percent = *bytes as f64 * 100.0 / finding.total_bytes.max(1) as f64;
+        put!(
+            out,
+            "<i class=\"{class}\" style=\"width:{percent:.2}%\"></i>"
+        );
+    }
+    *out += "</div>";
+    *out += &legend(
+        shares
+            .iter()
+            .map(|&(class, name, bytes)| (class, format!("{name} {}", show(bytes)))),
+    );
+}
+
+fn largest_blocks(out: &mut String, blocks: &[LiveBlock]) {
+    let mut largest: Vec<_> = blocks.iter().collect();
+    largest.sort_by_key(|block| Reverse(block.bytes));
+    largest.truncate(LARGEST_BLOCKS);
+    type Column = (&'static str, fn(&LiveBlock) -> Option<String>);
+    let mut columns: Vec<Column> = vec![
+        ("Size", |block| Some(show(block.bytes))),
+        ("Address", |block| {
+            Some(format!("<code>{:#x}</code>", block.address))
+        }),
+        ("Stream", |block| block.stream.map(stream)),
+        ("Tag", |block| {
+            (block.tag != 0).then(|| block.tag.to_string())
+        }),
+        ("Age", |block| {
+            block
+                .age_ns
+                .map(|age| format!("{:.1?}", Duration::from_nanos(age)))
+        }),
+        ("Allocated by", |block| block.frames.as_deref().map(stack)),
+    ];
+    columns.retain(|(_, cell)| largest.iter().any(|block| cell(block).is_some()));
+    let headings: Vec<_> = columns.iter().map(|&(heading, _)| heading).collect();
+    let row = |block| {
+        columns
+            .iter()
+            .map(|(_, cell)| cell(block).unwrap_or_default())
+            .collect()
+    };
+    table(out, "blocks", &headings, largest.iter().copied().map(row));
+    put!(
+        out,
+        "<p class=\"note\">{} of {} live blocks: {} of {}.</p>",
+        largest.len(),
+        blocks.len(),
+        show(largest.iter().map(|block| block.bytes).sum()),
+        show(blocks.iter().map(|block| block.bytes).sum())
+    );
+}
+
+/// Many small blocks from one place can outweigh every large one.
+fn largest_stacks(out: &mut String, blocks: &[LiveBlock]) {
+    let mut totals = BTreeMap::<&[Rc<str>], (u64, usize)>::new();
+    for block in blocks {
+        if let Some(frames) = &block.frames {
+            let (bytes, count) = totals.entry(frames).or_default();
+            (*bytes, *count) = (*bytes + block.bytes, *count + 1);
+        }
+    }
+    let mut totals: Vec<_> = totals.into_iter().collect();
+    totals.sort_by_key(|&(_, total)| Reverse(total));
+    if !totals.is_empty() {
+        *out += "\n<h3>Live bytes by call stack</h3>";
+        let rows = totals.iter().take(LARGEST_STACKS);
+        let rows = rows
+            .map(|(frames, (bytes, count))| vec![show(*bytes), count.to_string(), stack(frames)]);
+        table(out, "stacks", &["Size", "Blocks", "Allocated by"], rows);
+    }
+}
+
+/// The cells are markup.
+fn table(
+    out: &mut String,
+    class: &str,
+    headings: &[&str],
+    rows: impl Iterator<Item = Vec<String>>,
+) {
+    put!(
+        out,
+        "<div class=\"scroll\"><table class=\"{class}\"><thead><tr><th>{}</th></tr></thead><tbody>",
+        headings.join("</th><th>")
+    );
+    for row in rows {
+        put!(out, "<tr><td>{}</td></tr>", row.join("</td><td>"));
+    }
+    *out += "</tbody></table></div>";
+}
+
+/// Small numbers are a trace's; large ones are handles.
+fn stream(number: u64) -> String {
+    if number < 1 << 16 {
+        number.to_string()
+    } else {
+        format!("{number:#x}")
+    }
+}
+
+/// A stack, folded to its innermost frame that is not a library's.
+fn stack(frames: &[Rc<str>]) -> String {
+    let in_library = |frame: &str| {
+        ["site-packages", "dist-packages"]
+            .iter()
+            .any(|folder| frame.contains(folder))
+    };
+    let summary = frames
+        .iter()
+        .find(|frame| !in_library(frame))
+        .or(frames.first());
+    format!(
+        "<details class=\"stack\"><summary><code>{}</code></summary><pre>{}</pre></details>",
+        text(summary.map_or("", |frame| frame)),
+        text(&frames.join("\n"))
+    )
+}

@@ -1,0 +1,215 @@
+//! Says in plain words why a request failed, and what to try.
+
+use vmmpool_cli::size::show;
+use vmmpool_cli::snapshot::State;
+
+use super::finding::{Finding, History};
+
+pub struct Verdict {
+    pub headline: &'static str,
+    pub explanation: String,
+    pub advice: Vec<String>,
+}
+
+pub fn judge(finding: &Finding) -> Verdict {
+    match (&finding.failure, &finding.history) {
+        (Some(failure), _) => {
+            let mut verdict = failed(finding, failure.bytes);
+            let smallest = finding
+                .history
+                .as_ref()
+                .and_then(|history| history.smallest_device_bytes);
+            verdict.advice.extend(smallest.map(|bytes| {
+                format!(
+                    "With {} for the pool, everything that was recorded fits.",
+                    show(bytes)
+                )
+            }));
+            verdict
+        }
+        (None, Some(history)) => fitted(finding, history),
+        (None, None) => Verdict {
+            headline: "No request had failed",
+            explanation: format!(
+                "The pool held {} for {} of live blocks when this snapshot was taken.",
+                show(finding.pool.stats.held_bytes),
+                show(finding.live_bytes())
+            ),
+            advice: vec![
+                "To catch a failure, set VMMPOOL_OOM_SNAPSHOT=FILE. For memory over time, and the \
+                 smallest device that fits, set VMMPOOL_TRACE=FILE."
+                    .into(),
+            ],
+        },
+    }
+}
+
+fn fitted(finding: &Finding, history: &History) -> Verdict {
+    let device = show(finding.available_bytes);
+    let mut explanation = format!(
+        "On {device}{} the pool holds at most {}, for a peak of {} live.",
+        if history.assumed_device {
+            " (assumed: set it with --capacity)"
+        } else {
+            ""
+        },
+        show(history.peak_held_bytes),
+        show(history.peak_live_bytes),
+    );
+    if let Some(reserved) = history.pytorch_peak_bytes {
+        explanation += &format!(" PyTorch's own allocator reserved {}.", show(reserved));
+    }
+    let Some(request) = history.fatal_request_bytes else {
+        return Verdict {
+            headline: "It fits",
+            explanation,
+            advice: Vec::new(),
+        };
+    };
+    explanation += &format!(
+        " The recorded job ran out of memory asking for {}, which is served here. What it would \
+         have asked for next is unknown.",
+        show(request)
+    );
+    let advice = match history.pytorch_peak_bytes {
+        Some(_) => "Run the job on the pool: install the Python package and set VMMPOOL=1.",
+        None => {
+            "Compare the settings below with the job's. Then set VMMPOOL_OOM_SNAPSHOT=FILE, to \
+             see what a trace leaves out: graphs, and how late the streams really ran."
+        }
+    };
+    Verdict {
+        headline: "The pool gets past this request",
+        explanation,
+        advice: vec![advice.into()],
+    }
+}
+
+fn failed(finding: &Finding, request: u64) -> Verdict {
+    let needed = finding.live_bytes().saturating_add(request);
+    let asked = format!(
+        "A request for {} failed with {} live: together {}.",
+        show(request),
+        show(finding.live_bytes()),
+        show(needed)
+    );
+    let verdict = |headline, why: String, advice: &[&str]| Verdict {
+        headline,
+        explanation: format!("{asked} {why}"),
+        advice: advice.iter().map(|&line| line.into()).collect(),
+    };
+    let (total, available) = (finding.total_bytes, finding.available_bytes);
+    let limit = finding.limit_bytes().filter(|&limit| limit < available);
+    let ceiling = limit.unwrap_or(available);
+    let waiting = finding.pending_bytes().saturating_add(busy_bytes(finding));
+
+    if needed > total {
+        let why = format!("No allocator can fit that in {}.", show(total));
+        verdict(
+            "Too much live data",
+            why,
+            &[
+                "Look below for large blocks that should be dead by now, such as outputs kept from earlier steps.",
+                "Use a smaller batch, shorter sequences, lower precision or activation checkpointing, or shard over more devices.",
+            ],
+        )
+    } else if needed > ceiling && limit.is_some() {
+        let why = format!(
+            "The pool is limited to {}, though it could have had {}.",
+            show(ceiling),
+            show(available)
+        );
+        verdict(
+            "The limit is too low",
+            why,
+            &["Raise or remove it: VMMPOOL_LIMIT, pool_set_limit, or PyTorch's memory fraction."],
+        )
+    } else if needed > ceiling {
+        let why = format!(
+            "The device has {}, but {} of it is held outside the pool.",
+            show(total),
+            show(finding.outside_bytes())
+        );
+        verdict(
+            "Memory is held outside the pool",
+            why,
+            &[
+                "Look for other processes on the device with nvidia-smi.",
+                "In this process the CUDA context, kernels, NCCL and other allocators take memory too. Have them use the pool, or release their caches.",
+            ],
+        )
+    } else if needed.saturating_add(waiting) > ceiling {
+        let why = format!(
+            "That would fit in {}, but {} more was freed and still waited for another stream or a graph.",
+            show(ceiling),
+            show(waiting)
+        );
+        verdict(
+            "Work is pending on another stream",
+            why,
+            &[
+                "Keep the host from running so far ahead: wait for the other stream before the large request, or prefetch less.",
+                "Destroy graphs that are no longer launched, and synchronize before a capture begins.",
+            ],
+        )
+    } else {
+        holes(finding, ceiling, verdict)
+    }
+}
+
+fn holes(
+    finding: &Finding,
+    ceiling: u64,
+    verdict: impl Fn(&'static str, String, &[&str]) -> Verdict,
+) -> Verdict {
+    let stats = &finding.pool.stats;
+    let scattered = format!(
+        "That would fit in {}, but {} lies in {} holes of at most {}.",
+        show(ceiling),
+        show(stats.free_bytes),
+        stats.free_blocks,
+        show(stats.largest_free_bytes)
+    );
+    let lifetimes = "Allocate long-lived blocks together, before the short-lived ones.";
+    let slabs = finding
+        .pool
+        .regions
+        .iter()
+        .filter(|region| region.page_bytes.is_none());
+    let slab_ranges = slabs.flat_map(|region| &region.ranges);
+    let in_slabs: u64 = slab_ranges
+        .filter(|r| r.state == State::Free)
+        .map(|r| r.bytes)
+        .sum();
+    if in_slabs > stats.free_bytes / 2 {
+        let why = format!(
+            "{scattered} They are in slabs (managed memory, or a device without virtual memory \
+             calls), which have no pages to move."
+        );
+        verdict("Holes in memory that cannot move", why, &[lifetimes])
+    } else {
+        let why = format!(
+            "{scattered} A page of {} can move only when no live block touches it, and the driver \
+             hands out only whole pages.",
+            show(finding.pool.page_bytes)
+        );
+        verdict(
+            "Holes smaller than a page",
+            why,
+            &["Try smaller pages: VMMPOOL_PAGE_SIZE=2M.", lifetimes],
+        )
+    }
+}
+
+/// Free bytes with work pending that the pool could not wait for: a graph's, or any in a capture.
+fn busy_bytes(finding: &Finding) -> u64 {
+    let ranges = finding
+        .pool
+        .regions
+        .iter()
+        .flat_map(|region| &region.ranges);
+    ranges
+        .filter(|range| range.busy)
+        .map(|range| range.bytes)
+        .sum()
+}

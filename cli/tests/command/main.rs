@@ -1,0 +1,12 @@
+//! Tests of the `vmmpool` command, and of the files that the library writes for it.
+//! They need the library and the stand-in: run them with `make test-cli`.
+
+mod doctor;
+mod fuzz;
+mod pickles;
+mod recording;
+mod replay;
+mod report;
+mod snapshots;
+mod support;
+mod traces;
