@@ -172,8 +172,8 @@ impl State {
         let key = match stream {
             None => return "*".into(),
             Some(Stream::LEGACY) => return "0".into(),
-            // SAFETY: no arguments, and no failure.
             Some(Stream::PER_THREAD) => {
+                // SAFETY: no arguments, and no failure.
                 (Stream::PER_THREAD, unsafe { libc::pthread_self() } as usize)
             }
             Some(stream) => (stream, 0),
