@@ -1,0 +1,6 @@
+# frozen_string_literal: true
+
+require_relative "../find_library"
+
+FindLibrary.configure
+create_makefile("vmmpool/native")
