@@ -62,8 +62,9 @@ class ModuleTest < PoolTest
 
   def test_a_large_snapshot_is_whole
     buffers = Array.new(2000) { |index| VmmPool::Buffer.new(index + 1) }
-    json = JSON.generate(VmmPool.snapshot)
-    assert_operator json.size, :>, 16_384
-    assert_empty buffers.map(&:address) - json.scan(/\d+/).map(&:to_i)
+    device = VmmPool.snapshot[:devices].first
+    live = device[:regions].flat_map { _1[:ranges] }.select { _1[:state] == "live" }
+    assert_equal(buffers.to_h { [_1.address, _1.size] }, live.to_h { _1.values_at(:address, :requested_bytes) })
+    assert_equal VmmPool.stats, device[:stats]
   end
 end
