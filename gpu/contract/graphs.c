@@ -1,0 +1,115 @@
+/* Captures and replays. */
+#include <unistd.h>
+
+#include "contract.h"
+
+static CUstream capturing(unsigned flags) {
+    CUstream captured = new_stream(flags);
+    MUST(cuStreamBeginCapture(captured, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    return captured;
+}
+
+static CUgraphExec instantiate(CUstream captured) {
+    CUgraph graph;
+    CUgraphExec executable;
+    MUST(cuStreamEndCapture(captured, &graph));
+    MUST(cuGraphInstantiate(&executable, graph, 0));
+    MUST(cuGraphDestroy(graph));
+    return executable;
+}
+
+/* The driver tells of a graph's end on a thread of its own, some time later. */
+static void check_all_comes_back(void) {
+    MUST(cuCtxSynchronize());
+    for (int tries = 0; tries < 500 && stats().held_bytes > 0; tries++) {
+        POOL(pool_trim(0, 0));
+        usleep(10000);
+    }
+    CHECK(stats().held_bytes == 0);
+}
+
+static void scratch(CUstream on, size_t size) {
+    CUdeviceptr block = take(size, on);
+    use_late(on, block, size);
+    give(block, on);
+}
+
+static void replays(void) {
+    CUstream other = stream(), captured = capturing(CU_STREAM_NON_BLOCKING);
+    scratch(captured, BLOCK);
+    CUgraphExec executable = instantiate(captured);
+    for (int round = 0; round < 2; round++) {
+        POOL(pool_trim(0, 0));
+        MUST(cuGraphLaunch(executable, captured));
+        /* The last launch outlives its executable. */
+        if (round == 1) MUST(cuGraphExecDestroy(executable));
+        scratch(other, BLOCK);
+    }
+    check_all_comes_back();
+}
+
+static void fork_and_join(void) {
+    CUstream branch = new_stream(CU_STREAM_NON_BLOCKING), captured = capturing(CU_STREAM_NON_BLOCKING);
+    MUST(cuStreamWaitEvent(branch, mark(captured), 0));
+    scratch(captured, 8 * MIB);
+    scratch(branch, 8 * MIB);
+    MUST(cuStreamWaitEvent(captured, mark(branch), 0));
+    MUST(cuGraphLaunch(instantiate(captured), captured));
+}
+
+static void older_input(void) {
+    CUstream captured = new_stream(CU_STREAM_NON_BLOCKING);
+    CUdeviceptr input = take(8 * MIB, captured);
+    fill(captured, input, 8 * MIB, 1);
+    MUST(cuStreamBeginCapture(captured, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    verify(captured, input, 8 * MIB, 1);
+    give(input, captured);
+    scratch(captured, 8 * MIB);
+    CUgraphExec executable = instantiate(captured);
+    for (int round = 0; round < 2; round++) {
+        MUST(cuGraphLaunch(executable, captured));
+        scratch(captured, 8 * MIB);
+    }
+}
+
+static void *press_the_pool(void *other) {
+    use_device(0);
+    scratch(other, BLOCK);
+    CHECK(pool_malloc(4 * BLOCK, other) == NULL);
+    POOL(pool_trim(0, 0));
+    return NULL;
+}
+
+static void survives(void) {
+    CUstream other = stream();
+    POOL(pool_set_limit(0, 3 * BLOCK));
+    CUdeviceptr on_legacy = take(4096, NULL);
+    CUstream captured = capturing(CU_STREAM_DEFAULT);
+    scratch(captured, BLOCK / 2);
+    give(on_legacy, NULL);
+    CHECK(pool_malloc(3 * BLOCK, captured) == NULL && pool_last_status() == POOL_ERROR_OUT_OF_MEMORY);
+    press_the_pool(other);
+    on_another_thread(press_the_pool, other);
+    MUST(cuGraphLaunch(instantiate(captured), captured));
+}
+
+static void failed_capture(void) {
+    CUgraph graph;
+    CUstream captured = capturing(CU_STREAM_NON_BLOCKING);
+    CUdeviceptr block = take(BLOCK, captured);
+    CHECK(cuStreamQuery(captured) != CUDA_SUCCESS);
+    give(block, captured);
+    CHECK(cuStreamEndCapture(captured, &graph) != CUDA_SUCCESS);
+    /* A free that could record no event is fenced by the stream's next call. */
+    give(take(4096, captured), captured);
+    check_all_comes_back();
+}
+
+const struct check graph_checks[] = {
+    {"a-graph-keeps-its-memory-until-it-is-gone", replays, BOTH},
+    {"branches-of-a-capture-share-nothing", fork_and_join, ORDINARY},
+    {"an-input-freed-in-a-capture-is-kept", older_input, ORDINARY},
+    {"a-capture-survives-trims-and-failures", survives, BOTH},
+    {"a-failed-capture-loses-nothing", failed_capture, ORDINARY},
+    {0},
+};
