@@ -16,3 +16,8 @@ TESTS += test-sim
 
 test-sim: sim
 	$(CARGO) test --release -p cudasim
+
+.PHONY: bench-sim
+
+bench-sim: sim
+	LD_LIBRARY_PATH=$(RELEASE)/sim $(CARGO) run --release -p cudasim --example speed
