@@ -100,8 +100,8 @@ static void failed_capture(void) {
     CHECK(cuStreamQuery(captured) != CUDA_SUCCESS);
     give(block, captured);
     CHECK(cuStreamEndCapture(captured, &graph) != CUDA_SUCCESS);
-    /* A free that could record no event is fenced by the stream's next call. */
-    give(take(4096, captured), captured);
+    /* The free could record no event, and the pool cannot see the program's own synchronizes. */
+    POOL(pool_free_sync((void *)take(4096, captured)));
     check_all_comes_back();
 }
 
