@@ -5,6 +5,7 @@
 
 mod api;
 mod blocks;
+mod buffer;
 mod config;
 mod driver;
 mod error;
@@ -20,3 +21,12 @@ mod process;
 mod record;
 mod snapshot;
 mod sync;
+
+pub use buffer::{Buffer, Kind, enable_peer, set_limit, stats, trim};
+pub use error::Error;
+pub use ffi::types::{
+    POOL_ERROR_DRIVER, POOL_ERROR_FORKED, POOL_ERROR_INTERNAL, POOL_ERROR_INVALID_ARGUMENT,
+    POOL_ERROR_INVALID_CONTEXT, POOL_ERROR_INVALID_POINTER, POOL_ERROR_INVALID_SETTING,
+    POOL_ERROR_NO_DEVICE, POOL_ERROR_NO_DRIVER, POOL_ERROR_NOT_SUPPORTED, POOL_ERROR_OUT_OF_MEMORY,
+    pool_stats_t, pool_status,
+};

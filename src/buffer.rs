@@ -1,0 +1,240 @@
+//! The interface for Rust programs: a block as a cudarc slice, and the pool's controls.
+
+mod process_pool;
+
+use std::ffi::{c_int, c_void};
+use std::mem::ManuallyDrop;
+use std::ops::Deref;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUdeviceptr;
+use cudarc::driver::{
+    CudaSlice, CudaStream, CudaViewMut, DevicePtr, DevicePtrMut, DeviceRepr, DeviceSlice,
+    DriverError, LaunchArgs, PushKernelArg, SyncOnDrop, ValidAsZeroBits,
+};
+
+use crate::error::{Error, Result};
+use crate::ffi::types::*;
+use process_pool::{POOL, check};
+
+const LEGACY_STREAM: pool_stream_t = 1 as pool_stream_t;
+const PER_THREAD_STREAM: pool_stream_t = 2 as pool_stream_t;
+
+/// A kind of memory, as `POOL_KIND_*` in C.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+#[repr(u32)]
+pub enum Kind {
+    /// Device memory on pages that the pool can move while they are idle.
+    #[default]
+    Device = POOL_KIND_DEVICE,
+    /// Managed memory.
+    Managed = POOL_KIND_MANAGED,
+    /// Ordinary `cuMemAlloc` memory, for IPC, NCCL and RDMA.
+    Fixed = POOL_KIND_FIXED,
+}
+
+/// A block of the pool that holds `len` values of `T`, and is freed in the order of its stream.
+///
+/// cudarc's copies and kernel launches take it where they take a [`CudaSlice`], and order its
+/// uses between streams in the same way. It derefs to one, but never mutably: safe code could then
+/// swap the slice out, and cudarc would free the block with CUDA's own allocator.
+#[derive(Debug)]
+pub struct Buffer<T> {
+    slice: ManuallyDrop<CudaSlice<T>>,
+    address: CUdeviceptr,
+    /// A recorded stream must outlive the block.
+    recorded: Vec<Arc<CudaStream>>,
+}
+
+impl<T: DeviceRepr> Buffer<T> {
+    /// Allocates `len` zeros on `stream`.
+    pub fn zeroed(stream: &Arc<CudaStream>, len: usize) -> Result<Self>
+    where
+        T: ValidAsZeroBits,
+    {
+        // SAFETY: every value is written below.
+        let mut buffer = unsafe { Self::uninit(stream, len, Kind::Device)? };
+        if buffer.num_bytes() > 0 {
+            stream.memset_zeros(&mut buffer).map_err(driver_error)?;
+        }
+        Ok(buffer)
+    }
+
+    /// Allocates a copy of `values` on `stream`.
+    pub fn from_slice(stream: &Arc<CudaStream>, values: &[T]) -> Result<Self> {
+        // SAFETY: every value is written below.
+        let mut buffer = unsafe { Self::uninit(stream, values.len(), Kind::Device)? };
+        if buffer.num_bytes() > 0 {
+            stream.memcpy_htod(values, &mut buffer).map_err(driver_error)?;
+        }
+        Ok(buffer)
+    }
+
+    /// Allocates room for `len` values on `stream`.
+    ///
+    /// # Safety
+    /// The contents are undefined: write each value before reading it.
+    pub unsafe fn uninit(stream: &Arc<CudaStream>, len: usize, kind: Kind) -> Result<Self> {
+        let context = stream.context();
+        // cudarc reports an earlier drop's failure here. Met below, it would be a panic.
+        context.bind_to_thread().map_err(driver_error)?;
+        let options = pool_options_t {
+            alignment: align_of::<T>() as u64,
+            kind: kind as pool_kind_t,
+            ..Default::default()
+        };
+        let bytes = len.saturating_mul(size_of::<T>());
+        let mut block = null_mut();
+        // SAFETY: the pointers are to locals, and the stream is alive.
+        check(unsafe {
+            (POOL.pool_malloc_ex)(
+                &mut block,
+                bytes,
+                handle(stream),
+                &options,
+                size_of_val(&options),
+            )
+        })?;
+        let address = block as CUdeviceptr;
+        // SAFETY: the block has room for `len` values, and the slice is never dropped.
+        let mut slice = ManuallyDrop::new(unsafe { stream.upgrade_device_ptr(address, len) });
+        // The block's last owner may still have work on this stream. Counting the allocation as a
+        // write makes any other stream wait for that.
+        drop(slice.device_ptr_mut(stream));
+        Ok(Self { slice, address, recorded: Vec::new() })
+    }
+}
+
+impl<T> Buffer<T> {
+    /// A mutable view, which can be sliced and split.
+    pub fn as_view_mut(&mut self) -> CudaViewMut<'_, T> {
+        self.slice.as_view_mut()
+    }
+
+    /// Keeps the block from reuse until `stream` has done all it was given before the drop.
+    ///
+    /// cudarc remembers only the latest read of a slice. Call this for a stream that may still be
+    /// reading after another has begun to, or that uses the block behind cudarc's back.
+    pub fn record_stream(&mut self, stream: &Arc<CudaStream>) -> Result<()> {
+        stream.context().bind_to_thread().map_err(driver_error)?;
+        // SAFETY: the stream is kept alive until the free.
+        check(unsafe { (POOL.pool_record_stream)(self.block(), handle_for_any_thread(stream)) })?;
+        if !self.recorded.iter().any(|known| Arc::ptr_eq(known, stream)) {
+            self.recorded.push(stream.clone());
+        }
+        Ok(())
+    }
+
+    fn block(&self) -> *mut c_void {
+        self.address as *mut c_void
+    }
+}
+
+impl<T> Drop for Buffer<T> {
+    fn drop(&mut self) {
+        // The slice may hold the last reference to the stream, and so to the context.
+        let stream = self.slice.stream().clone();
+        // SAFETY: the slice is not used again.
+        let slice = unsafe { ManuallyDrop::take(&mut self.slice) };
+        // This makes the stream wait for the uses on other streams.
+        slice.leak();
+        // SAFETY: the stream is alive.
+        let status = unsafe { (POOL.pool_free)(self.block(), handle_for_any_thread(&stream)) };
+        if status != POOL_SUCCESS {
+            // The block is still live. A drop cannot report that, so try the free that needs no fence.
+            (POOL.pool_free_sync)(self.block());
+        }
+    }
+}
+
+fn handle(stream: &CudaStream) -> pool_stream_t {
+    stream.cu_stream().cast()
+}
+
+/// A buffer may be dropped on another thread than it was used on. The legacy stream is ordered
+/// after the per-thread streams of all of them.
+fn handle_for_any_thread(stream: &CudaStream) -> pool_stream_t {
+    match handle(stream) {
+        PER_THREAD_STREAM => LEGACY_STREAM,
+        other => other,
+    }
+}
+
+fn driver_error(error: DriverError) -> Error {
+    Error::driver(error.0 as i32, format!("a call through cudarc failed: {error}"))
+}
+
+impl<T> Deref for Buffer<T> {
+    type Target = CudaSlice<T>;
+
+    fn deref(&self) -> &CudaSlice<T> {
+        &self.slice
+    }
+}
+
+impl<T> DeviceSlice<T> for Buffer<T> {
+    fn len(&self) -> usize {
+        self.slice.len()
+    }
+
+    fn stream(&self) -> &Arc<CudaStream> {
+        self.slice.stream()
+    }
+}
+
+impl<T> DevicePtr<T> for Buffer<T> {
+    fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        self.slice.device_ptr(stream)
+    }
+}
+
+impl<T> DevicePtrMut<T> for Buffer<T> {
+    fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        self.slice.device_ptr_mut(stream)
+    }
+}
+
+// SAFETY: the slice's own implementation does the work.
+unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b Buffer<T>> for LaunchArgs<'a> {
+    fn arg(&mut self, buffer: &'b Buffer<T>) -> &mut Self {
+        self.arg(&*buffer.slice)
+    }
+}
+
+// SAFETY: the slice's own implementation does the work, and leaves the slice in its place.
+unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b mut Buffer<T>> for LaunchArgs<'a> {
+    fn arg(&mut self, buffer: &'b mut Buffer<T>) -> &mut Self {
+        self.arg(&mut *buffer.slice)
+    }
+}
+
+/// A device's number as cudarc has it. One too large for C is still no device.
+fn ordinal(device: usize) -> c_int {
+    device.try_into().unwrap_or(c_int::MAX)
+}
+
+/// A device's statistics, as `pool_stats` gives them.
+pub fn stats(device: usize) -> Result<pool_stats_t> {
+    let mut stats = pool_stats_t::default();
+    let size = size_of_val(&stats);
+    // SAFETY: `stats` has that many writable bytes.
+    check(unsafe { (POOL.pool_stats)(ordinal(device), &mut stats, size) })?;
+    Ok(stats)
+}
+
+/// Gives idle memory back to the driver until at most `keep_bytes` are held, as `pool_trim` does.
+pub fn trim(device: usize, keep_bytes: usize) -> Result<()> {
+    check((POOL.pool_trim)(ordinal(device), keep_bytes))
+}
+
+/// Sets or lifts the most bytes that the pool may hold on a device, as `pool_set_limit` does.
+pub fn set_limit(device: usize, bytes: Option<usize>) -> Result<()> {
+    check((POOL.pool_set_limit)(ordinal(device), bytes.unwrap_or(usize::MAX)))
+}
+
+/// Lets `peer` use all of `device`'s blocks, as `pool_enable_peer` does.
+pub fn enable_peer(device: usize, peer: usize) -> Result<()> {
+    check((POOL.pool_enable_peer)(ordinal(device), ordinal(peer)))
+}

@@ -1,0 +1,91 @@
+//! Finds the process's one pool.
+//!
+//! A program that depends on the crate has a copy of the pool built in, and may have
+//! `libvmmpool.so.1` as well. Two pools would not see each other's idle memory, limit or blocks, so
+//! the Rust interface calls whichever copy the rest of the process does.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::mem::{MaybeUninit, transmute};
+use std::ptr::NonNull;
+use std::sync::LazyLock;
+
+use crate::error::{Error, Result};
+use crate::ffi::exports;
+use crate::ffi::types::*;
+
+macro_rules! functions {
+    ($($name:ident: $signature:ty,)*) => {
+        pub struct Functions {
+            $(pub $name: $signature,)*
+        }
+
+        impl Functions {
+            const BUILT_IN: Self = Self { $($name: exports::$name,)* };
+
+            fn of(library: NonNull<c_void>) -> Option<Self> {
+                Some(Self {
+                    $($name: {
+                        let name = concat!(stringify!($name), "\0").as_ptr().cast();
+                        // SAFETY: the library is open, and its soname fixes each signature, which
+                        // `BUILT_IN` holds to the exports.
+                        unsafe {
+                            let address = libc::dlsym(library.as_ptr(), name);
+                            transmute::<*mut c_void, Option<$signature>>(address)?
+                        }
+                    },)*
+                })
+            }
+        }
+    };
+}
+
+functions! {
+    pool_malloc_ex: unsafe extern "C" fn(
+        *mut *mut c_void, usize, pool_stream_t, *const pool_options_t, usize
+    ) -> pool_status,
+    pool_free: unsafe extern "C" fn(*mut c_void, pool_stream_t) -> pool_status,
+    pool_free_sync: extern "C" fn(*mut c_void) -> pool_status,
+    pool_record_stream: unsafe extern "C" fn(*mut c_void, pool_stream_t) -> pool_status,
+    pool_stats: unsafe extern "C" fn(c_int, *mut pool_stats_t, usize) -> pool_status,
+    pool_trim: extern "C" fn(c_int, usize) -> pool_status,
+    pool_set_limit: extern "C" fn(c_int, usize) -> pool_status,
+    pool_enable_peer: extern "C" fn(c_int, c_int) -> pool_status,
+    pool_last_error: extern "C" fn() -> *const c_char,
+}
+
+pub static POOL: LazyLock<Functions> = LazyLock::new(|| {
+    if built_in_is_exported() {
+        return Functions::BUILT_IN;
+    }
+    // A copy on the loader's path is taken even if it is not loaded yet: a plug-in may bring it.
+    // SAFETY: loading the pool starts nothing, and the handle is never closed.
+    let library = unsafe { libc::dlopen(c"libvmmpool.so.1".as_ptr(), libc::RTLD_NOW) };
+    NonNull::new(library).and_then(Functions::of).unwrap_or(Functions::BUILT_IN)
+});
+
+/// The linker exports the built-in functions that a shared library on its command line names.
+/// That library's calls then land here, though `libvmmpool.so.1` is loaded too.
+fn built_in_is_exported() -> bool {
+    let ours = object_of((&raw const POOL).cast());
+    [c"pool_malloc", c"pool_malloc_ex", c"pool_malloc_sync"].iter().any(|name| {
+        // SAFETY: the name is a C string.
+        object_of(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }) == ours
+    })
+}
+
+/// Where the executable or library that holds `address` is loaded.
+fn object_of(address: *const c_void) -> Option<*mut c_void> {
+    let mut info = MaybeUninit::uninit();
+    // SAFETY: `dladdr` takes any address, and fills `info` when it succeeds.
+    unsafe { (libc::dladdr(address, info.as_mut_ptr()) != 0).then(|| info.assume_init().dli_fbase) }
+}
+
+/// Turns the status of this thread's last call into a result.
+pub fn check(status: pool_status) -> Result<()> {
+    if status == POOL_SUCCESS {
+        return Ok(());
+    }
+    // SAFETY: the message is a C string that lasts until this thread's next failure.
+    let message = unsafe { CStr::from_ptr((POOL.pool_last_error)()) };
+    Err(Error::new(status, message.to_string_lossy()))
+}
