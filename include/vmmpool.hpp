@@ -1,0 +1,128 @@
+// vmmpool for C++17: a buffer, and what the allocators share. It needs no CUDA header.
+// See also <vmmpool/thrust.hpp> and <vmmpool/resource.hpp>.
+#ifndef VMMPOOL_HPP
+#define VMMPOOL_HPP
+
+#include <vmmpool.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <new>
+#include <stdexcept>
+#include <utility>
+
+namespace vmmpool {
+
+/// A failed allocation. `what()` is the pool's message.
+class bad_alloc : public std::bad_alloc {
+ public:
+  bad_alloc(pool_status status, const char* message) : status_(status), message_(message) {}
+
+  const char* what() const noexcept override { return message_.what(); }
+  pool_status status() const noexcept { return status_; }
+
+ private:
+  pool_status status_;
+  std::runtime_error message_;  // A string that copies without throwing.
+};
+
+/// The failure that freeing memory can mend.
+class out_of_memory : public bad_alloc {
+ public:
+  explicit out_of_memory(const char* message) : bad_alloc(POOL_ERROR_OUT_OF_MEMORY, message) {}
+};
+
+namespace detail {
+
+#ifdef VMMPOOL_H_PER_THREAD
+constexpr std::size_t default_stream_handle = 2;
+#else
+constexpr std::size_t default_stream_handle = 1;
+#endif
+
+// A stream parameter, with NULL read as the calling file reads it. The linker keeps one copy of an
+// inline function for all files, so that meaning has to be a template argument.
+struct stream_arg {
+  template <std::size_t Default = default_stream_handle>
+  stream_arg(pool_stream_t stream) noexcept
+      : handle(stream ? stream : reinterpret_cast<pool_stream_t>(Default)) {}
+
+  pool_stream_t handle;
+};
+
+inline pool_options_t options_for(pool_kind_t kind, std::uint32_t flags = 0,
+                                  std::size_t alignment = 0) noexcept {
+  pool_options_t options{};
+  options.alignment = alignment;
+  options.kind = kind;
+  options.flags = flags;
+  return options;
+}
+
+template <class OutOfMemory = out_of_memory>
+void* allocate(std::size_t bytes, pool_stream_t stream, const pool_options_t& options) {
+  void* block = nullptr;
+  const pool_status status = pool_malloc_ex(&block, bytes, stream, &options, sizeof options);
+  if (status == POOL_ERROR_OUT_OF_MEMORY) throw OutOfMemory(pool_last_error());
+  if (status != POOL_SUCCESS) throw bad_alloc(status, pool_last_error());
+  return block;
+}
+
+}  // namespace detail
+
+/// Owns one block, and frees it in the order of its stream, which must outlive it.
+class buffer {
+ public:
+  buffer() noexcept = default;
+
+  /// Allocates as `pool_malloc_ex` does. The contents are undefined.
+  explicit buffer(std::size_t bytes, detail::stream_arg stream = nullptr,
+                  const pool_options_t& options = {})
+      : data_(detail::allocate(bytes, stream.handle, options)),
+        size_(bytes),
+        stream_(stream.handle) {}
+
+  buffer(buffer&& other) noexcept
+      : data_(std::exchange(other.data_, nullptr)),
+        size_(std::exchange(other.size_, 0)),
+        stream_(other.stream_) {}
+
+  buffer& operator=(buffer&& other) noexcept {
+    buffer old(std::move(other));
+    std::swap(data_, old.data_);
+    std::swap(size_, old.size_);
+    std::swap(stream_, old.stream_);
+    return *this;
+  }
+
+  ~buffer() { reset(); }
+
+  void* data() noexcept { return data_; }
+  const void* data() const noexcept { return data_; }
+  std::size_t size() const noexcept { return size_; }
+  bool empty() const noexcept { return size_ == 0; }
+
+  /// The stream of the free. A default stream reads as `cudaStreamLegacy` or `cudaStreamPerThread`.
+  pool_stream_t stream() const noexcept { return stream_; }
+
+  /// Moves the free to another stream. Order every use of the block before the free there.
+  void set_stream(detail::stream_arg stream) noexcept { stream_ = stream.handle; }
+
+  /// Frees now, and gives the status that a destructor has to drop. The buffer ends up empty.
+  pool_status reset() noexcept { return data_ ? pool_free(release(), stream_) : POOL_SUCCESS; }
+
+  /// Gives up the block, for the caller to free.
+  [[nodiscard]] void* release() noexcept {
+    size_ = 0;
+    return std::exchange(data_, nullptr);
+  }
+
+ private:
+  void* data_ = nullptr;
+  std::size_t size_ = 0;
+  pool_stream_t stream_ = nullptr;
+};
+
+}  // namespace vmmpool
+
+#endif

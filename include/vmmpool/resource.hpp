@@ -1,0 +1,68 @@
+// A `cuda::mr` resource, for CCCL 3.1 or later and RMM 26.06 or later.
+#ifndef VMMPOOL_RESOURCE_HPP
+#define VMMPOOL_RESOURCE_HPP
+
+#include <cuda/version>
+
+#if CCCL_VERSION < 3001000
+#error "<vmmpool/resource.hpp> needs CCCL 3.1 or later. RMM ships one, in include/rapids."
+#endif
+
+#include <cuda/memory_resource>
+#include <vmmpool.hpp>
+
+namespace vmmpool {
+
+/// Throws `OutOfMemory(message)` for want of memory, and `vmmpool::bad_alloc` for other failures.
+/// `basic_resource<rmm::out_of_memory>` suits code that spills or retries on RMM's exception.
+template <class OutOfMemory>
+class basic_resource {
+ public:
+  /// `Default` keeps what the NULL stream means in the constructing file. Leave it alone.
+  template <std::size_t Default = detail::default_stream_handle>
+  basic_resource() noexcept : default_stream_(reinterpret_cast<pool_stream_t>(Default)) {}
+
+  template <std::size_t Default = detail::default_stream_handle>
+  explicit basic_resource(pool_kind_t kind) noexcept
+      : default_stream_(reinterpret_cast<pool_stream_t>(Default)), kind_(kind) {}
+
+  [[nodiscard]] void* allocate(cuda::stream_ref stream, std::size_t bytes,
+                               std::size_t alignment = 0) {
+    return detail::allocate<OutOfMemory>(bytes, handle(stream),
+                                         detail::options_for(kind_, 0, alignment));
+  }
+
+  void deallocate(cuda::stream_ref stream, void* block, std::size_t, std::size_t = 0) noexcept {
+    pool_free(block, handle(stream));
+  }
+
+  /// As `cudaMalloc`: any stream may use the block at once.
+  [[nodiscard]] void* allocate_sync(std::size_t bytes, std::size_t alignment = 0) {
+    return detail::allocate<OutOfMemory>(bytes, default_stream_,
+                                         detail::options_for(kind_, POOL_FLAG_SYNC, alignment));
+  }
+
+  /// As `cudaFree`: it waits for the device.
+  void deallocate_sync(void* block, std::size_t, std::size_t = 0) noexcept {
+    pool_free_sync(block);
+  }
+
+  bool operator==(const basic_resource& other) const noexcept { return kind_ == other.kind_; }
+  bool operator!=(const basic_resource& other) const noexcept { return kind_ != other.kind_; }
+
+  friend void get_property(const basic_resource&, cuda::mr::device_accessible) noexcept {}
+
+ private:
+  pool_stream_t handle(cuda::stream_ref stream) const noexcept {
+    return stream.get() ? stream.get() : default_stream_;
+  }
+
+  pool_stream_t default_stream_;
+  pool_kind_t kind_ = POOL_KIND_DEVICE;
+};
+
+using resource = basic_resource<out_of_memory>;
+
+}  // namespace vmmpool
+
+#endif
