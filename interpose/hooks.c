@@ -1,6 +1,7 @@
 /* The CUDA runtime's allocation functions on the pool, and the few others that must know of it. */
 #include "hooks.h"
 
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -25,9 +26,12 @@ static void explain(const char* call) {
   fprintf(stderr, "vmmpool: %s: %s\n", call, POOL(pool_last_error)());
 }
 
-/* NULL is never ours: programs call cudaFree(NULL) to start CUDA. */
-static bool is_ours(const void* ptr, pool_block_info_t* block) {
-  return ptr && POOL(pool_query)(ptr, block, block ? sizeof *block : 0) == POOL_SUCCESS;
+/* The address is 0 for NULL, which programs free to start CUDA, and for a foreign pointer. The id
+ * is 0 for idle memory too: CUDA must not see a second free, or it might free one of our slabs. */
+static pool_block_info_t block_at(const void* ptr) {
+  pool_block_info_t block = {0};
+  POOL(pool_query)(ptr, &block, sizeof block);
+  return block;
 }
 
 static cudaError_t real_malloc(void** out, size_t size, cudaStream_t stream, bool sync) {
@@ -90,20 +94,38 @@ static cudaError_t failed_free(const char* call, cudaError_t cause) {
   return cudaErrorUnknown;
 }
 
+static void* free_or_explain(void* ptr) {
+  if (POOL(pool_free_sync)(ptr) == POOL_SUCCESS) return NULL;
+  explain("cudaFree");
+  return ptr;
+}
+
+/* The pool cannot wait for a context that is not primary, and so refuses to free under one. CUDA
+ * waits for it here, and the free is made from a new thread, which has no context. */
+static cudaError_t free_under_another_context(void* ptr) {
+  pthread_t thread;
+  cudaError_t error = REAL(cudaDeviceSynchronize)();
+  if (error != cudaSuccess) return error;
+  if (pthread_create(&thread, NULL, free_or_explain, ptr) == 0) pthread_join(thread, &ptr);
+  return ptr ? cudaErrorUnknown : cudaSuccess;
+}
+
 cudaError_t HOOK(cudaFree)(void* ptr) {
-  if (!is_ours(ptr, NULL)) return REAL(cudaFree)(ptr);
+  if (!block_at(ptr).address) return REAL(cudaFree)(ptr);
   switch (POOL(pool_free_sync)(ptr)) {
     case POOL_SUCCESS:
       return cudaSuccess;
     case POOL_ERROR_INVALID_POINTER:
       return fail(cudaErrorInvalidValue);
+    case POOL_ERROR_INVALID_CONTEXT:
+      return free_under_another_context(ptr);
     default:
       return failed_free("cudaFree", REAL(cudaDeviceSynchronize)());
   }
 }
 
 cudaError_t HOOK(cudaFreeAsync)(void* ptr, cudaStream_t stream) {
-  if (!is_ours(ptr, NULL)) return REAL(cudaFreeAsync)(ptr, stream);
+  if (!block_at(ptr).address) return REAL(cudaFreeAsync)(ptr, stream);
   int capture;
   switch (POOL(pool_free)(ptr, stream)) {
     case POOL_SUCCESS:
@@ -200,8 +222,8 @@ cudaError_t HOOK(cudaDeviceReset)(void) {
 }
 
 cudaError_t HOOK(cudaIpcGetMemHandle)(void* handle, void* ptr) {
-  pool_block_info_t block;
-  if (!is_ours(ptr, &block) || block.kind == POOL_KIND_FIXED) {
+  pool_block_info_t block = block_at(ptr);
+  if (!block.id || block.kind == POOL_KIND_FIXED) {
     return REAL(cudaIpcGetMemHandle)(handle, ptr);
   }
   /* CUDA is not asked: for a block inside a slab it would give the handle of the whole slab. */

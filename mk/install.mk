@@ -11,8 +11,8 @@ install_root = $(DESTDIR)$(patsubst ~/%,$(HOME)/%,$(PREFIX))
 INSTALLED_PROGRAMS := \
   target/release/libvmmpool.so:lib/libvmmpool.so.1 \
   $(PRELOAD):lib/libvmmpool_preload.so \
-  $(if $(wildcard cli/Cargo.toml),target/release/vmmpool:bin/vmmpool) \
-  $(if $(wildcard mk/sim.mk),target/release/sim/libcuda.so.1:lib/vmmpool/libcuda.so.1)
+  target/release/vmmpool:bin/vmmpool \
+  target/release/sim/libcuda.so.1:lib/vmmpool/libcuda.so.1
 INSTALLED_DATA := \
   $(foreach file,$(wildcard include/*.h include/*.hpp include/vmmpool/*.hpp),$(file):$(file)) \
   $(PACKAGE)/libvmmpool_wrap.a:lib/libvmmpool_wrap.a \
@@ -23,7 +23,7 @@ INSTALLED := $(INSTALLED_PROGRAMS) $(INSTALLED_DATA)
 
 .PHONY: all install uninstall
 
-all: lib $(PRELOAD) $(if $(wildcard cli/Cargo.toml),cli) $(if $(wildcard mk/sim.mk),sim) $(filter $(PACKAGE)/%,$(subst :, ,$(INSTALLED)))
+all: lib cli sim $(filter $(PACKAGE)/%,$(subst :, ,$(INSTALLED)))
 
 # `vmmpool run` looks for it beside itself.
 cli: $(PRELOAD)

@@ -1,0 +1,56 @@
+import json
+import shutil
+
+from installed import ROOT, STAND_IN, STRICT, TESTS, WORK, Programs, example, flags, on_stand_in, prefix, run
+
+
+class Rust(Programs):
+    """The example, with another CUDA version than the library's own, and tests in the same outside project."""
+
+    @classmethod
+    def setUpClass(cls):
+        cls.project = example("rust")
+        manifest = cls.project / "Cargo.toml"
+        manifest.write_text(manifest.read_text().replace('"../.."', json.dumps(str(ROOT))))
+        shutil.copy(ROOT / "Cargo.lock", cls.project)
+        for source, folder in ("buffer.rs", "tests"), ("one_pool.rs", "src/bin"):
+            (cls.project / folder).mkdir()
+            shutil.copy(TESTS / source, cls.project / folder)
+        run("cc", *STRICT, "-shared", "-fPIC", TESTS / "one_pool.c", *flags(), "-o", "libcside.so")
+
+    def cargo(self, *arguments):
+        return run("cargo", *arguments, cwd=self.project, CARGO_TARGET_DIR=ROOT / "build/rust-example").stdout
+
+    def build(self, kind, name, *rustc_arguments):
+        output = self.cargo("rustc", "--message-format=json-render-diagnostics", kind, name, "--", *rustc_arguments)
+        artifacts = (json.loads(line) for line in output.splitlines())
+        return next(a["executable"] for a in artifacts if a.get("executable") and a["target"]["name"] == name)
+
+    def test_example(self):
+        self.assertEqual(on_stand_in(self.build("--bin", "vmmpool-example")).stdout, "[1.0, 2.0, 3.0] in 1 live block\n")
+
+    def test_lints(self):
+        self.cargo("clippy", "--all-targets", "--", "-Dwarnings")
+
+    def test_buffer(self):
+        program = self.build("--test", "buffer")
+        cases = run(program, "--list", "--format=terse").stdout.replace(": test", "").split()
+        self.assertTrue(cases)
+        for case in cases:
+            for copy, path in ("built in", STAND_IN), ("shared", f"{STAND_IN}:{prefix()}/lib"):
+                with self.subTest(case, copy=copy):
+                    on_stand_in(program, "--exact", case, LD_LIBRARY_PATH=path)
+
+    def test_one_pool_with_a_library_loaded_before(self):
+        self.assertEqual(on_stand_in(self.build("--bin", "one_pool"), "early").stdout, "2 2\n")
+
+    def test_one_pool_with_a_library_loaded_later(self):
+        program = self.build("--bin", "one_pool")
+        self.assertEqual(on_stand_in(program, LD_LIBRARY_PATH=f"{STAND_IN}:{prefix()}/lib").stdout, "2 2\n")
+        # Where the loader cannot find the library, the program offers its built-in copy instead.
+        program = self.build("--bin", "one_pool", "-Clink-arg=-Wl,--export-dynamic-symbol=pool_*")
+        self.assertEqual(on_stand_in(program).stdout, "2 2\n")
+
+    def test_one_pool_with_a_linked_library(self):
+        link = f"-Clink-args=-Wl,--no-as-needed {WORK}/libcside.so -Wl,-rpath-link,{prefix()}/lib"
+        self.assertEqual(on_stand_in(self.build("--bin", "one_pool", link)).stdout, "2 2\n")
