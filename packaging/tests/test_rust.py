@@ -27,7 +27,9 @@ class Rust(Programs):
         return next(a["executable"] for a in artifacts if a.get("executable") and a["target"]["name"] == name)
 
     def test_example(self):
-        self.assertEqual(on_stand_in(self.build("--bin", "vmmpool-example")).stdout, "[1.0, 2.0, 3.0] in 1 live block\n")
+        self.assertEqual(
+            on_stand_in(self.build("--bin", "vmmpool-example")).stdout, "[1.0, 2.0, 3.0] in 1 live block\n"
+        )
 
     def test_lints(self):
         self.cargo("clippy", "--all-targets", "--", "-Dwarnings")
