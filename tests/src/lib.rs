@@ -1,0 +1,24 @@
+//! The C contract, tested through `libvmmpool.so` on the stand-in driver: see `docs/testing.md`.
+//!
+//! Unless a test says otherwise no work completes until the host waits for it, and the stand-in
+//! stops the process at a race. So a `write` to a new block asserts that the block is safe to use.
+#![cfg(test)]
+
+mod support;
+
+mod arguments;
+mod devices;
+mod faults;
+mod field_reports;
+mod graphs;
+mod idle;
+mod kinds;
+mod limits;
+mod moves;
+mod order;
+mod programs;
+mod random;
+mod settings;
+mod statistics;
+mod streams;
+mod warm;

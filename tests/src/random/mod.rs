@@ -1,0 +1,157 @@
+//! Seeded random use, under the race detector and against a shadow model.
+
+mod shadow;
+mod worker;
+
+use std::sync::Barrier;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::support::process::number;
+use crate::support::*;
+use worker::{CAPACITY, Worker, World};
+
+/// What must not grow with time, sampled after each of these rounds.
+const ROUNDS: usize = 20;
+const FLAT: [&str; 4] = ["host bytes", "events", "reserved bytes", "mappings"];
+
+fn resident_bytes() -> u64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let line = status
+        .lines()
+        .find_map(|line| line.strip_prefix("RssAnon:"))
+        .unwrap();
+    line.trim_end_matches("kB").trim().parse::<u64>().unwrap() * KIB
+}
+
+/// Runs about `operations` mallocs and frees, and gives the samples of `FLAT`.
+fn exercise(rig: &'static Rig, seed: u64, threads: u64, operations: u64) -> Vec<[u64; 4]> {
+    let world = World {
+        rig,
+        alone: threads == 1,
+        shadow: Default::default(),
+        mail: Default::default(),
+        captures: Default::default(),
+        graphs: Default::default(),
+        operations: Default::default(),
+    };
+    rig.pool.enable_peer(0, 1).unwrap();
+    rig.pool.enable_peer(1, 0).unwrap();
+
+    let (barrier, mut samples) = (Barrier::new(threads as usize), Vec::new());
+    let work = |thread: u64, after_round: &mut dyn FnMut()| {
+        let mut worker = Worker::new(&world, seed * 1000 + thread);
+        for round in 1..=ROUNDS as u64 {
+            while world.operations.load(Relaxed) < operations * round / ROUNDS as u64 {
+                worker.step();
+            }
+            barrier.wait();
+            after_round();
+            barrier.wait();
+        }
+        worker.finish();
+    };
+    std::thread::scope(|scope| {
+        for thread in 1..threads {
+            scope.spawn(move || work(thread, &mut || {}));
+        }
+        work(0, &mut || {
+            // A background thread could be halfway through a release.
+            if std::env::var_os("VMMPOOL_MAX_IDLE").is_none() {
+                world.shadow.lock().unwrap().check(rig, false);
+            }
+            let counts = rig.sim.counts();
+            samples.push([
+                resident_bytes(),
+                counts.events,
+                counts.reserved_bytes,
+                counts.mappings,
+            ]);
+        });
+    });
+    println!("{:?}", rig.stats());
+
+    rig.settle();
+    rig.pool.set_limit(0, u64::MAX).unwrap();
+    rig.pool.set_limit(1, u64::MAX).unwrap();
+    for device in [0, 1] {
+        rig.pool
+            .free_sync(rig.with_device(device, || rig.malloc_sync(1)).address)
+            .unwrap();
+    }
+    rig.assert_nothing_leaks();
+    samples
+}
+
+fn setup(base: Setup, seed: u64) -> Setup {
+    let latency = ["forever", "30", "3"][seed as usize % 3];
+    base.devices(2)
+        .capacity(CAPACITY)
+        .env("CUDASIM_LATENCY", latency)
+        .label(format!("seed {seed}"))
+}
+
+/// `TEST_SEED` and `TEST_SEEDS` choose the first seed and how many.
+fn seeds(count: u64) -> std::ops::Range<u64> {
+    let first = number("TEST_SEED", 0);
+    first..first + number("TEST_SEEDS", count)
+}
+
+#[test]
+fn one_thread_agrees_with_the_model_after_every_call() {
+    for seed in seeds(3) {
+        setup(Setup::all(), seed)
+            .bytes()
+            .run(|rig| drop(exercise(rig, seed, 1, 2000)));
+    }
+}
+
+#[test]
+fn one_thread_agrees_with_the_model_under_every_policy() {
+    for seed in seeds(3) {
+        for (name, value) in [
+            ("VMMPOOL_REMAP", "auto"),
+            ("VMMPOOL_REMAP", "always"),
+            ("VMMPOOL_REMAP", "never"),
+            ("VMMPOOL_STREAM_WAITS", "always"),
+            ("VMMPOOL_STREAM_WAITS", "never"),
+            ("VMMPOOL_PAGE_SIZE", "2M"),
+            ("VMMPOOL_RESERVATION_SIZE", "192M"),
+            ("VMMPOOL_PREALLOCATE", "50%"),
+            ("CUDASIM_MAX_RESERVATION", "128M"),
+        ] {
+            let setup = setup(Setup::pages(), seed).env(name, value);
+            setup.run(|rig| drop(exercise(rig, seed + 500, 1, 3000)));
+        }
+    }
+}
+
+#[test]
+fn threads_never_race() {
+    for seed in seeds(3) {
+        let backends = Setup::on(&[Backend::Pages, Backend::Slabs, Backend::Fixed]);
+        for base in [backends, Setup::pages().env("VMMPOOL_MAX_IDLE", "10%")] {
+            setup(base, seed)
+                .run(|rig| drop(exercise(rig, seed, 4, number("TEST_OPERATIONS", 10_000))));
+        }
+    }
+}
+
+#[test]
+#[ignore = "make soak"]
+fn soak() {
+    let seed = number("TEST_SEED", 1);
+    let outputs = setup(Setup::pages(), seed).registered().run(|rig| {
+        let samples = exercise(rig, seed, 3, number("TEST_OPERATIONS", 100_000_000));
+        let (early, late) = samples.split_at(ROUNDS / 2);
+        for (index, name) in FLAT.into_iter().enumerate() {
+            let series: Vec<_> = samples.iter().map(|sample| sample[index]).collect();
+            println!("{name}: {series:?}");
+            // They wander, but whatever leaks steadily has doubled by the second half.
+            let most_early = early.iter().map(|sample| sample[index]).max().unwrap();
+            let mean_late =
+                late.iter().map(|sample| sample[index]).sum::<u64>() / late.len() as u64;
+            assert!(mean_late <= most_early + most_early / 5, "{name} grew");
+        }
+    });
+    print!("{}", outputs.concat());
+}

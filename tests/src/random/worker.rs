@@ -1,0 +1,473 @@
+//! One thread's random, and always legal, use of the pool.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, RwLock};
+
+use cudasim_api::Event;
+
+use super::shadow::{DEVICES, Shadow};
+use crate::support::*;
+
+pub const CAPACITY: u64 = 40 * PAGE;
+
+/// What the threads share.
+pub struct World {
+    pub rig: &'static Rig,
+    pub alone: bool,
+    pub shadow: Mutex<Shadow>,
+    /// Blocks on their way to another thread, each with the event that follows its last use.
+    pub mail: Mutex<Vec<(Owned, Event)>>,
+    /// Read by each capture and written by `pool_free_sync`, which may not meet one.
+    pub captures: RwLock<()>,
+    pub graphs: AtomicU64,
+    /// Mallocs and frees so far.
+    pub operations: AtomicU64,
+}
+
+#[derive(Clone, Copy)]
+struct Lane {
+    stream: Stream,
+    device: usize,
+    registered: bool,
+}
+
+// Lanes before `TRANSIENT` last as long as the worker, so they may be recorded.
+const CAPTURED: usize = 0;
+const BRANCH: usize = 1;
+const PER_THREAD: usize = 2;
+const LEGACY: usize = 3;
+const BLOCKING: usize = 4;
+const FOREIGN: usize = 5;
+const TRANSIENT: usize = 7;
+const LANES: usize = 9;
+
+#[derive(Clone, Copy)]
+pub struct Owned {
+    block: Block,
+    device: usize,
+    /// The lane that all its uses are ordered before, but for those of recorded streams.
+    lane: usize,
+    mark: u8,
+    /// Another stream may be reading it, or a graph owns it: it stays on its lane, unwritten.
+    shared: bool,
+}
+
+pub struct Worker<'a> {
+    world: &'a World,
+    rig: &'static Rig,
+    random: fastrand::Rng,
+    lanes: Vec<Lane>,
+    blocks: Vec<Owned>,
+    graphs: Vec<(u64, Replay)>,
+    bytes: bool,
+    /// Streaks on one lane build the long runs of free memory that moves are made from.
+    favourite: usize,
+}
+
+impl<'a> Worker<'a> {
+    pub fn new(world: &'a World, seed: u64) -> Self {
+        let rig = world.rig;
+        rig.cuda.use_device(0).unwrap();
+        let lane = |index| Lane {
+            stream: match index {
+                PER_THREAD => Stream::PER_THREAD,
+                LEGACY => Stream::NULL,
+                BLOCKING => rig.cuda.stream_create_blocking().unwrap(),
+                FOREIGN => rig.with_device(1, || rig.plain_stream()),
+                _ => rig.plain_stream(),
+            },
+            device: usize::from(index == FOREIGN),
+            registered: false,
+        };
+        let mut worker = Self {
+            world,
+            rig,
+            random: fastrand::Rng::with_seed(seed),
+            lanes: (0..LANES).map(lane).collect(),
+            blocks: Vec::new(),
+            graphs: Vec::new(),
+            bytes: rig.sim.get("bytes") != 0,
+            favourite: BLOCKING,
+        };
+        for lane in LEGACY..LANES {
+            worker.set_registered(lane, rig.registered);
+        }
+        worker
+    }
+
+    pub fn step(&mut self) {
+        match self.random.u32(..1000) {
+            0..780 if self.random.usize(..48) >= self.blocks.len() => {
+                let lane = self.any_lane();
+                self.malloc(lane, None);
+            }
+            0..780 => self.with_any_block(Self::free),
+            780..800 => self.with_any_block(Self::hand_over),
+            800..825 => self.with_any_block(Self::share),
+            825..835 => self.with_any_block(Self::send),
+            835..845 => self.receive(),
+            845..847 => self.with_any_block(Self::free_sync),
+            847..930 => self.rig.sim.advance(1),
+            930..950 => {
+                let lane = self.random.usize(..LANES);
+                self.rig.sim.finish(self.stream(lane)).unwrap();
+            }
+            950..965 => self.favourite = self.random.usize(..LANES),
+            965..972 => self.replace_stream(),
+            972..977 => {
+                let (lane, chosen) = (self.random.usize(LEGACY..LANES), self.random.u8(..4) != 0);
+                self.set_registered(lane, chosen == self.rig.registered);
+            }
+            977..980 => self
+                .rig
+                .pool
+                .trim(self.random.i32(-1..2), self.random.u64(..CAPACITY))
+                .unwrap(),
+            980..983 => {
+                let limit = if self.random.bool() {
+                    u64::MAX
+                } else {
+                    self.random.u64(CAPACITY / 8..CAPACITY)
+                };
+                self.rig
+                    .pool
+                    .set_limit(self.random.i32(0..2), limit)
+                    .unwrap();
+            }
+            983..988 if self.graphs.len() < 2 => self.capture(),
+            983..992 => self.discard_graph(),
+            _ => {
+                if let Some(&(_, replay)) = self.random.choice(&self.graphs) {
+                    self.rig.launch(replay, self.stream(CAPTURED));
+                }
+            }
+        }
+        self.check();
+    }
+
+    /// Gives everything back.
+    pub fn finish(mut self) {
+        while !self.world.mail.lock().unwrap().is_empty() {
+            self.receive();
+        }
+        while !self.blocks.is_empty() {
+            self.with_any_block(Self::free);
+        }
+        while !self.graphs.is_empty() {
+            self.discard_graph();
+        }
+        for lane in LEGACY..LANES {
+            self.set_registered(lane, false);
+        }
+    }
+
+    fn shadow(&self) -> MutexGuard<'a, Shadow> {
+        self.world.shadow.lock().unwrap()
+    }
+
+    fn check(&self) {
+        if self.world.alone {
+            self.shadow().check(self.rig, true);
+        }
+    }
+
+    fn stream(&self, lane: usize) -> Stream {
+        self.lanes[lane].stream
+    }
+
+    fn any_lane(&mut self) -> usize {
+        if self.random.bool() {
+            self.favourite
+        } else {
+            self.random.usize(..LANES)
+        }
+    }
+
+    fn with_any_block(&mut self, action: impl FnOnce(&mut Self, Owned)) {
+        if !self.blocks.is_empty() {
+            let owned = self
+                .blocks
+                .swap_remove(self.random.usize(..self.blocks.len()));
+            action(self, owned);
+        }
+    }
+
+    fn order(&self, later: usize, earlier: usize) {
+        let Lane { stream, device, .. } = self.lanes[earlier];
+        self.rig
+            .with_device(device as i32, || self.rig.order(self.stream(later), stream));
+    }
+
+    fn size(&mut self) -> u64 {
+        let random = &mut self.random;
+        match random.u8(..20) {
+            0..6 => 1 + (random.u64(..MIB) >> random.u32(..16)),
+            6..8 => [MIB, SMALL_PAGE, PAGE][random.usize(..3)] + random.u64(..3) - 1,
+            8..14 => random.u64(MIB..PAGE),
+            14..16 => random.u64(1..4) * PAGE,
+            16..19 => random.u64(PAGE..4 * PAGE),
+            _ => random.u64(1..12 * PAGE),
+        }
+    }
+
+    fn options(&mut self, capturing: bool) -> Options {
+        let options = self.rig.options();
+        match self.random.u8(..60) {
+            0 => Options::of(Kind::Managed),
+            1 => Options::of(Kind::Fixed),
+            2 | 3 => options.aligned(1 << self.random.u32(..24)),
+            4 if !capturing => options.sync(),
+            _ => options,
+        }
+    }
+
+    /// Pushes the block, if there was memory for it.
+    fn malloc(&mut self, mut lane: usize, graph: Option<u64>) -> bool {
+        let (size, options) = (self.size(), self.options(graph.is_some()));
+        let Lane { stream, device, .. } = self.lanes[lane];
+        self.world.operations.fetch_add(1, Relaxed);
+        let block = match self.rig.try_malloc_ex(size, stream, options) {
+            Ok(block) => block,
+            Err(failure) => {
+                assert_eq!(failure.status, Status::OUT_OF_MEMORY, "{failure:?}");
+                self.shadow().failed(device);
+                if self.world.alone && graph.is_none() {
+                    self.assert_no_room(size, options, device, &failure.message);
+                }
+                return false;
+            }
+        };
+        self.shadow().allocated(block, device, graph);
+        if options.flags == Options::SYNC {
+            lane = self.any_lane();
+        }
+        let mut owned = Owned {
+            block,
+            device,
+            lane,
+            mark: 0,
+            shared: graph.is_some(),
+        };
+        self.write(&mut owned);
+        self.blocks.push(owned);
+        true
+    }
+
+    /// Out of memory is the right answer only if there is no room even after a trim.
+    fn assert_no_room(&self, size: u64, options: Options, device: usize, message: &str) {
+        let ended = self.rig.sim.counts().user_objects > self.graphs.len() as u64;
+        self.rig.pool.trim(device as i32, 0).unwrap();
+        let stats = self.rig.pool.stats(device as i32).unwrap();
+        let needed = (size + options.alignment).next_multiple_of(SMALL_PAGE);
+        // A graph whose last launch was still running may end during the trim's wait.
+        let excused = ended || self.rig.sim.counts().user_objects != self.graphs.len() as u64;
+        let fits = stats.held_bytes + needed <= stats.limit_bytes.min(CAPACITY);
+        assert!(
+            !fits || excused,
+            "{size} with {options:?} fits: {message}\n{stats:#?}"
+        );
+    }
+
+    fn write(&mut self, owned: &mut Owned) {
+        let stream = self.stream(owned.lane);
+        owned.mark = self.random.u8(1..);
+        self.rig.write(owned.block, stream);
+        if self.bytes {
+            self.rig.mark(Self::tail(owned), owned.mark, stream);
+        }
+    }
+
+    fn read(&self, owned: &Owned, lane: usize) {
+        self.rig.read(owned.block, self.stream(lane));
+        if self.bytes && owned.mark != 0 {
+            self.rig
+                .expect(Self::tail(owned), owned.mark, self.stream(lane));
+        }
+    }
+
+    fn tail(owned: &Owned) -> Block {
+        let size = owned.block.size.min(SMALL_PAGE);
+        Block {
+            address: owned.block.end() - size,
+            size,
+        }
+    }
+
+    fn free(&mut self, owned: Owned) {
+        self.read(&owned, owned.lane);
+        self.shadow().freeing(owned.block, owned.device);
+        self.world.operations.fetch_add(1, Relaxed);
+        self.rig.free(owned.block, self.stream(owned.lane));
+    }
+
+    fn free_sync(&mut self, owned: Owned) {
+        let _no_capture = self.world.captures.write().unwrap();
+        self.shadow().freeing(owned.block, owned.device);
+        self.world.operations.fetch_add(1, Relaxed);
+        self.rig.pool.free_sync(owned.block.address).unwrap();
+    }
+
+    fn hand_over(&mut self, mut owned: Owned) {
+        if !owned.shared {
+            let lane = self.any_lane();
+            self.order(lane, owned.lane);
+            owned.lane = lane;
+            self.read(&owned, lane);
+            self.write(&mut owned);
+        }
+        let info = self
+            .rig
+            .pool
+            .query(owned.block.address + self.random.u64(..owned.block.size))
+            .unwrap();
+        assert_eq!(
+            (info.address, info.requested_bytes),
+            (owned.block.address, owned.block.size)
+        );
+        self.blocks.push(owned);
+    }
+
+    fn share(&mut self, mut owned: Owned) {
+        // A graph's output is written again by each launch.
+        if owned.mark != 0 {
+            let user = self.random.usize(..TRANSIENT);
+            self.order(user, owned.lane);
+            self.read(&owned, user);
+            self.rig
+                .pool
+                .record_stream(owned.block.address, self.stream(user))
+                .unwrap();
+            owned.shared = true;
+        }
+        self.blocks.push(owned);
+    }
+
+    fn send(&mut self, owned: Owned) {
+        let mut mail = self.world.mail.lock().unwrap();
+        if owned.shared || mail.len() >= 8 {
+            return self.blocks.push(owned);
+        }
+        let (cuda, Lane { stream, device, .. }) = (&self.rig.cuda, self.lanes[owned.lane]);
+        self.rig.with_device(device as i32, || {
+            let event = cuda.event_create().unwrap();
+            cuda.event_record(event, stream).unwrap();
+            mail.push((owned, event));
+        });
+    }
+
+    fn receive(&mut self) {
+        let Some((owned, event)) = self.world.mail.lock().unwrap().pop() else {
+            return;
+        };
+        let lane = self.any_lane();
+        self.rig
+            .cuda
+            .stream_wait_event(self.stream(lane), event)
+            .unwrap();
+        self.rig.cuda.event_destroy(event).unwrap();
+        self.blocks.push(Owned { lane, ..owned });
+    }
+
+    fn set_registered(&mut self, lane: usize, registered: bool) {
+        let lane = &mut self.lanes[lane];
+        match (
+            std::mem::replace(&mut lane.registered, registered),
+            registered,
+        ) {
+            (false, true) => self.rig.pool.register(lane.stream).unwrap(),
+            (true, false) => self.rig.pool.unregister(lane.stream).unwrap(),
+            _ => {}
+        }
+    }
+
+    /// Destroys a stream with its frees pending, and takes a new one, often with the same handle.
+    fn replace_stream(&mut self) {
+        let lane = self.random.usize(TRANSIENT..LANES);
+        for owned in self
+            .blocks
+            .extract_if(.., |owned| owned.lane == lane)
+            .collect::<Vec<_>>()
+        {
+            self.free(owned);
+        }
+        self.set_registered(lane, false);
+        self.rig.cuda.stream_destroy(self.stream(lane)).unwrap();
+        let device = usize::from(self.random.u8(..8) == 0) % DEVICES;
+        let stream = self
+            .rig
+            .with_device(device as i32, || self.rig.plain_stream());
+        self.rig
+            .sim
+            .stream_latency(stream, [0, 3, FOREVER][self.random.usize(..3)])
+            .unwrap();
+        self.lanes[lane] = Lane {
+            stream,
+            device,
+            registered: false,
+        };
+        self.set_registered(lane, self.rig.registered);
+    }
+
+    /// Two branches that allocate and free, with ordinary calls on other streams in between.
+    fn capture(&mut self) {
+        let (rig, _capturing) = (self.rig, self.world.captures.read().unwrap());
+        let number = self.world.graphs.fetch_add(1, Relaxed);
+        let mut outside = std::mem::take(&mut self.blocks);
+        let (replay, ()) = rig.capture(self.stream(CAPTURED), || {
+            self.order(BRANCH, CAPTURED);
+            for _ in 0..self.random.u8(1..10) {
+                match self.random.u8(..8) {
+                    0..3 => {
+                        let lane = self.random.usize(CAPTURED..=BRANCH);
+                        self.malloc(lane, Some(number));
+                    }
+                    3..6 => self.with_any_block(Self::free),
+                    6 => self.free_older(&mut outside, number),
+                    _ => {
+                        let lane = self.random.usize(PER_THREAD..LANES);
+                        if self.malloc(lane, None) {
+                            outside.extend(self.blocks.pop());
+                        }
+                    }
+                }
+                self.check();
+            }
+            self.order(CAPTURED, BRANCH);
+        });
+        let outputs = self.blocks.drain(..).map(|owned| Owned {
+            lane: CAPTURED,
+            mark: 0,
+            ..owned
+        });
+        outside.extend(outputs);
+        self.blocks = outside;
+        self.graphs.push((number, replay));
+    }
+
+    /// Frees a block from before the capture: as its input, or on a stream beside it.
+    fn free_older(&mut self, older: &mut Vec<Owned>, graph: u64) {
+        let input = older.iter().position(|owned| owned.lane == CAPTURED);
+        let beside = older.iter().position(|owned| owned.lane > BRANCH);
+        if let Some(index) = if self.random.bool() { input } else { beside } {
+            let owned = older.swap_remove(index);
+            if owned.lane == CAPTURED {
+                self.shadow().pin(graph, owned.block);
+            }
+            self.free(owned);
+        }
+    }
+
+    fn discard_graph(&mut self) {
+        if !self.graphs.is_empty() {
+            let (number, replay) = self
+                .graphs
+                .swap_remove(self.random.usize(..self.graphs.len()));
+            self.shadow().unpin(number);
+            self.rig.discard(replay);
+            if self.world.alone {
+                // So that a seed gives the same run each time.
+                self.rig.sim.wait_callbacks();
+            }
+        }
+    }
+}

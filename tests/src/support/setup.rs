@@ -1,0 +1,198 @@
+//! Which back ends, streams and settings a test runs on.
+
+use super::process::{self, Ended};
+use super::{Kind, Rig};
+
+/// A way of getting physical memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backend {
+    Pages,
+    /// The driver has no virtual memory calls.
+    Slabs,
+    /// It has, but refuses every reservation.
+    NoAddresses,
+    Managed,
+    Fixed,
+    /// `VMMPOOL_FIXED=1`.
+    AllFixed,
+    /// `VMMPOOL_SANITIZE=1`.
+    Sanitize,
+}
+
+impl Backend {
+    /// Those that keep freed memory for reuse.
+    pub const CACHING: &[Self] = Self::ALL.split_last().unwrap().1;
+    /// Those that cut many blocks from one piece of memory.
+    pub const SPLITTING: &[Self] = &[Self::Pages, Self::Slabs, Self::NoAddresses, Self::Managed];
+    pub const ALL: &[Self] = &[
+        Self::Pages,
+        Self::Slabs,
+        Self::NoAddresses,
+        Self::Managed,
+        Self::Fixed,
+        Self::AllFixed,
+        Self::Sanitize,
+    ];
+
+    pub fn kind(self) -> Kind {
+        match self {
+            Self::Managed => Kind::Managed,
+            Self::Fixed => Kind::Fixed,
+            _ => Kind::Device,
+        }
+    }
+
+    fn variable(self) -> Option<(&'static str, &'static str)> {
+        match self {
+            Self::Slabs => Some(("CUDASIM_VMM", "0")),
+            Self::NoAddresses => Some(("CUDASIM_MAX_RESERVATION", "0")),
+            Self::AllFixed => Some(("VMMPOOL_FIXED", "1")),
+            Self::Sanitize => Some(("VMMPOOL_SANITIZE", "1")),
+            Self::Pages | Self::Managed | Self::Fixed => None,
+        }
+    }
+}
+
+/// A test runs once for each back end, on ordinary and again on registered streams.
+#[derive(Clone)]
+pub struct Setup {
+    backends: Vec<Backend>,
+    registered: Vec<bool>,
+    variables: Vec<(String, String)>,
+    label: String,
+    cold: bool,
+}
+
+impl Setup {
+    pub fn on(backends: &[Backend]) -> Self {
+        Self {
+            backends: backends.into(),
+            registered: vec![false, true],
+            variables: vec![("CUDASIM_LATENCY".into(), "forever".into())],
+            label: String::new(),
+            cold: false,
+        }
+    }
+
+    pub fn all() -> Self {
+        Self::on(Backend::ALL)
+    }
+
+    pub fn caching() -> Self {
+        Self::on(Backend::CACHING)
+    }
+
+    pub fn pages() -> Self {
+        Self::on(&[Backend::Pages])
+    }
+
+    pub fn ordinary(self) -> Self {
+        Self {
+            registered: vec![false],
+            ..self
+        }
+    }
+
+    pub fn registered(self) -> Self {
+        Self {
+            registered: vec![true],
+            ..self
+        }
+    }
+
+    /// Nothing has called the driver when the test begins. Otherwise device 0 is current.
+    pub fn cold(self) -> Self {
+        Self { cold: true, ..self }.ordinary()
+    }
+
+    pub fn env(mut self, name: &str, value: impl ToString) -> Self {
+        self.variables.push((name.into(), value.to_string()));
+        self
+    }
+
+    /// Tells apart the cases of a loop that differ in more than their settings.
+    pub fn label(self, label: impl std::fmt::Debug) -> Self {
+        Self {
+            label: format!(" {label:?}"),
+            ..self
+        }
+    }
+
+    pub fn capacity(self, bytes: u64) -> Self {
+        self.env("CUDASIM_CAPACITY", bytes)
+    }
+
+    pub fn devices(self, count: u32) -> Self {
+        self.env("CUDASIM_DEVICES", count)
+    }
+
+    pub fn limit(self, bytes: u64) -> Self {
+        self.env("VMMPOOL_LIMIT", bytes)
+    }
+
+    /// Device memory keeps what is written to it.
+    pub fn bytes(self) -> Self {
+        self.env("CUDASIM_BYTES", 1)
+    }
+
+    /// Runs each case, and gives its name and how it ended. In a case's own process: nothing.
+    pub fn outcomes(&self, body: impl Fn(&'static Rig)) -> Vec<(String, Ended)> {
+        let current = process::current_case();
+        let mut outcomes = Vec::new();
+        for &backend in &self.backends {
+            for &registered in &self.registered {
+                let streams = if registered { "registered" } else { "ordinary" };
+                let name = format!(
+                    "{backend:?} {streams}{} {:?}",
+                    self.label,
+                    &self.variables[1..]
+                );
+                if current.is_none() {
+                    let mut command = process::case(&name);
+                    command
+                        .envs(self.variables.clone())
+                        .envs(backend.variable());
+                    outcomes.push((name, process::run(command)));
+                } else if current == Some(name) {
+                    let rig = Box::leak(Box::new(Rig::open(backend, registered, self.cold)));
+                    // A panic on any thread ends the case, whoever waits for that thread.
+                    std::panic::set_hook(Box::new(|panic| {
+                        eprintln!("{panic}");
+                        std::process::abort();
+                    }));
+                    body(rig);
+                    assert_eq!(rig.sim.counts().invalidated_captures, 0);
+                    process::pass();
+                }
+            }
+        }
+        outcomes
+    }
+
+    /// Each case must pass. Gives what they printed.
+    #[track_caller]
+    pub fn run(&self, body: impl Fn(&'static Rig)) -> Vec<String> {
+        let outcomes = self.outcomes(body);
+        let mut failures = outcomes.iter().filter(|(_, ended)| !ended.passed());
+        if let Some((name, ended)) = failures.next() {
+            let others: Vec<_> = failures.map(|(name, _)| name).collect();
+            panic!(
+                "{name}: {}\n{}\nAlso failed: {others:?}",
+                ended.status, ended.output
+            );
+        }
+        outcomes
+            .into_iter()
+            .map(|(_, ended)| ended.output)
+            .collect()
+    }
+
+    /// The stand-in must stop each case, after it has printed "armed".
+    #[track_caller]
+    pub fn is_stopped(&self, body: impl Fn(&'static Rig)) {
+        for (name, ended) in self.outcomes(body) {
+            let stopped = ended.output.contains("armed\ncudasim:") && !ended.status.success();
+            assert!(stopped, "{name} was not stopped:\n{}", ended.output);
+        }
+    }
+}
