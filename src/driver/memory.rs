@@ -7,8 +7,10 @@ use cudarc::driver::sys::{
     CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationProp, CUmemAllocationType, CUmemLocation,
 };
 
+use super::code;
 use super::table::call;
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::ffi::types::POOL_ERROR_NOT_SUPPORTED;
 
 const LOCATION_DEVICE: i32 = 1;
 const ATTACH_GLOBAL: u32 = 1;
@@ -91,7 +93,11 @@ pub fn allocate(size: u64, managed: bool) -> Result<u64> {
         } else {
             call!(cuMemAlloc_v2(&mut address, size as usize))
         }
-    }?;
+    }
+    .map_err(|error| match managed && error.is(code::NOT_SUPPORTED) {
+        true => Error::new(POOL_ERROR_NOT_SUPPORTED, "the device has no managed memory"),
+        false => error,
+    })?;
     Ok(address)
 }
 

@@ -4,7 +4,10 @@ use super::Pages;
 use crate::driver::{Context, Entered, Relaxed, memory};
 use crate::error::Result;
 
-const DRIVER_ROUNDING: u64 = 512;
+/// What an allocation takes of the device: the driver packs small ones, and rounds large ones up.
+fn footprint(size: u64) -> u64 {
+    size.next_multiple_of(if size > 1 << 20 { 2 << 20 } else { 512 })
+}
 
 pub(super) struct Slab {
     /// What the driver gave, which is below the usable start if that had to be aligned.
@@ -25,12 +28,12 @@ impl Pages {
         // Padding would part a block from the start of its allocation, which IPC handles name.
         // The driver promises 256 bytes of alignment and gives more, so it is seldom needed.
         for padded in [size, size + align] {
-            if padded > room {
+            if footprint(padded) > room {
                 break;
             }
             let base = memory::allocate(padded, managed)?;
             let start = if padded == size { base } else { base.next_multiple_of(align) };
-            let slab = Slab { base, size: padded.next_multiple_of(DRIVER_ROUNDING), managed };
+            let slab = Slab { base, size: footprint(padded), managed };
             self.tally.gain(slab.size);
             self.slabs.insert(start, slab);
             let opened = if managed { Ok(()) } else { self.reach_from_peers() };

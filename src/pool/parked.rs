@@ -82,15 +82,18 @@ impl Parked {
         releases.flat_map(|release| release.waits.iter().copied().chain([release.home]))
     }
 
-    /// Moves on the blocks that waited for a timeline that has now `passed`.
-    pub fn advance(&mut self, heap: &mut Heap, passed: Fence) {
+    /// Moves on the blocks that waited for a timeline that has now `passed`. Says whether any of
+    /// them now waits for another.
+    pub fn advance(&mut self, heap: &mut Heap, passed: Fence) -> bool {
+        let mut refiled = false;
         let range = (Fence { sequence: 0, ..passed }, 0)..=(passed, NodeId::MAX);
         while let Some((&key, _)) =
             self.brief.range(range.clone()).chain(self.captured.range(range.clone())).next()
         {
             let release = self.remove(heap, key);
-            self.park_or_free(heap, key.1, release);
+            refiled |= self.park_or_free(heap, key.1, release).is_none();
         }
+        refiled
     }
 
     fn remove(&mut self, heap: &mut Heap, key: (Fence, NodeId)) -> Release {

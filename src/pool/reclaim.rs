@@ -92,19 +92,23 @@ impl Pool {
 
     #[inline(never)]
     pub(super) fn poll_parked<'a>(&'a self, mut state: Guard<'a, State>) -> Guard<'a, State> {
-        let awaited = state.parked.next_brief(POLLED);
-        drop(state);
         let poll = |fence: Fence| {
             let timeline = order::timeline(fence.timeline);
             // The blocks stay parked, and a miss reports the error.
             let _ = timeline.poll(fence.sequence);
             passed(timeline)
         };
-        let passed: Vec<_> = awaited.into_iter().map(poll).collect();
-        let mut state = self.state.lock();
-        let State { heap, parked, .. } = &mut *state;
-        passed.into_iter().for_each(|fence| parked.advance(heap, fence));
-        state
+        // A block is filed under one of its streams at a time, so it may take a round for each.
+        loop {
+            let awaited = state.parked.next_brief(POLLED);
+            drop(state);
+            let passed: Vec<_> = awaited.into_iter().map(poll).collect();
+            state = self.state.lock();
+            let State { heap, parked, .. } = &mut *state;
+            if passed.into_iter().filter(|&fence| parked.advance(heap, fence)).count() == 0 {
+                return state;
+            }
+        }
     }
 
     /// Polls, makes finished memory ownerless, and unmaps finished old addresses. It does not wait.
@@ -124,7 +128,7 @@ impl Pool {
         {
             let mut state = self.state.lock();
             let State { heap, parked, .. } = &mut *state;
-            finished.iter().for_each(|&fence| parked.advance(heap, fence));
+            finished.iter().for_each(|&fence| _ = parked.advance(heap, fence));
             finished
                 .iter()
                 .filter(|f| f.timeline != except)
