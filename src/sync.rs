@@ -10,9 +10,16 @@
 //!
 //! None is held while the host waits for an event or a context, or while a callback runs.
 
-use std::sync::{Mutex, TryLockError};
-
+#[cfg(not(feature = "check"))]
+use std::sync::Mutex;
+#[cfg(not(feature = "check"))]
 pub use std::sync::MutexGuard as Guard;
+use std::sync::TryLockError;
+
+#[cfg(feature = "check")]
+pub use witnessed::Guard;
+#[cfg(feature = "check")]
+use witnessed::Mutex;
 
 #[derive(Default)]
 pub struct Lock<T>(Mutex<T>);
@@ -42,4 +49,70 @@ impl<T> Lock<T> {
 #[cold]
 fn refuse() -> ! {
     std::panic::resume_unwind(Box::new(Poisoned))
+}
+
+/// Helgrind knows only pthread's locks, so here each lock also takes one of those. That lets it
+/// check the order above.
+#[cfg(feature = "check")]
+mod witnessed {
+    use std::cell::UnsafeCell;
+    use std::ops::{Deref, DerefMut};
+    use std::sync::{MutexGuard, PoisonError, TryLockError};
+
+    struct Witness(UnsafeCell<libc::pthread_mutex_t>);
+
+    // SAFETY: it is a mutex.
+    unsafe impl Sync for Witness {}
+
+    pub struct Mutex<T>(std::sync::Mutex<T>, Witness);
+
+    pub struct Guard<'a, T>(MutexGuard<'a, T>, &'a Witness);
+
+    impl<T> Mutex<T> {
+        pub const fn new(value: T) -> Self {
+            let witness = Witness(UnsafeCell::new(libc::PTHREAD_MUTEX_INITIALIZER));
+            Self(std::sync::Mutex::new(value), witness)
+        }
+
+        pub fn lock(&self) -> Result<Guard<'_, T>, PoisonError<MutexGuard<'_, T>>> {
+            self.0.lock().map(|guard| self.witness(guard))
+        }
+
+        pub fn try_lock(&self) -> Result<Guard<'_, T>, TryLockError<MutexGuard<'_, T>>> {
+            self.0.try_lock().map(|guard| self.witness(guard))
+        }
+
+        fn witness<'a>(&'a self, guard: MutexGuard<'a, T>) -> Guard<'a, T> {
+            // SAFETY: it is initialized, and cannot move while the guard borrows it.
+            unsafe { libc::pthread_mutex_lock(self.1.0.get()) };
+            Guard(guard, &self.1)
+        }
+    }
+
+    impl<T: Default> Default for Mutex<T> {
+        fn default() -> Self {
+            Self::new(T::default())
+        }
+    }
+
+    impl<T> Drop for Guard<'_, T> {
+        fn drop(&mut self) {
+            // SAFETY: this thread locked it, as a guard cannot be sent.
+            unsafe { libc::pthread_mutex_unlock(self.1.0.get()) };
+        }
+    }
+
+    impl<T> Deref for Guard<'_, T> {
+        type Target = T;
+
+        fn deref(&self) -> &T {
+            &self.0
+        }
+    }
+
+    impl<T> DerefMut for Guard<'_, T> {
+        fn deref_mut(&mut self) -> &mut T {
+            &mut self.0
+        }
+    }
 }

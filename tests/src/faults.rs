@@ -191,21 +191,14 @@ fn run_case(rig: &'static Rig, text: &str) {
 
 fn sweep(setup: Setup) {
     let setup = setup.devices(2).capacity(7 * PAGE).bytes();
-    let run = |fault: &str| {
-        setup
-            .clone()
-            .env(FAULT, fault)
-            .outcomes(|rig| run_case(rig, fault))
-    };
+    let with = |fault: &str| setup.clone().env(FAULT, fault);
     if let Ok(fault) = std::env::var(FAULT) {
-        run(&fault);
+        with(&fault).run(|rig| run_case(rig, &fault));
     }
 
-    let (_, counted) = run("count").remove(0);
-    assert!(counted.passed(), "{}", counted.output);
+    let counts = with("count").run(|_| {}).concat();
     let (mut cases, mut failures) = (0, BTreeMap::new());
-    for line in counted
-        .output
+    for line in counts
         .lines()
         .filter_map(|line| line.strip_prefix("calls "))
     {
@@ -220,13 +213,17 @@ fn sweep(setup: Setup) {
         }
         for nth in 1..=count.parse().unwrap() {
             for &(times, Error(code)) in &faults {
-                let (name, ended) = run(&format!("{function} {nth} {times} {code}")).remove(0);
                 cases += 1;
-                if !ended.passed() {
-                    failures
-                        .entry(function)
-                        .or_insert(format!("{name}\n{}", ended.output));
-                }
+                with(&format!("{function} {nth} {times} {code}")).judge(
+                    |_| {},
+                    |name, ended| {
+                        if !ended.passed() {
+                            failures
+                                .entry(function)
+                                .or_insert(format!("{name}\n{}", ended.output));
+                        }
+                    },
+                );
             }
         }
     }

@@ -77,7 +77,7 @@ fn memory_stays_until_the_graph_its_clones_executables_and_launches_are_gone() {
 
 #[test]
 fn a_capture_reuses_its_own_memory_on_the_same_stream() {
-    setup().run(|rig| {
+    Setup::caching().run(|rig| {
         let stream = rig.plain_stream();
         let (replay, ()) = rig.capture(stream, || {
             for _ in 0..100 {

@@ -14,6 +14,7 @@ mod graphs;
 mod idle;
 mod kinds;
 mod limits;
+mod locking;
 mod moves;
 mod order;
 mod programs;

@@ -12,6 +12,7 @@ fn an_old_address_stays_mapped_until_its_work_is_seen_to_end() {
     full().run(|rig| {
         let stream = rig.stream();
         let live = rig.fragment(8, 2 * PAGE, stream);
+        let pages = rig.sim.calls("cuMemCreate");
         let large = rig.without_stall(|| rig.malloc(8 * PAGE, stream));
         rig.mark(large, 2, stream);
         let stats = rig.stats();
@@ -21,13 +22,13 @@ fn an_old_address_stays_mapped_until_its_work_is_seen_to_end() {
         );
         assert_eq!(
             (rig.sim.calls("cuMemUnmap"), rig.sim.calls("cuMemCreate")),
-            (0, 16)
+            (0, pages)
         );
 
         rig.trim();
         assert_eq!(
             (rig.stats().retiring_bytes, rig.sim.counts().mappings),
-            (0, 16)
+            (0, pages)
         );
         rig.expect(large, 2, stream);
         for block in live {

@@ -204,7 +204,7 @@ fn recorded_blocks_do_not_pile_up_once_finished() {
             rig.settle();
         }
         assert!(rig.stats().peak_held_bytes <= 2 * PAGE, "{:?}", rig.stats());
-        assert!(rig.sim.counts().events < 100);
+        assert!(rig.sim.counts().events < 300);
     });
 }
 

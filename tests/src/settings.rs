@@ -46,7 +46,7 @@ fn a_bad_value_fails_each_call_with_the_name_and_the_accepted_forms() {
     let others = [
         ("PAGE_SIZE", "big", "MiB"),
         ("PAGE_SIZE", "0", "MiB"),
-        ("RESERVATION_SIZE", "?", "GiB"),
+        ("RESERVATION_SIZE", "?", "64G"),
         ("PREALLOCATE", "yes", "GiB"),
         ("MAX_IDLE", "30s", "GiB"),
         ("HEADROOM", "some", "GiB"),
@@ -213,7 +213,7 @@ fn the_log_is_silent_unless_asked_for() {
         ("off", false),
         ("debug", true),
         ("vmmpool=trace", true),
-        ("other=trace", false),
+        ("other=trace,vmmpool=off", false),
     ] {
         let outputs = Setup::pages()
             .ordinary()

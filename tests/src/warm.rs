@@ -144,22 +144,26 @@ fn warm_calls_do_not_wait_for_another_threads_driver_call() {
 #[test]
 fn a_thread_that_waits_for_the_device_holds_no_lock() {
     for cause in ["trim", "miss", "sync"] {
-        Setup::all().limit(6 * PAGE).label(cause).run(|rig| {
-            let [one, other, third] = rig.streams();
-            let block = rig.malloc(4 * PAGE, one);
-            rig.share(block, one, other);
-            rig.free(block, one);
-            let slow = || match cause {
-                "trim" => rig.trim(),
-                "miss" => drop(rig.malloc(4 * PAGE, one)),
-                _ => drop(rig.malloc_sync(4 * PAGE)),
-            };
-            while_inside(rig, "cuEventSynchronize", slow, || {
-                rig.churn(PAGE, third);
-                rig.destroy(other);
-                rig.trim();
+        Setup::all()
+            .limit(6 * PAGE)
+            .env("VMMPOOL_STREAM_WAITS", "never")
+            .label(cause)
+            .run(|rig| {
+                let [one, other, third] = rig.streams();
+                let block = rig.malloc(4 * PAGE, one);
+                rig.share(block, one, other);
+                rig.free(block, one);
+                let slow = || match cause {
+                    "trim" => rig.trim(),
+                    "miss" => drop(rig.malloc(4 * PAGE, one)),
+                    _ => drop(rig.malloc_sync(4 * PAGE)),
+                };
+                while_inside(rig, "cuEventSynchronize", slow, || {
+                    rig.churn(PAGE, third);
+                    rig.destroy(other);
+                    rig.trim();
+                });
             });
-        });
     }
 }
 

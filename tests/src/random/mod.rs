@@ -24,10 +24,10 @@ fn resident_bytes() -> u64 {
 }
 
 /// Runs about `operations` mallocs and frees, and gives the samples of `FLAT`.
-fn exercise(rig: &'static Rig, seed: u64, threads: u64, operations: u64) -> Vec<[u64; 4]> {
+pub fn exercise(rig: &'static Rig, seed: u64, threads: u64, operations: u64) -> Vec<[u64; 4]> {
     let world = World {
         rig,
-        alone: threads == 1,
+        threads: threads as usize,
         shadow: Default::default(),
         mail: Default::default(),
         captures: Default::default(),
@@ -82,7 +82,7 @@ fn exercise(rig: &'static Rig, seed: u64, threads: u64, operations: u64) -> Vec<
     samples
 }
 
-fn setup(base: Setup, seed: u64) -> Setup {
+pub fn setup(base: Setup, seed: u64) -> Setup {
     let latency = ["forever", "30", "3"][seed as usize % 3];
     base.devices(2)
         .capacity(CAPACITY)

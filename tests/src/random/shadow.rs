@@ -84,6 +84,7 @@ impl Shadow {
     pub fn check(&mut self, rig: &Rig, alone: bool) {
         for (device, (totals, held)) in self.totals.iter().zip(&mut self.held).enumerate() {
             let stats = rig.pool.stats(device as i32).unwrap();
+            let accounted = stats.used_bytes + stats.free_bytes + stats.pending_bytes;
             macro_rules! ensure {
                 ($($condition:expr,)*) => {$(
                     assert!($condition, "{} on device {device}: {stats:#?}", stringify!($condition));
@@ -98,9 +99,8 @@ impl Shadow {
                 stats.total_allocated_bytes == totals.allocated,
                 stats.total_freed_bytes == totals.allocated - totals.requested,
                 stats.failures == totals.failures,
-                stats.used_bytes >= totals.requested,
-                stats.used_bytes >= totals.rounded || rig.backend == Backend::Sanitize,
-                stats.used_bytes + stats.free_bytes + stats.pending_bytes == stats.held_bytes,
+                stats.used_bytes >= totals.rounded,
+                accounted <= stats.held_bytes,
                 stats.largest_free_bytes <= stats.free_bytes,
                 stats.largest_free_bytes * stats.free_blocks * 16 >= stats.free_bytes * 15,
                 stats.peak_requested_bytes >= stats.requested_bytes,
@@ -110,7 +110,9 @@ impl Shadow {
             }
             let driver = rig.sim.device_counts(device as i32);
             ensure! {
-                stats.held_bytes == driver.held_bytes || rig.backend == Backend::Sanitize,
+                stats.held_bytes == driver.held_bytes,
+                // A slab may be padded for its alignment.
+                accounted == stats.held_bytes || driver.allocations > 0,
                 stats.pages == driver.handles + driver.allocations,
                 !alone || stats.peak_requested_bytes == totals.peak_requested,
                 !alone || stats.held_bytes <= stats.limit_bytes.max(*held),

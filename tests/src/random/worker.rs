@@ -13,7 +13,7 @@ pub const CAPACITY: u64 = 40 * PAGE;
 /// What the threads share.
 pub struct World {
     pub rig: &'static Rig,
-    pub alone: bool,
+    pub threads: usize,
     pub shadow: Mutex<Shadow>,
     /// Blocks on their way to another thread, each with the event that follows its last use.
     pub mail: Mutex<Vec<(Owned, Event)>>,
@@ -62,6 +62,8 @@ pub struct Worker<'a> {
     bytes: bool,
     /// Streaks on one lane build the long runs of free memory that moves are made from.
     favourite: usize,
+    /// It keeps about half this many blocks: sometimes more than fit, and sometimes almost none.
+    appetite: usize,
 }
 
 impl<'a> Worker<'a> {
@@ -88,6 +90,7 @@ impl<'a> Worker<'a> {
             graphs: Vec::new(),
             bytes: rig.sim.get("bytes") != 0,
             favourite: BLOCKING,
+            appetite: 10,
         };
         for lane in LEGACY..LANES {
             worker.set_registered(lane, rig.registered);
@@ -97,7 +100,7 @@ impl<'a> Worker<'a> {
 
     pub fn step(&mut self) {
         match self.random.u32(..1000) {
-            0..780 if self.random.usize(..48) >= self.blocks.len() => {
+            0..780 if self.random.usize(..self.appetite) >= self.blocks.len() => {
                 let lane = self.any_lane();
                 self.malloc(lane, None);
             }
@@ -112,7 +115,8 @@ impl<'a> Worker<'a> {
                 let lane = self.random.usize(..LANES);
                 self.rig.sim.finish(self.stream(lane)).unwrap();
             }
-            950..965 => self.favourite = self.random.usize(..LANES),
+            950..955 => self.appetite = 2 + self.random.usize(..70 / self.world.threads),
+            955..965 => self.favourite = self.random.usize(..LANES),
             965..972 => self.replace_stream(),
             972..977 => {
                 let (lane, chosen) = (self.random.usize(LEGACY..LANES), self.random.u8(..4) != 0);
@@ -124,7 +128,7 @@ impl<'a> Worker<'a> {
                 .trim(self.random.i32(-1..2), self.random.u64(..CAPACITY))
                 .unwrap(),
             980..983 => {
-                let limit = if self.random.bool() {
+                let limit = if self.random.u8(..3) != 0 {
                     u64::MAX
                 } else {
                     self.random.u64(CAPACITY / 8..CAPACITY)
@@ -141,6 +145,10 @@ impl<'a> Worker<'a> {
                     self.rig.launch(replay, self.stream(CAPTURED));
                 }
             }
+        }
+        if self.world.threads == 1 {
+            // So that a seed gives the same run each time.
+            self.rig.sim.wait_callbacks();
         }
         self.check();
     }
@@ -166,7 +174,7 @@ impl<'a> Worker<'a> {
     }
 
     fn check(&self) {
-        if self.world.alone {
+        if self.world.threads == 1 {
             self.shadow().check(self.rig, true);
         }
     }
@@ -192,10 +200,26 @@ impl<'a> Worker<'a> {
         }
     }
 
-    fn order(&self, later: usize, earlier: usize) {
-        let Lane { stream, device, .. } = self.lanes[earlier];
+    /// An event after the lane's work so far.
+    fn event(&self, lane: usize) -> Event {
+        let (cuda, Lane { stream, device, .. }) = (&self.rig.cuda, self.lanes[lane]);
+        self.rig.with_device(device as i32, || {
+            let event = cuda.event_create().unwrap();
+            cuda.event_record(event, stream).unwrap();
+            event
+        })
+    }
+
+    fn wait(&self, lane: usize, event: Event) {
         self.rig
-            .with_device(device as i32, || self.rig.order(self.stream(later), stream));
+            .cuda
+            .stream_wait_event(self.stream(lane), event)
+            .unwrap();
+        self.rig.cuda.event_destroy(event).unwrap();
+    }
+
+    fn order(&self, later: usize, earlier: usize) {
+        self.wait(later, self.event(earlier));
     }
 
     fn size(&mut self) -> u64 {
@@ -226,13 +250,14 @@ impl<'a> Worker<'a> {
         let (size, options) = (self.size(), self.options(graph.is_some()));
         let Lane { stream, device, .. } = self.lanes[lane];
         self.world.operations.fetch_add(1, Relaxed);
+        let graphs = self.rig.sim.counts().user_objects;
         let block = match self.rig.try_malloc_ex(size, stream, options) {
             Ok(block) => block,
             Err(failure) => {
                 assert_eq!(failure.status, Status::OUT_OF_MEMORY, "{failure:?}");
                 self.shadow().failed(device);
-                if self.world.alone && graph.is_none() {
-                    self.assert_no_room(size, options, device, &failure.message);
+                if self.world.threads == 1 && graph.is_none() {
+                    self.assert_no_room((size, options), device, graphs, &failure.message);
                 }
                 return false;
             }
@@ -254,17 +279,20 @@ impl<'a> Worker<'a> {
     }
 
     /// Out of memory is the right answer only if there is no room even after a trim.
-    fn assert_no_room(&self, size: u64, options: Options, device: usize, message: &str) {
-        let ended = self.rig.sim.counts().user_objects > self.graphs.len() as u64;
+    /// `graphs` is the number of user objects before the call.
+    fn assert_no_room(&self, request: (u64, Options), device: usize, graphs: u64, message: &str) {
         self.rig.pool.trim(device as i32, 0).unwrap();
         let stats = self.rig.pool.stats(device as i32).unwrap();
-        let needed = (size + options.alignment).next_multiple_of(SMALL_PAGE);
-        // A graph whose last launch was still running may end during the trim's wait.
-        let excused = ended || self.rig.sim.counts().user_objects != self.graphs.len() as u64;
-        let fits = stats.held_bytes + needed <= stats.limit_bytes.min(CAPACITY);
+        let needed =
+            [request.0, request.1.alignment].map(|bytes| bytes.next_multiple_of(SMALL_PAGE));
+        let fits = stats.held_bytes + needed[0] + needed[1] <= stats.limit_bytes.min(CAPACITY);
+        // A graph whose last launch was still running may have ended meanwhile.
+        self.rig.sim.wait_callbacks();
+        let excused = self.rig.sim.counts().user_objects != graphs;
         assert!(
             !fits || excused,
-            "{size} with {options:?} fits: {message}\n{stats:#?}"
+            "{request:?} fits: {message}
+{stats:#?}"
         );
     }
 
@@ -347,12 +375,7 @@ impl<'a> Worker<'a> {
         if owned.shared || mail.len() >= 8 {
             return self.blocks.push(owned);
         }
-        let (cuda, Lane { stream, device, .. }) = (&self.rig.cuda, self.lanes[owned.lane]);
-        self.rig.with_device(device as i32, || {
-            let event = cuda.event_create().unwrap();
-            cuda.event_record(event, stream).unwrap();
-            mail.push((owned, event));
-        });
+        mail.push((owned, self.event(owned.lane)));
     }
 
     fn receive(&mut self) {
@@ -360,11 +383,7 @@ impl<'a> Worker<'a> {
             return;
         };
         let lane = self.any_lane();
-        self.rig
-            .cuda
-            .stream_wait_event(self.stream(lane), event)
-            .unwrap();
-        self.rig.cuda.event_destroy(event).unwrap();
+        self.wait(lane, event);
         self.blocks.push(Owned { lane, ..owned });
     }
 
@@ -464,10 +483,6 @@ impl<'a> Worker<'a> {
                 .swap_remove(self.random.usize(..self.graphs.len()));
             self.shadow().unpin(number);
             self.rig.discard(replay);
-            if self.world.alone {
-                // So that a seed gives the same run each time.
-                self.rig.sim.wait_callbacks();
-            }
         }
     }
 }

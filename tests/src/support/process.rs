@@ -58,10 +58,13 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
-/// The command that runs one case of the calling test.
-pub fn case(name: &str) -> Command {
+/// The command that runs one case of the calling test, under `tool` if that is not empty.
+pub fn case(name: &str, tool: &[&str]) -> Command {
     let thread = std::thread::current();
-    let mut command = command(env::current_exe().unwrap());
+    let executable = env::current_exe().unwrap();
+    let mut words = tool.iter().map(OsStr::new).chain([executable.as_os_str()]);
+    let mut command = command(words.next().unwrap());
+    command.args(words);
     command.args([
         thread.name().unwrap(),
         "--exact",

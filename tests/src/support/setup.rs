@@ -61,6 +61,7 @@ pub struct Setup {
     variables: Vec<(String, String)>,
     label: String,
     cold: bool,
+    tool: &'static [&'static str],
 }
 
 impl Setup {
@@ -71,6 +72,7 @@ impl Setup {
             variables: vec![("CUDASIM_LATENCY".into(), "forever".into())],
             label: String::new(),
             cold: false,
+            tool: &[],
         }
     }
 
@@ -118,6 +120,11 @@ impl Setup {
         }
     }
 
+    /// Runs each case under a command, such as valgrind.
+    pub fn under(self, tool: &'static [&'static str]) -> Self {
+        Self { tool, ..self }
+    }
+
     pub fn capacity(self, bytes: u64) -> Self {
         self.env("CUDASIM_CAPACITY", bytes)
     }
@@ -135,11 +142,17 @@ impl Setup {
         self.env("CUDASIM_BYTES", 1)
     }
 
-    /// Runs each case, and gives its name and how it ended. In a case's own process: nothing.
-    pub fn outcomes(&self, body: impl Fn(&'static Rig)) -> Vec<(String, Ended)> {
+    /// Runs each case, and hands `judge` its name and how it ended. In the process of a case, it
+    /// runs `body` if that case is one of these, and otherwise nothing.
+    pub fn judge(&self, body: impl Fn(&'static Rig), mut judge: impl FnMut(String, Ended)) {
         let current = process::current_case();
-        let mut outcomes = Vec::new();
-        for &backend in &self.backends {
+        // `TEST_QUICK` keeps to the first back end.
+        let count = if std::env::var_os("TEST_QUICK").is_some() {
+            1
+        } else {
+            usize::MAX
+        };
+        for &backend in self.backends.iter().take(count) {
             for &registered in &self.registered {
                 let streams = if registered { "registered" } else { "ordinary" };
                 let name = format!(
@@ -148,51 +161,41 @@ impl Setup {
                     &self.variables[1..]
                 );
                 if current.is_none() {
-                    let mut command = process::case(&name);
+                    let mut command = process::case(&name, self.tool);
                     command
                         .envs(self.variables.clone())
                         .envs(backend.variable());
-                    outcomes.push((name, process::run(command)));
+                    judge(name, process::run(command));
                 } else if current == Some(name) {
-                    let rig = Box::leak(Box::new(Rig::open(backend, registered, self.cold)));
                     // A panic on any thread ends the case, whoever waits for that thread.
                     std::panic::set_hook(Box::new(|panic| {
                         eprintln!("{panic}");
                         std::process::abort();
                     }));
+                    let rig = Box::leak(Box::new(Rig::open(backend, registered, self.cold)));
                     body(rig);
                     assert_eq!(rig.sim.counts().invalidated_captures, 0);
                     process::pass();
                 }
             }
         }
-        outcomes
     }
 
     /// Each case must pass. Gives what they printed.
-    #[track_caller]
     pub fn run(&self, body: impl Fn(&'static Rig)) -> Vec<String> {
-        let outcomes = self.outcomes(body);
-        let mut failures = outcomes.iter().filter(|(_, ended)| !ended.passed());
-        if let Some((name, ended)) = failures.next() {
-            let others: Vec<_> = failures.map(|(name, _)| name).collect();
-            panic!(
-                "{name}: {}\n{}\nAlso failed: {others:?}",
-                ended.status, ended.output
-            );
-        }
-        outcomes
-            .into_iter()
-            .map(|(_, ended)| ended.output)
-            .collect()
+        let mut outputs = Vec::new();
+        self.judge(body, |name, ended| {
+            assert!(ended.passed(), "{name}: {}\n{}", ended.status, ended.output);
+            outputs.push(ended.output);
+        });
+        outputs
     }
 
-    /// The stand-in must stop each case, after it has printed "armed".
-    #[track_caller]
+    /// The stand-in must stop each case, just after it has printed "armed".
     pub fn is_stopped(&self, body: impl Fn(&'static Rig)) {
-        for (name, ended) in self.outcomes(body) {
+        self.judge(body, |name, ended| {
             let stopped = ended.output.contains("armed\ncudasim:") && !ended.status.success();
             assert!(stopped, "{name} was not stopped:\n{}", ended.output);
-        }
+        });
     }
 }
