@@ -1,0 +1,38 @@
+//! The benchmarks. docs/performance.md gives their method and their figures.
+
+mod baseline;
+mod calls;
+mod compare;
+mod direct;
+mod machine;
+mod micro;
+mod sweep;
+mod table;
+
+use anyhow::Result;
+use clap::Parser;
+
+/// Measures the shipped library, alone and beside other allocators.
+#[derive(Parser)]
+enum Command {
+    /// Single operations, on the stand-in driver
+    Micro(micro::Args),
+    /// Replays traces on the pool and on other allocators
+    Compare(compare::Args),
+    /// Replays traces with each tuning constant changed in turn, on the stand-in driver
+    Sweep(sweep::Args),
+    /// What `micro` runs under callgrind
+    #[command(hide = true)]
+    Counted(micro::instructions::Args),
+}
+
+fn main() -> Result<()> {
+    // SAFETY: no other thread has started.
+    unsafe { vmmpool_cli::replay::silence_recording() };
+    match Command::parse() {
+        Command::Micro(args) => micro::main(&args),
+        Command::Compare(args) => compare::main(&args),
+        Command::Sweep(args) => sweep::main(&args),
+        Command::Counted(args) => micro::instructions::main(&args),
+    }
+}

@@ -1,0 +1,97 @@
+//! A trace, reduced to the calls that every allocator has.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use vmmpool_cli::input;
+use vmmpool_cli::trace::{Block, Event, Trace};
+
+pub struct Workload {
+    pub name: String,
+    pub trace: Trace,
+    pub peak_live: u64,
+}
+
+/// The files among `paths`, and the traces and snapshots in the folders among them.
+pub fn files(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for path in paths {
+        if !path.is_dir() {
+            ensure!(path.exists(), "{} does not exist", path.display());
+            files.push(path.clone());
+            continue;
+        }
+        let entries = fs::read_dir(path).with_context(|| path.display().to_string())?;
+        let mut found: Vec<_> = entries
+            .map(|entry| Ok(entry?.path()))
+            .collect::<Result<_>>()?;
+        found.retain(|file| name(file).is_some());
+        ensure!(
+            !found.is_empty(),
+            "{} has no *.trace or *.pickle file, plain or gzipped",
+            path.display()
+        );
+        found.sort();
+        files.append(&mut found);
+    }
+    Ok(files)
+}
+
+fn name(file: &Path) -> Option<&str> {
+    let name = file.file_name()?.to_str()?.trim_end_matches(".gz");
+    name.strip_suffix(".trace").or(name.strip_suffix(".pickle"))
+}
+
+/// One workload for each device in the file, cut to its first `events`.
+pub fn read(file: &Path, events: Option<usize>) -> Result<Vec<Workload>> {
+    let traces = input::read(file)?;
+    let several = traces.len() > 1;
+    let name = name(file).map_or_else(|| file.display().to_string(), str::to_owned);
+    let workloads = traces.into_iter().map(|mut trace| {
+        trace.events.truncate(events.unwrap_or(usize::MAX));
+        let trace = reduce(trace);
+        Workload {
+            name: match several {
+                true => format!("{name}, device {}", trace.device),
+                false => name.clone(),
+            },
+            peak_live: trace.peak().0,
+            trace,
+        }
+    });
+    Ok(workloads
+        .filter(|workload| workload.peak_live > 0)
+        .collect())
+}
+
+/// PyTorch's allocator frees only on a block's own stream, and has no kinds, limits or `_sync`
+/// calls. So that all get the same calls, none gets those.
+fn reduce(mut trace: Trace) -> Trace {
+    for block in &mut trace.blocks {
+        *block = Block {
+            bytes: block.bytes,
+            stream: block.stream.or(Some(0)),
+            ..Block::default()
+        };
+    }
+    let mut events = Vec::with_capacity(trace.events.len());
+    for &event in &trace.events {
+        match event {
+            Event::Allocate(id) | Event::Use(id, _) | Event::Release(id) | Event::Free(id, _)
+                if trace.block(id).bytes == 0 => {}
+            Event::Free(id, order) => {
+                let home = trace.block(id).stream;
+                match order {
+                    None => events.push(Event::Synchronize(None)),
+                    Some(stream) if order != home => events.push(Event::Use(id, stream)),
+                    Some(_) => {}
+                }
+                events.push(Event::Free(id, home));
+            }
+            Event::Refused(_) | Event::Trim(_) | Event::Limit(_) => {}
+            _ => events.push(event),
+        }
+    }
+    Trace { events, ..trace }
+}

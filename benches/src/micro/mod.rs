@@ -1,0 +1,137 @@
+//! Microbenchmarks of the shipped library, on the stand-in driver with its race check off.
+
+mod driver_calls;
+mod host_memory;
+pub mod instructions;
+mod misses;
+mod warm;
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use cudasim_api::{Cuda, Sim, Stream};
+use vmmpool_cli::locate;
+
+use crate::baseline;
+use crate::calls::Calls;
+use crate::machine::{self, Driver};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// [default: all]
+    parts: Vec<Part>,
+    /// Few blocks, streams and repeats: shows that it runs, and no time is worth reading
+    #[arg(long)]
+    quick: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Part {
+    Sizes,
+    Threads,
+    Blocks,
+    Instructions,
+    Streams,
+    Misses,
+    HostMemory,
+    DriverCalls,
+}
+
+/// How much to do.
+#[derive(Clone, Copy)]
+struct Scale {
+    /// Processes for each figure.
+    repeats: usize,
+    /// Timed stretches in each.
+    stretches: usize,
+    live_blocks: &'static [usize],
+    streams: &'static [usize],
+}
+
+const FULL: Scale = Scale {
+    repeats: 5,
+    stretches: 101,
+    live_blocks: &[1000, 10_000, 100_000, 1_000_000],
+    streams: &[1, 10, 100, 1000],
+};
+
+const QUICK: Scale = Scale {
+    repeats: 1,
+    stretches: 5,
+    live_blocks: &[1000, 10_000],
+    streams: &[1, 100],
+};
+
+/// What is timed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Subject {
+    Registered,
+    Ordinary,
+    Baseline,
+}
+
+/// A subject, started in this process.
+#[derive(Clone, Copy)]
+struct Rig {
+    subject: Subject,
+    cuda: &'static Cuda,
+    sim: &'static Sim,
+    calls: Calls,
+}
+
+impl Rig {
+    fn start(subject: Subject) -> Result<Self> {
+        let cuda = Driver::StandIn.start(None, false)?;
+        Ok(Self {
+            subject,
+            cuda,
+            sim: cuda.sim().context("the driver is not the stand-in")?,
+            calls: match subject {
+                Subject::Baseline => baseline::CALLS,
+                _ => Calls::pool(&locate::library()?)?,
+            },
+        })
+    }
+
+    fn stream(&self) -> Result<Stream> {
+        let stream = self.cuda.stream_create()?;
+        if self.subject == Subject::Registered {
+            self.calls.register(stream)?;
+        }
+        Ok(stream)
+    }
+
+    /// Gives a stream work that runs until the host waits for it.
+    fn make_busy(&self, stream: Stream) -> Result<()> {
+        Ok(self.sim.write(stream, 0, 0)?)
+    }
+
+    #[inline(always)]
+    fn pair(&self, bytes: u64, stream: Stream) -> Result<()> {
+        self.calls.give(self.calls.take(bytes, stream)?, stream)
+    }
+}
+
+pub fn main(args: &Args) -> Result<()> {
+    let scale = if args.quick { QUICK } else { FULL };
+    let driver = Driver::StandIn.label();
+    println!(
+        "Every figure is from {driver}. Host: {}.\n",
+        machine::host()
+    );
+    for part in Part::value_variants() {
+        if !args.parts.is_empty() && !args.parts.contains(part) {
+            continue;
+        }
+        match part {
+            Part::Sizes => warm::sizes(scale),
+            Part::Threads => warm::threads(scale),
+            Part::Blocks => warm::blocks(scale),
+            Part::Instructions => instructions::by_blocks(scale),
+            Part::Streams => warm::streams(scale).and_then(|()| misses::by_streams(scale)),
+            Part::Misses => misses::grow_and_move(scale),
+            Part::HostMemory => host_memory::by_blocks(scale),
+            Part::DriverCalls => driver_calls::by_stream(),
+        }?;
+    }
+    Ok(())
+}

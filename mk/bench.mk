@@ -1,0 +1,32 @@
+# The benchmarks. ARGS reaches vmmpool-bench: see `make bench ARGS=--help`.
+TRACES ?= traces
+BENCH := $(RELEASE)/vmmpool-bench
+TORCH_PEER := $(BUILD)/bench/libtorch_peer.so
+SWEEP_TARGET := $(CURDIR)/target/sweep
+
+.PHONY: bench microbench sweep bench-tool torch-peer
+
+bench-tool: lib sim
+	$(CARGO) build --release -p vmmpool-bench
+
+torch-peer: sim-runtime torch-venv
+	@$(MAKE) --no-print-directory -s $(TORCH_PEER)
+
+$(TORCH_PEER): benches/torch_peer.cpp
+	@mkdir -p $(@D)
+	torch=$$($(TORCH_PYTHON) -c 'import importlib.util as u; print(*u.find_spec("torch").submodule_search_locations)') && \
+	$(CXX) -std=c++17 -O2 -shared -fPIC -Wall -Wextra -Werror -isystem "$$torch/include" \
+	  -isystem "$$torch/../nvidia/cu13/include" -isystem $(RUNTIME_INCLUDE) $< -o $@ \
+	  -L"$$torch/lib" -lc10_cuda -lc10 -Wl,-rpath,"$$torch/lib"
+
+microbench: bench-tool
+	@$(BENCH) micro $(ARGS)
+
+bench: bench-tool torch-peer
+	@$(BENCH) compare --torch-peer $(TORCH_PEER) --json $(BUILD)/bench/figures.json \
+	  --chart $(BUILD)/bench/chart.svg $(ARGS) $(TRACES)
+
+sweep: bench-tool torch-peer
+	$(CARGO) build --release --features sweep --target-dir $(SWEEP_TARGET)
+	@$(BENCH) sweep --library $(SWEEP_TARGET)/release/libvmmpool.so --tuning src/pool/tuning.rs \
+	  --torch-peer $(TORCH_PEER) $(ARGS) $(TRACES)
