@@ -99,6 +99,12 @@ impl Heap {
         self.regions.contains_key(&address)
     }
 
+    /// The space of the region that contains `address`.
+    pub fn space_at(&self, address: u64) -> u8 {
+        let (_, &first) = self.regions.range(..=address).next_back().expect("it is in a region");
+        self[first].space
+    }
+
     /// By a walk over the region.
     pub fn region_end(&self, start: u64) -> u64 {
         self.from(self.regions[&start]).last().map_or(start, Node::end)

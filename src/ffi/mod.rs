@@ -3,4 +3,5 @@
 pub mod boundary;
 pub mod exports;
 mod structs;
+mod torch;
 pub mod types;

@@ -80,15 +80,13 @@ impl Pool {
     }
 
     /// The device's memory, without starting a context.
-    #[allow(dead_code)]
     pub fn total_bytes(&self) -> Result<u64> {
         Ok(self.shape()?.total)
     }
 
     /// The runs of addresses that blocks are cut from, in order. It does not walk the blocks of
-    /// mapped pages.
-    #[allow(dead_code)]
-    pub fn mapped_runs(&self) -> Vec<Range<u64>> {
+    /// mapped pages. Each comes with whether it is for small blocks.
+    pub fn mapped_runs(&self) -> Vec<(Range<u64>, bool)> {
         let backing = self.backing.lock();
         let heap = &self.state.lock().heap;
         let mut retiring: Vec<_> =
@@ -109,7 +107,19 @@ impl Pool {
         }
         runs.extend(backing.pages.slabs().map(|start| start..heap.region_end(start)));
         runs.sort_unstable_by_key(|run| run.start);
-        runs
+        let is_small = |run: &Range<u64>| Space(heap.space_at(run.start)).is_small();
+        runs.into_iter().map(|run| (run.clone(), is_small(&run))).collect()
+    }
+
+    /// The few figures that PyTorch's adapter reads after each allocation. It calls no driver.
+    pub fn gauges(&self) -> pool_stats_t {
+        pool_stats_t {
+            held_bytes: self.tally.held.load(Relaxed),
+            pages: self.tally.pages.load(Relaxed),
+            mapping_calls: self.tally.mapping_calls.load(Relaxed),
+            pending_bytes: self.state.lock().parked.bytes,
+            ..Default::default()
+        }
     }
 
     /// `None` if the pool has no memory at `address`. The id is 0 if that memory is idle.
