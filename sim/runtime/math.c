@@ -55,6 +55,8 @@ typedef struct {
     int deterministic, math_type, reserved[3];
 } Performance;
 
+enum { DETERMINISTIC = 1, FMA_MATH = 3 };
+
 /* Algorithm n needs n times this, and is the faster for it. */
 #define WORKSPACE_STEP ((size_t)32 << 20)
 
@@ -63,7 +65,7 @@ static int rank(int algorithms, size_t room, int *found, Performance *results) {
     for (int algorithm = algorithms - 1; algorithm >= 0; algorithm--) {
         size_t workspace = algorithm * WORKSPACE_STEP;
         if (workspace <= room) {
-            results[*found] = (Performance){algorithm, 0, 1.0f + *found, workspace, 1, 0, {0}};
+            results[*found] = (Performance){algorithm, 0, 1.0f + *found, workspace, DETERMINISTIC, FMA_MATH, {0}};
             ++*found;
         }
     }
