@@ -1,0 +1,135 @@
+// What PyTorch promises about its streams, told to the pool.
+//
+// PyTorch never destroys its own streams, and announces each capture with beginAllocateToPool.
+// So they are registered whenever no such scope is open.
+#pragma once
+
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include <algorithm>
+#include <atomic>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "pool.h"
+
+namespace vmmpool {
+
+using c10::DeviceIndex;
+using c10::MempoolId_t;
+using c10::cuda::CUDAStream;
+
+// An ExternalStream's id is its handle, which is even. PyTorch's own are 0 or odd.
+inline bool is_own(CUDAStream stream) { return stream.id() == 0 || (stream.id() & 1); }
+
+class Streams {
+ public:
+  explicit Streams(const Pool& pool) : pool_(pool) {}
+
+  // The stream to ask the pool with, or none if the request is the native allocator's: a graph's
+  // or a MemPool's, or on an ExternalStream, which may be gone by the time of the free.
+  std::optional<CUDAStream> route(CUDAStream current, cudaStream_t handle) {
+    const DeviceIndex device = current.device_index();
+    const std::lock_guard lock(mutex_);
+    for (const Scope& scope : scopes_) {
+      if (scope.stream.device_index() == device && scope.accepts(handle)) return std::nullopt;
+    }
+    auto known = own_.find({device, handle});
+    if (known == own_.end()) {
+      const CUDAStream stream = handle ? current : c10::cuda::getDefaultCUDAStream(device);
+      if (!is_own(stream) || stream.stream() != handle) return std::nullopt;
+      known = own_.emplace(std::pair(device, handle), Own{stream, false}).first;
+    }
+    Own& own = known->second;
+    if (!own.registered && scopes_.empty()) {
+      const c10::cuda::CUDAGuard guard(device);
+      // A refusal only costs speed.
+      own.registered = pool_.register_stream(handle) == POOL_SUCCESS;
+    }
+    return own.stream;
+  }
+
+  void open(DeviceIndex device, MempoolId_t id, std::function<bool(cudaStream_t)> accepts) {
+    const std::lock_guard lock(mutex_);
+    for (auto& [key, own] : own_) {
+      if (!own.registered) continue;
+      const c10::cuda::CUDAGuard guard(key.first);
+      const pool_status status = pool_.unregister_stream(key.second);
+      // Under a green context the default stream is out of reach, and it is never captured.
+      if (status == POOL_ERROR_INVALID_CONTEXT) continue;
+      pool_.check(status);
+      own.registered = false;
+    }
+    scopes_.push_back({id, c10::cuda::getCurrentCUDAStream(device), std::move(accepts)});
+    any_scope_ = true;
+  }
+
+  void close(DeviceIndex device, MempoolId_t id) {
+    const std::lock_guard lock(mutex_);
+    const auto scope = std::find_if(scopes_.rbegin(), scopes_.rend(), [&](const Scope& open) {
+      return open.id == id && open.stream.device_index() == device;
+    });
+    if (scope != scopes_.rend()) scopes_.erase(std::next(scope).base());
+    any_scope_ = !scopes_.empty();
+  }
+
+  bool capturing() {
+    if (!any_scope_) return false;
+    const std::lock_guard lock(mutex_);
+    return capturing_locked();
+  }
+
+  // Keeps a free for after the capture, if one is open. Made now, it would tie the block to the graph.
+  bool hold_back(void* block) {
+    if (!any_scope_) return false;
+    const std::lock_guard lock(mutex_);
+    if (!capturing_locked()) return false;
+    held_back_.push_back(block);
+    any_held_back_ = true;
+    return true;
+  }
+
+  // The frees that were held back, once no capture is open.
+  std::vector<void*> due() {
+    if (!any_held_back_) return {};
+    const std::lock_guard lock(mutex_);
+    if (capturing_locked()) return {};
+    any_held_back_ = false;
+    return std::exchange(held_back_, {});
+  }
+
+ private:
+  struct Own {
+    CUDAStream stream;
+    bool registered;
+  };
+
+  struct Scope {
+    MempoolId_t id;
+    CUDAStream stream;  // The current one when it opened, which is the one that a graph captures.
+    std::function<bool(cudaStream_t)> accepts;
+  };
+
+  // Asks the driver, since a MemPool's scope is no capture, and a failed capture never closes its own.
+  bool capturing_locked() const {
+    return std::any_of(scopes_.begin(), scopes_.end(), [](const Scope& scope) {
+      if (scope.stream.id() == 0 || !is_own(scope.stream)) return false;
+      cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+      C10_CUDA_IGNORE_ERROR(cudaStreamIsCapturing(scope.stream.stream(), &status));
+      return status != cudaStreamCaptureStatusNone;
+    });
+  }
+
+  const Pool& pool_;
+  std::mutex mutex_;
+  std::map<std::pair<DeviceIndex, cudaStream_t>, Own> own_;
+  std::vector<Scope> scopes_;
+  std::vector<void*> held_back_;
+  std::atomic<bool> any_scope_{false}, any_held_back_{false};
+};
+
+}  // namespace vmmpool

@@ -1,0 +1,84 @@
+"""Loads libvmmpool.so.1, and declares the functions that this package calls."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from ctypes import POINTER, c_char_p, c_int, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
+from pathlib import Path
+
+SONAME = "libvmmpool.so.1"
+SIZE_MAX = c_size_t(-1).value
+
+ERROR_OUT_OF_MEMORY = 1
+ERROR_INVALID_POINTER = 2
+FLAG_DEVICE = 2
+
+
+class Error(RuntimeError):
+    """A failure in vmmpool. `status` is the C library's `POOL_ERROR_*` number, or None for the package's own."""
+
+    __module__ = "vmmpool"
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Options(ctypes.Structure):
+    """pool_options_t"""
+
+    _fields_ = (
+        ("alignment", c_uint64),
+        ("tag", c_uint64),
+        ("kind", c_uint32),
+        ("flags", c_uint32),
+        ("device", c_int32),
+        ("reserved", c_uint32),
+    )
+
+
+_PARAMETERS = {
+    "pool_malloc_ex": (POINTER(c_void_p), c_size_t, c_void_p, POINTER(Options), c_size_t),
+    "pool_free": (c_void_p, c_void_p),
+    "pool_stats": (c_int, c_void_p, c_size_t),
+    "pool_trim": (c_int, c_size_t),
+    "pool_set_limit": (c_int, c_size_t),
+    "pool_query": (c_void_p, c_void_p, c_size_t),
+    "pool_snapshot": (c_int, c_char_p, c_size_t, POINTER(c_size_t)),
+}
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    """The copy that the process has loaded, or else the package's, so that a process has one pool."""
+    try:
+        loaded = ctypes.CDLL(SONAME, os.RTLD_LOCAL | os.RTLD_NOLOAD)
+    except OSError:
+        # Local, since libsolv has a pool_free too.
+        loaded = ctypes.CDLL(str(Path(__file__).with_name(SONAME)), os.RTLD_LOCAL)
+    for name, parameters in _PARAMETERS.items():
+        getattr(loaded, name).argtypes = parameters
+    loaded.pool_last_error.restype = c_char_p
+    return loaded
+
+
+def address_of(function: str) -> int:
+    return ctypes.cast(getattr(library(), function), c_void_p).value or 0
+
+
+def library_path() -> str:
+    """The path of the libvmmpool.so.1 that this process uses. It starts no CUDA."""
+    info = (c_char_p * 4)()  # Dl_info, whose first field is the path.
+    ctypes.CDLL(None).dladdr(c_void_p(address_of("pool_free")), info)
+    return os.path.abspath(os.fsdecode(info[0] or b""))
+
+
+def last_error() -> str:
+    return str(library().pool_last_error(), "utf-8", "replace")
+
+
+def check(status: int) -> None:
+    if status != 0:
+        raise Error(last_error(), status)

@@ -1,0 +1,65 @@
+"""Makes the pool CuPy's allocator. Tested on the stand-in driver only, without CuPy's own CUDA calls."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+from typing import TYPE_CHECKING
+
+from ._library import ERROR_OUT_OF_MEMORY, FLAG_DEVICE, SIZE_MAX, Options, check, last_error, library
+from ._pool import stats
+
+if TYPE_CHECKING:
+    from cupy.cuda import MemoryPointer, Stream
+
+__all__ = ["allocator", "install"]
+
+
+class _Block:
+    """Owns a block for CuPy, and keeps its stream alive until the free on it."""
+
+    __slots__ = ("_address", "_free", "_handle", "_stream")
+
+    def __init__(self, address: int, stream: Stream) -> None:
+        self._address = address
+        self._stream = stream
+        # Kept here, since at exit this module's names may go before the last array does.
+        self._handle = stream.ptr
+        self._free = library().pool_free
+
+    def __del__(self) -> None:
+        self._free(self._address, self._handle)
+
+
+def allocator(size: int) -> MemoryPointer:
+    """Allocates on CuPy's current device and stream. For `cupy.cuda.set_allocator` and `using_allocator`."""
+    import cupy
+
+    device = cupy.cuda.runtime.getDevice()
+    stream = cupy.cuda.get_current_stream()
+    options = Options(flags=FLAG_DEVICE, device=device)
+    block = ctypes.c_void_p()
+
+    def ask() -> int:
+        return int(library().pool_malloc_ex(block, min(size, SIZE_MAX), stream.ptr, options, ctypes.sizeof(options)))
+
+    status = ask()
+    if status == ERROR_OUT_OF_MEMORY:
+        # Arrays in reference cycles keep their memory until the collector runs.
+        gc.collect()
+        status = ask()
+    if status == ERROR_OUT_OF_MEMORY:
+        reason = MemoryError(last_error())
+        now = stats(device)
+        limit = 0 if now["limit_bytes"] == SIZE_MAX else now["limit_bytes"]
+        raise cupy.cuda.memory.OutOfMemoryError(size, now["held_bytes"], limit) from reason
+    check(status)
+    address = block.value or 0
+    return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, size, _Block(address, stream), device), 0)
+
+
+def install() -> None:
+    """Makes the pool the allocator of every CuPy array made from now on."""
+    import cupy
+
+    cupy.cuda.set_allocator(allocator)

@@ -1,0 +1,128 @@
+"""Makes the pool PyTorch's CUDA allocator."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+
+from ._library import Error, address_of, library, library_path
+
+__all__ = ["fixed", "install", "install_pluggable"]
+
+# Reentrant, since importing torch under it can come back here through VMMPOOL=1.
+_lock = threading.RLock()
+_pluggable: object = None
+
+# allocator.cpp's Outcome.
+_INSTALLED, _STARTED, _NEVER_CACHES = range(3)
+
+_TOO_LATE = (
+    "PyTorch has already started CUDA, and cannot change its allocator any more. Install vmmpool before the "
+    "first use of the GPU, right after `import torch`, or run the program with VMMPOOL=1."
+)
+
+
+def install() -> None:
+    """Makes the pool PyTorch's allocator, with all of PyTorch's memory features. A second call does nothing.
+
+    The first call for a version of PyTorch compiles a small adapter. Raises `vmmpool.Error` if there is no C++
+    compiler, if the adapter does not know this PyTorch, or if CUDA has started; PyTorch is then as it was.
+    """
+    from . import _adapter
+
+    with _lock:
+        if _backend() == "vmmpool":
+            return
+        _check_replaceable()
+        path = _adapter.build()
+        try:
+            adapter = ctypes.CDLL(str(path))
+        except OSError as error:
+            raise Error(f"cannot load the PyTorch adapter: {error}. Delete {path} to have it built again.") from error
+        reason = ctypes.c_char_p()
+        outcome = adapter.vmmpool_install(ctypes.c_void_p(library()._handle), ctypes.byref(reason))
+    if outcome == _STARTED:
+        raise Error(_TOO_LATE)
+    if outcome == _NEVER_CACHES:
+        warnings.warn("vmmpool is not in use, because PYTORCH_NO_CUDA_MEMORY_CACHING is set", RuntimeWarning, 2)
+    elif outcome != _INSTALLED:
+        raise Error(os.fsdecode(reason.value or b""))
+
+
+def install_pluggable() -> None:
+    """Makes the pool PyTorch's allocator through `CUDAPluggableAllocator`, with every hook set.
+
+    It needs no compiler, but PyTorch then disables its memory statistics, snapshots, `cudnn.benchmark`, `MemPool`,
+    `torch.compile(mode="reduce-overhead")` and sharing between processes. `install()` keeps them.
+    """
+    import torch
+
+    global _pluggable
+    with _lock:
+        if _pluggable is not None:
+            return
+        _check_replaceable()
+        allocator = torch.cuda.memory.CUDAPluggableAllocator(library_path(), "pool_torch_malloc", "pool_torch_free")
+        hooks = allocator.allocator()
+        hooks.set_record_stream_fn(address_of("pool_torch_record_stream"))
+        hooks.set_reset_fn(address_of("pool_torch_empty_cache"))
+        hooks.set_memory_fraction_fn(address_of("pool_torch_set_fraction"))
+        torch.cuda.memory.change_current_allocator(allocator)
+        _pluggable = allocator
+
+
+@contextlib.contextmanager
+def fixed() -> Iterator[None]:
+    """Tensors that this thread makes inside are ordinary CUDA memory: fit to send to a process, or for RDMA.
+
+    Where vmmpool is not PyTorch's allocator it does nothing.
+    """
+    library().pool_private_torch_fixed(1)
+    try:
+        yield
+    finally:
+        library().pool_private_torch_fixed(-1)
+
+
+def _backend() -> str:
+    import torch
+
+    if torch.version.cuda is None:
+        raise Error(f"PyTorch {torch.__version__} was built without CUDA. Install a CUDA build of it.")
+    return str(torch.cuda.get_allocator_backend())
+
+
+def _check_replaceable() -> None:
+    import torch
+
+    backend = _backend()
+    if backend == "cudaMallocAsync":
+        raise Error(
+            "PyTorch is set to use backend:cudaMallocAsync. "
+            "Remove that from PYTORCH_CUDA_ALLOC_CONF and PYTORCH_ALLOC_CONF to use vmmpool."
+        )
+    if backend == "vmmpool":
+        raise Error("vmmpool is already PyTorch's allocator, by install() or VMMPOOL=1. Use one route only.")
+    if backend != "native":
+        raise Error(f"PyTorch's allocator has already been replaced, by a {backend} one. Install one allocator only.")
+    if torch.cuda.is_initialized():
+        raise Error(_TOO_LATE)
+
+
+def _autoload() -> None:
+    """Called at the end of every `import torch`, which an exception here would break."""
+    value = os.environ.get("VMMPOOL", "").strip()
+    if value.lower() in ("", "0", "false", "no", "off"):
+        return
+    try:
+        if value.lower() not in ("1", "true", "yes", "on"):
+            raise Error("the value must be 1 or 0.")
+        install()
+    except Exception as error:
+        # Not a warning, which a filter could hide or turn into an exception.
+        print(f"vmmpool: VMMPOOL={value} has no effect, and PyTorch keeps its allocator: {error}", file=sys.stderr)
