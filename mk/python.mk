@@ -1,0 +1,52 @@
+# The Python package, its tests on real PyTorch, and the linters for all Python in the repository.
+PYTHON_SOURCES := pyproject.toml python/hatch_build.py $(shell find python/vmmpool -type f -not -name '*.pyc')
+LIBRARY_SOURCES := Cargo.toml Cargo.lock build.rs include/vmmpool.h $(shell find src -name '*.rs')
+PYTHON_TOOLS := $(BUILD)/python-tools
+# The wheel, installed. It and the test tools lie beside PyTorch's environment, which others share.
+PYTHON_SITE := $(BUILD)/python-site
+PYTEST_SITE := $(BUILD)/python-test
+WITH_PACKAGE = PYTHONPATH=$(PYTHON_SITE):$(PYTEST_SITE) TORCH_EXTENSIONS_DIR=$(BUILD)/adapters $(ON_SIM)
+
+.PHONY: wheel lint-python test-python test-python-newest example-torch bundle-pytorch
+LINTS += lint-python
+TESTS += test-python
+BUNDLE_PARTS += bundle-pytorch
+
+$(PYTHON_TOOLS)/bin/ruff:
+	$(PYTHON) -m venv $(PYTHON_TOOLS)
+	$(PYTHON_TOOLS)/bin/python $(PIP_INSTALL) ruff==0.17.8 mypy==2.5.0 hatchling
+
+lint-python: | $(PYTHON_TOOLS)/bin/ruff
+	$(PYTHON_TOOLS)/bin/ruff check
+	$(PYTHON_TOOLS)/bin/ruff format --check
+	$(PYTHON_TOOLS)/bin/ruff check --show-files | grep '\.py$$' | grep -v '^$(CURDIR)/\(.*/\)\?tests/' \
+	  | xargs -d '\n' $(PYTHON_TOOLS)/bin/mypy
+
+wheel: $(PYTHON_SITE)/vmmpool
+
+$(PYTHON_SITE)/vmmpool: $(PYTHON_SOURCES) $(LIBRARY_SOURCES) | $(PYTHON_TOOLS)/bin/ruff
+	rm -rf $(BUILD)/wheel $(PYTHON_SITE)
+	$(PYTHON_TOOLS)/bin/python -m pip wheel --quiet --disable-pip-version-check --wheel-dir $(BUILD)/wheel .
+	$(PYTHON_TOOLS)/bin/python $(PIP_INSTALL) --target $(PYTHON_SITE) $(BUILD)/wheel/*.whl
+
+# CuPy comes without its dependencies, which PyTorch's environment has.
+$(PYTEST_SITE)/cupy: | $(PYTHON_TOOLS)/bin/ruff
+	$(PYTHON_TOOLS)/bin/python $(PIP_INSTALL) --target $(PYTEST_SITE) pytest==9.2.0 auditwheel
+	$(PYTHON_TOOLS)/bin/python $(PIP_INSTALL) --target $(PYTEST_SITE) --no-deps cupy-cuda13x==14.2.0
+
+test-python: wheel sim-runtime torch-venv | $(PYTEST_SITE)/cupy
+	$(WITH_PACKAGE) $(TORCH_PYTHON) -m pytest -q $(PYTEST_FLAGS)
+
+test-python-newest:
+	$(PYTHON) -m venv $(BUILD)/torch-newest
+	$(BUILD)/torch-newest/bin/python $(PIP_INSTALL) --upgrade torch numpy
+	$(MAKE) test-python TORCH_VENV=$(BUILD)/torch-newest
+
+example-torch: wheel sim-runtime torch-venv
+	@$(WITH_PACKAGE) $(TORCH_PYTHON) python/examples/transformer.py
+
+bundle-pytorch: wheel
+	mkdir -p $(BUILD)/gpu-bundle/checks $(BUILD)/gpu-bundle/share/pytorch
+	cp -r $(PYTHON_SITE)/vmmpool* python/examples/transformer.py python/gpu/features.py $(BUILD)/gpu-bundle/share/pytorch
+	cp python/gpu/check $(BUILD)/gpu-bundle/checks/60-pytorch-transformer
+	cp python/gpu/check $(BUILD)/gpu-bundle/checks/61-pytorch-features

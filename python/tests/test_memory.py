@@ -1,0 +1,271 @@
+"""Allocation, running out, the cache and the memory fraction."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import byref, c_size_t, c_void_p
+
+import pytest
+import torch
+from support import FOREVER, GIB, MIB, block, filled, holds, in_pool, overlap, runtime, sim
+
+import vmmpool
+
+
+def test_tensors_come_from_the_pool_and_keep_their_bytes(either_route):
+    small, large = filled(100, 1), filled(30 * MIB, 2, "cuda:1")
+    assert in_pool(small) and in_pool(large)
+    assert holds(small, 1) and holds(large, 2)
+    assert [vmmpool.stats(device)["requested_bytes"] for device in (0, 1)] == [100, 30 * MIB]
+    assert block(0).data_ptr() == 0
+    del small, large
+    assert vmmpool.stats(0)["live_allocations"] == vmmpool.stats(1)["live_allocations"] == 0
+
+
+def test_the_packages_controls_default_to_the_current_device(either_route):
+    torch.cuda.set_device(1)
+    _kept = block(1000)
+    vmmpool.set_limit(GIB)
+    assert vmmpool.stats() == vmmpool.stats(1)
+    assert vmmpool.stats()["limit_bytes"] == GIB < vmmpool.stats(0)["limit_bytes"]
+
+
+def test_a_tensor_is_freed_on_any_thread_with_any_device_current(either_route):
+    sim.set(latency=FOREVER)
+    stream = torch.cuda.Stream(1)
+    with torch.cuda.stream(stream):
+        tensors = [block(48 * MIB)]
+        sim.write(tensors[0])
+    thread = threading.Thread(target=tensors.clear)
+    thread.start()
+    thread.join()
+    assert vmmpool.stats(1)["live_allocations"] == 0
+    with torch.cuda.device(1):
+        sim.write(block(48 * MIB))
+
+
+def test_holes_are_closed_and_no_tensor_moves(either_route):
+    tensors = [block(321 * MIB) for _ in range(12)][::2]
+    for number, tensor in enumerate(tensors):
+        tensor[-MIB:].copy_(filled(MIB, number))
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    assert in_pool(block(1600 * MIB))
+    assert vmmpool.stats()["moves"] > 0
+    assert [tensor.data_ptr() for tensor in tensors] == addresses
+    assert all(holds(tensor[-MIB:], number) for number, tensor in enumerate(tensors))
+
+
+@pytest.mark.parametrize("size", [2 * GIB, 5 * GIB, 1 << 59, 1 << 62])
+def test_out_of_memory_raises_and_the_program_goes_on(either_route, size):
+    kept = block(3 * GIB)
+    with pytest.raises(RuntimeError, match=r"^CUDA out of memory\.") as raised:
+        block(size)
+    assert raised.type is (
+        RuntimeError if torch.cuda.get_allocator_backend() == "pluggable" else torch.OutOfMemoryError
+    )
+    del kept
+    assert in_pool(block(2 * GIB))
+
+
+def test_out_of_memory_is_counted_observed_and_explained(full):
+    seen = []
+    torch._C._cuda_attach_out_of_memory_observer(lambda *figures: seen.append(figures))
+    _kept = block(3 * GIB)
+    with pytest.raises(torch.OutOfMemoryError, match=r"allocate 2\.00 GiB.* 3\.00 GiB is allocated by PyTorch"):
+        block(2 * GIB)
+    assert seen == [(0, 2 * GIB, 4 * GIB, torch.cuda.mem_get_info()[0])]
+    assert torch.cuda.memory_stats()["num_ooms"] == 1
+
+
+def test_a_driver_failure_is_not_called_out_of_memory(either_route):
+    block(1)
+    sim.driver.cudasim_fail(b"cuMemCreate", c_size_t(1), c_size_t(1), 999)
+    with pytest.raises(RuntimeError, match=r"^vmmpool: .*cuMemCreate"):
+        block(GIB)
+    assert in_pool(block(GIB))
+
+
+def test_empty_cache_gives_memory_back_on_each_device(either_route):
+    sim.set(latency=FOREVER)
+    for device in (0, 1):
+        with torch.cuda.device(device):
+            sim.write(block(GIB))
+    assert sim.held(-1)[0] >= 2 * GIB
+    torch.cuda.empty_cache()
+    assert sim.held(-1)[0] == 0
+
+
+def test_memory_fraction(either_route):
+    block(3 * GIB)
+    torch.cuda.set_per_process_memory_fraction(0.25, 0)
+    assert sim.held()[0] <= GIB
+    block(GIB - 8 * MIB)
+    with pytest.raises(RuntimeError, match="CUDA out of memory"):
+        block(GIB + 1)
+    block(2 * GIB, "cuda:1")
+    torch.cuda.set_per_process_memory_fraction(1.0, 0)
+    block(3 * GIB)
+
+
+def test_a_fraction_never_raises_the_pools_own_limit(either_route):
+    vmmpool.set_limit(GIB)
+    for fraction, limit in [(0.5, GIB), (0.125, GIB // 2), (1.0, GIB)]:
+        torch.cuda.set_per_process_memory_fraction(fraction)
+        assert vmmpool.stats()["limit_bytes"] == limit
+
+
+def test_a_fraction_is_one_budget_over_both_allocators(full):
+    torch.cuda.set_per_process_memory_fraction(0.5)
+    assert torch.cuda.get_per_process_memory_fraction() == 0.5
+    with vmmpool.torch.fixed():
+        native = block(1200 * MIB)
+    with pytest.raises(torch.OutOfMemoryError, match=r"2\.00 GiB allowed"):
+        block(1200 * MIB)
+    del native
+    pooled = block(1200 * MIB)
+    with vmmpool.torch.fixed():
+        with pytest.raises(torch.OutOfMemoryError, match=r"2\.00 GiB allowed"):
+            block(1200 * MIB)
+        del pooled
+        block(1200 * MIB)
+    assert sim.held()[1] <= 2 * GIB
+
+
+def test_each_allocator_gives_way_to_the_other(full):
+    for _ in range(2):
+        assert in_pool(block(3 * GIB))
+        with vmmpool.torch.fixed():
+            assert not in_pool(block(3 * GIB))
+    assert torch.cuda.memory_stats()["num_ooms"] == 0
+
+
+@pytest.mark.parametrize("device", [0, 1])
+def test_record_stream_delays_reuse(either_route, device):
+    sim.set(latency=FOREVER)
+    torch.cuda.set_device(device)
+    side = torch.cuda.Stream()
+    tensor = block(48 * MIB)
+    address = tensor.data_ptr()
+    with torch.cuda.stream(side):
+        sim.read(tensor)
+    tensor.record_stream(side)
+    block(0).record_stream(side)
+    del tensor
+    second = block(48 * MIB)
+    sim.write(second)
+    assert not overlap(address, second)
+    side.synchronize()
+    assert overlap(address, block(48 * MIB))
+
+
+def test_record_stream_with_another_devices_default_stream(full):
+    sim.set(latency=FOREVER, peer=0)
+    tensor, copy = block(48 * MIB), block(48 * MIB, "cuda:1")
+    with torch.cuda.device(1):
+        pointers = map(c_void_p, (copy.data_ptr(), tensor.data_ptr()))
+        assert runtime.cudaMemcpyPeerAsync(next(pointers), 1, next(pointers), 0, c_size_t(48 * MIB), None) == 0
+    tensor.record_stream(torch.cuda.default_stream(1))
+    del tensor
+    sim.write(block(48 * MIB))
+
+
+def test_record_stream_reaches_the_native_allocator(full):
+    sim.set(latency=FOREVER)
+    side = torch.cuda.Stream()
+    with vmmpool.torch.fixed():
+        tensor = block(48 * MIB)
+        address = tensor.data_ptr()
+        with torch.cuda.stream(side):
+            sim.read(tensor)
+        tensor.record_stream(side)
+        del tensor
+        assert not overlap(address, block(48 * MIB))
+
+
+def test_a_warm_loop_records_no_event_and_maps_nothing(full):
+    def counts():
+        return [sim.calls(name) for name in ("cuEventRecord", "cuStreamGetId", "cuMemMap")]
+
+    block(MIB)
+    with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):
+        block(MIB)
+    block(MIB)
+    before = counts()
+    for _ in range(100):
+        block(MIB)
+    assert counts() == before
+    del pool
+
+
+def test_an_external_stream_may_go_before_its_tensor(full):
+    handle = c_void_p()
+    assert runtime.cudaStreamCreate(byref(handle)) == 0
+    with torch.cuda.stream(torch.cuda.ExternalStream(handle.value)):
+        tensor = block(MIB)
+    assert runtime.cudaStreamDestroy(handle) == 0
+    del tensor
+    assert torch.cuda.memory_allocated() == 0
+
+
+def test_raw_allocations(full):
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        block(1)
+    address = torch.cuda.caching_allocator_alloc(1000, 0, side)
+    assert vmmpool.owns(address) and torch.cuda.memory_allocated() == 1024
+    torch.cuda.caching_allocator_delete(address)
+    assert torch.cuda.memory_allocated() == 0
+    with pytest.raises(RuntimeError, match="invalid device pointer"):
+        torch.cuda.caching_allocator_delete(address)
+
+
+def test_the_cache_can_be_switched_off_with_tensors_alive(full):
+    pooled = block(MIB)
+    torch.cuda.caching_allocator_enable(False)
+    plain = block(MIB)
+    assert not in_pool(plain)
+    del pooled
+    torch.cuda.caching_allocator_enable(True)
+    del plain
+    torch.cuda.empty_cache()
+    assert sim.held()[0] == 0
+
+
+def test_threads_on_their_own_streams(full):
+    sim.set(latency=FOREVER)
+    torch.cuda.memory._record_memory_history(stacks="python")
+
+    def work(seed):
+        with torch.cuda.stream(torch.cuda.Stream(seed % 2)):
+            tensors = {}
+            for step in range(300):
+                tensors[step % 7] = tensor = block((step * 7919 + seed) % 97 * 300_000 + 1)
+                sim.write(tensor)
+                if step % 100 == seed:
+                    torch.cuda.empty_cache()
+                    torch.cuda.memory_snapshot()
+
+    with ThreadPoolExecutor(6) as threads:
+        list(threads.map(work, range(6)))
+    assert torch.cuda.memory_allocated(0) == torch.cuda.memory_allocated(1) == 0
+
+
+@pytest.mark.parametrize("reachable", [1, 0])
+def test_copies_between_devices(full, reachable):
+    sim.set(peer=reachable)
+    source = filled(30 * MIB, 7)
+    assert holds(source.to("cuda:1").to("cuda:0"), 7)
+    if reachable:
+        later = block(GIB)
+        with torch.cuda.device(1):
+            sim.read(source)
+            sim.read(later)
+
+
+def test_cudnn_benchmark_searches_within_the_budget(full):
+    torch.backends.cudnn.benchmark = True
+    torch.cuda.set_per_process_memory_fraction(150 * MIB / (4 * GIB))
+    convolution = torch.nn.Conv2d(3, 8, 3).cuda()
+    convolution(torch.empty(2, 3, 32, 32, device="cuda", requires_grad=True)).sum().backward()
+    # The stand-in's algorithms want multiples of 32 MiB, up to 224.
+    assert 128 * MIB <= torch.cuda.max_memory_allocated() <= 150 * MIB
+    assert in_pool(convolution.weight.grad)

@@ -1,0 +1,169 @@
+"""Statistics, history and snapshots."""
+
+import pickle
+import random
+
+import pytest
+import torch
+from support import FOREVER, GIB, MIB, block, sim
+from torch.cuda import _memory_viz
+
+import vmmpool
+
+pytestmark = pytest.mark.usefixtures("full")
+
+
+@pytest.mark.parametrize("api", [torch.cuda, torch.accelerator])
+def test_statistics_and_peaks(api):
+    small, large = block(1000), block(100 * MIB)
+    assert api.memory_allocated() == 100 * MIB + 1024
+    assert api.memory_reserved() == sim.held()[0]
+    assert api.memory_allocated(1) == 0
+    stats = api.memory_stats()
+    assert stats["requested_bytes.small_pool.current"] == 1000
+    assert stats["reserved_bytes.small_pool.current"] == 2 * MIB
+    assert stats["allocation.large_pool.current"] == 1
+    del large
+    api.empty_cache()
+    assert (api.memory_allocated(), api.max_memory_allocated()) == (1024, 100 * MIB + 1024)
+    assert (api.memory_reserved(), api.max_memory_reserved()) == sim.held()
+    api.reset_peak_memory_stats()
+    assert (api.max_memory_allocated(), api.max_memory_reserved()) == (1024, 2 * MIB)
+    assert api.memory_stats()["allocated_bytes.all.freed"] == 100 * MIB
+    api.reset_accumulated_memory_stats()
+    assert api.memory_stats()["allocated_bytes.all.freed"] == 0
+    assert "Allocated memory" in torch.cuda.memory_summary()
+    del small
+
+
+def test_a_peak_is_that_of_the_sum_of_both_allocators():
+    with vmmpool.torch.fixed():
+        block(200 * MIB)
+    kept = block(300 * MIB)
+    assert torch.cuda.max_memory_allocated() == 300 * MIB
+    with vmmpool.torch.fixed():
+        block(200 * MIB)
+    del kept
+    assert torch.cuda.max_memory_allocated() == 500 * MIB
+    assert torch.cuda.max_memory_reserved() == sim.held()[1]
+
+
+def test_a_recorded_block_is_active_until_its_stream_is_done():
+    sim.set(latency=FOREVER)
+    side, tensor = torch.cuda.Stream(), block(48 * MIB)
+    with torch.cuda.stream(side):
+        sim.read(tensor)
+    tensor.record_stream(side)
+    del tensor
+    assert torch.cuda.memory_allocated() == 0
+    assert torch.cuda.memory_stats()["active_bytes.all.current"] == 48 * MIB
+    assert torch.cuda.memory_snapshot()[0]["blocks"][0]["state"] == "active_pending_free"
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_stats()["active_bytes.all.current"] == 0
+
+
+def test_the_profiler_sees_allocations():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        _kept = block(8 * MIB)
+    assert max(event.device_memory_usage for event in profile.key_averages()) == 8 * MIB
+
+
+def make_weights():
+    return block(40 * MIB)
+
+
+def make_shared():
+    with vmmpool.torch.fixed():
+        return block(30 * MIB)
+
+
+def functions(entry):
+    return [frame["name"] for frame in entry["frames"]]
+
+
+def test_a_snapshot_has_python_frames_and_suits_the_viewer(tmp_path):
+    torch.cuda.memory._record_memory_history(stacks="python")
+    torch.cuda.memory._set_memory_metadata("phase one")
+    weights, shared = make_weights(), make_shared()
+    block(1000)
+    with pytest.raises(torch.OutOfMemoryError):
+        block(5 * GIB)
+    torch.cuda.memory._dump_snapshot(tmp_path / "snapshot.pickle")
+    snapshot = pickle.loads((tmp_path / "snapshot.pickle").read_bytes())
+
+    blocks = {entry["address"]: entry for segment in snapshot["segments"] for entry in segment["blocks"]}
+    assert "make_weights" in functions(blocks[weights.data_ptr()])
+    assert "make_shared" in functions(blocks[shared.data_ptr()])
+    events = [event for event in snapshot["device_traces"][0] if not event["action"].startswith(("segment", "snap"))]
+    assert [(event["action"], event["size"]) for event in events] == [
+        ("alloc", 40 * MIB),
+        ("alloc", 30 * MIB),
+        ("alloc", 1000),
+        ("free_requested", 1000),
+        ("free_completed", 1000),
+        ("oom", 5 * GIB),
+    ]
+    assert "make_weights" in functions(events[0]) and events[0]["user_metadata"] == "phase one"
+    assert "cudaMalloc" in _memory_viz.trace(snapshot)
+    assert "total_allocated: 70.0MiB" in _memory_viz.segsum(snapshot)
+    assert "local_files" in _memory_viz.trace_plot(snapshot)
+
+
+def test_history_options():
+    def actions():
+        return [event["action"] for event in torch.cuda.memory._snapshot()["device_traces"][0]]
+
+    block(1)
+    torch.cuda.memory._record_memory_history(stacks="python", max_entries=4, skip_actions=["free_requested"])
+    for _ in range(10):
+        block(1)
+    assert len(actions()) == 4 and "free_requested" not in actions() and "alloc" in actions()
+    torch.cuda.memory._record_memory_history(None)
+    block(1)
+    assert actions() == []
+
+
+def test_history_replays_to_the_final_state():
+    """What the viewer relies on: every block lies in mapped memory, and the events explain the segments."""
+    sim.set(latency=FOREVER)
+    torch.cuda.memory._record_memory_history(context=None)
+    choose, streams, tensors = random.Random(1), [torch.cuda.Stream() for _ in range(3)], {}
+    for step in range(600):
+        with torch.cuda.stream(choose.choice(streams)):
+            tensors[choose.randrange(16)] = tensor = block(choose.choice([1000, MIB, 30 * MIB, 170 * MIB]) + step)
+            sim.write(tensor)
+        if step % 5 == 0:
+            tensor.record_stream(choose.choice(streams))
+        if step % 40 == 0:
+            torch.cuda.synchronize()
+        if step % 250 == 0:
+            torch.cuda.empty_cache()
+    assert vmmpool.stats()["moves"] > 0
+    snapshot = torch.cuda.memory._snapshot()
+
+    def pages(address, size):
+        return set(range(address // (2 * MIB), (address + size - 1) // (2 * MIB) + 1))
+
+    mapped, active = set(), {}
+    for event in snapshot["device_traces"][0]:
+        action, address, size = event["action"], event["addr"], event["size"]
+        if action == "segment_map":
+            assert not mapped & pages(address, size)
+            mapped |= pages(address, size)
+        elif action == "segment_unmap":
+            assert not any(at < address + size and address < at + length for at, length in active.items())
+            mapped -= pages(address, size)
+        elif action == "alloc":
+            assert pages(address, size) <= mapped
+            assert not any(at < address + size and address < at + length for at, length in active.items())
+            active[address] = size
+        elif action == "free_completed":
+            assert active.pop(address) == size
+
+    segments = snapshot["segments"]
+    blocks = [entry for segment in segments for entry in segment["blocks"]]
+    assert mapped == set().union(*(pages(segment["address"], segment["total_size"]) for segment in segments))
+    assert active == {entry["address"]: entry["requested_size"] for entry in blocks if entry["state"] != "inactive"}
+    assert all(sum(entry["size"] for entry in segment["blocks"]) == segment["total_size"] for segment in segments)
+    assert sum(segment["total_size"] for segment in segments) == torch.cuda.memory_reserved() == sim.held()[0]
+    assert sum(segment["allocated_size"] for segment in segments) == torch.cuda.memory_allocated()
