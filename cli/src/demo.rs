@@ -99,6 +99,10 @@ fn fragmented(target: Target) -> Result<String> {
         before.largest_free_bytes < request_bytes,
         "the pool was not fragmented"
     );
+    ensure!(
+        after.moves > before.moves,
+        "the request was served without moving a page"
+    );
     Ok(format!(
         "   The pool holds all it may, {}: {} live, and {} free in {} holes of at most {}.\n   \
          An allocator that cannot move pages has no place for {}.\n   \

@@ -130,7 +130,7 @@ fn examine(cuda: &Cuda, device: i32, show_settings: bool) -> Result<()> {
         for (index, (name, value)) in snapshot.settings.iter().enumerate() {
             line(
                 if index == 0 { "settings" } else { "" },
-                format_args!("{name:<22}{value}"),
+                format_args!("{name:<25} {value}"),
             )?;
         }
     }
@@ -149,11 +149,7 @@ fn self_test(cuda: &Cuda, pool: &mut Pool, snapshot: &Snapshot) -> Result<String
     let device = &snapshot.devices[0];
     let page = device.page_bytes;
     let room = device.stats.limit_bytes.min(cuda.mem_info()?.0 as u64);
-    let may_move = snapshot
-        .settings
-        .get("VMMPOOL_REMAP")
-        .is_none_or(|remap| remap != "never");
-    if device.backend == "pages" && may_move && room / 16 >= page {
+    if device.backend == "pages" && room / 16 >= page {
         let outcome = exercise::close_holes(cuda, pool, 3, page, 3 * page)?;
         let moves = outcome.after.moves - outcome.before.moves;
         trim(pool)?;

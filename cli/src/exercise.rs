@@ -38,10 +38,6 @@ pub fn close_holes(
     let request_bytes = hole_bytes * u64::from(pairs) / 2;
     kept.push(Filled::new(cuda, pool, stream, request_bytes, 0xff)?);
     let after = pool.stats()?;
-    ensure!(
-        after.moves > before.moves,
-        "the large request was served without moving a page"
-    );
     let checked_bytes = kept.iter().map(|block| block.bytes).sum();
     for block in kept {
         block.check_and_free(cuda, pool, stream)?;

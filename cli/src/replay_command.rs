@@ -118,12 +118,10 @@ impl Args {
         } else {
             self.method.smallest_device(trace, &outcome)?
         };
-        let refusals = |events: &[Event]| {
-            events
-                .iter()
-                .filter(|event| matches!(event, Event::Refused(_)))
-                .count()
-        };
+        let refusals = trace
+            .events
+            .iter()
+            .filter(|event| matches!(event, Event::Refused(_)));
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let name = name.trim_end_matches(".gz").trim_end_matches(".trace");
         let (fits, held_bytes) = (outcome.fits(), outcome.held_bytes());
@@ -147,9 +145,9 @@ impl Args {
             peak_live_bytes,
             smallest_device_bytes,
             pytorch_peak_reserved_bytes: trace.peak_reserved(),
-            recorded_failures: refusals(&trace.events),
+            recorded_failures: refusals.count(),
             recorded_failures_served: run.served_refusals,
-            ends_out_of_memory: refusals(&trace.events[trace.fatal_from()..]) > 0,
+            ends_out_of_memory: trace.fatal_request().is_some(),
             operation_ns: run.operation_ns,
             stats,
             driver: run.driver,
@@ -231,11 +229,17 @@ impl Row {
 fn print(out: &mut impl Write, rows: &[Row]) -> Result<()> {
     table::print(out, &rows.iter().map(Row::cells).collect::<Vec<_>>())?;
     writeln!(out, "\nSizes are peaks, and ratios are to live bytes.")?;
-    if rows[0].driver.is_some() {
+    let mut drivers = rows.iter().filter_map(|row| row.driver).peekable();
+    if drivers.peek().is_some() {
         writeln!(
             out,
-            "This ran on the stand-in driver, not a GPU. \"driver ms\" is modelled; \"last step\" \
-             counts its driver memory calls."
+            "This ran on the stand-in driver, not a GPU, and \"driver ms\" is modelled."
+        )?;
+    }
+    if drivers.any(|driver| driver.last_step_memory_calls.is_some()) {
+        writeln!(
+            out,
+            "\"last step\" is the number of driver memory calls in the job's last step."
         )?;
     }
     for row in rows {

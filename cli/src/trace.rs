@@ -88,6 +88,16 @@ impl Trace {
             .map_or(0, |at| at + 1)
     }
 
+    /// The last request that the job died of, and its event's index.
+    pub fn fatal_request(&self) -> Option<(&Block, usize)> {
+        (self.fatal_from()..self.events.len())
+            .rev()
+            .find_map(|at| match self.events[at] {
+                Event::Refused(block) => Some((self.block(block), at)),
+                _ => None,
+            })
+    }
+
     /// The most bytes that the job needs at once, a request that it died of included, and the
     /// index of the first event at which it does.
     pub fn peak(&self) -> (u64, usize) {

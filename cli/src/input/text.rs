@@ -96,9 +96,11 @@ impl State {
             Some("l") => self.bytes_event(words, Event::Limit),
             Some("m") if words.0.next() == Some("step") => {
                 self.device(0);
-                self.devices
+                let mut busy = self
+                    .devices
                     .values_mut()
-                    .try_for_each(|builder| builder.push(Event::Step))
+                    .filter(|builder| builder.trace.events.last() != Some(&Event::Step));
+                busy.try_for_each(|builder| builder.push(Event::Step))
             }
             Some("m") => Ok(()),
             Some("d") => {

@@ -13,7 +13,7 @@ pub use search::smallest_device;
 
 use crate::locate;
 use crate::size::{GIB, MIB};
-use crate::trace::{Block, Trace};
+use crate::trace::{Block, Recorded, Trace};
 
 /// What a trace can be replayed on. A stream of `None` asks for the rules of `cudaMalloc` and
 /// `cudaFree`.
@@ -78,10 +78,16 @@ pub unsafe fn silence_recording() {
 
 /// The device that the job had, as far as the file tells.
 pub fn recorded_device(trace: &Trace) -> Option<u64> {
-    trace
-        .recorded
-        .available_bytes
-        .or(trace.recorded.total_bytes)
+    let Recorded {
+        available_bytes,
+        total_bytes,
+        ..
+    } = trace.recorded;
+    // A job that survived a failure and then held more must have had more by then.
+    let needed = || trace.peak_reserved().unwrap_or_else(|| trace.peak().0);
+    available_bytes
+        .filter(|&bytes| trace.fatal_request().is_some() || bytes >= needed())
+        .or(total_bytes)
 }
 
 /// The device to replay on when the user names none.

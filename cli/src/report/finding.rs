@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use vmmpool_cli::isolate;
 use vmmpool_cli::snapshot::{self, Snapshot, State};
-use vmmpool_cli::trace::{BlockId, Event, Trace};
+use vmmpool_cli::trace::{BlockId, Event, Live, Trace};
 
 use crate::dry_run::Method;
 
@@ -55,10 +55,36 @@ pub struct History {
     pub peak_held_bytes: u64,
     pub smallest_device_bytes: Option<u64>,
     pub pytorch_peak_bytes: Option<u64>,
-    /// The request that the recorded job died of.
-    pub fatal_request_bytes: Option<u64>,
+    pub death: Option<Death>,
     /// Neither the file nor the user named the device's size.
     pub assumed_device: bool,
+}
+
+/// The recorded job's state at the request that it died of.
+pub struct Death {
+    pub request_bytes: u64,
+    pub live_bytes: u64,
+    pub pytorch_bytes: Option<u64>,
+}
+
+impl Death {
+    fn of(trace: &Trace) -> Option<Self> {
+        let (request, at) = trace.fatal_request()?;
+        let mut live = Live::new(trace);
+        trace.events[..at]
+            .iter()
+            .for_each(|&event| live.apply(event));
+        let reserved = trace
+            .recorded
+            .reserved
+            .iter()
+            .rfind(|&&(from, _)| from <= at);
+        Some(Self {
+            request_bytes: request.bytes,
+            live_bytes: live.bytes,
+            pytorch_bytes: reserved.map(|&(_, bytes)| bytes),
+        })
+    }
 }
 
 /// The most of each quantity over a run of events.
@@ -180,9 +206,6 @@ impl Finding {
             .run
             .failed_at
             .and_then(|at| request(&trace.events[at]));
-        let fatal = trace.events[trace.fatal_from()..]
-            .iter()
-            .filter_map(request);
         let blocks = still.addresses.iter().map(|&(id, address)| {
             let block = trace.block(id);
             LiveBlock {
@@ -226,7 +249,7 @@ impl Finding {
                 peak_held_bytes: outcome.held_bytes(),
                 smallest_device_bytes: method.smallest_device(trace, &outcome)?,
                 pytorch_peak_bytes: trace.peak_reserved(),
-                fatal_request_bytes: fatal.map(|block| block.bytes).max(),
+                death: Death::of(trace),
                 assumed_device: method
                     .capacity
                     .or(vmmpool_cli::replay::recorded_device(trace))

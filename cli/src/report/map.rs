@@ -68,6 +68,10 @@ pub fn render(pool: &Device) -> String {
     let present = STATES.iter().filter(|(state, _)| bytes_in(*state) > 0);
     out += &legend(present.map(|&(state, name)| match state {
         State::Unmapped => (name, "unmapped (shortened)".into()),
+        State::Retiring => (
+            name,
+            "retiring (old addresses of moved pages: no extra memory)".into(),
+        ),
         _ => (name, format!("{name} {}", show(bytes_in(state)))),
     }));
     put!(

@@ -59,18 +59,24 @@ fn fitted(finding: &Finding, history: &History) -> Verdict {
     if let Some(reserved) = history.pytorch_peak_bytes {
         explanation += &format!(" PyTorch's own allocator reserved {}.", show(reserved));
     }
-    let Some(request) = history.fatal_request_bytes else {
+    let Some(death) = &history.death else {
         return Verdict {
             headline: "It fits",
             explanation,
             advice: Vec::new(),
         };
     };
-    explanation += &format!(
-        " The recorded job ran out of memory asking for {}, which is served here. What it would \
-         have asked for next is unknown.",
-        show(request)
+    let mut cause = format!(
+        "The recorded job ran out of memory asking for {} with {} live.",
+        show(death.request_bytes),
+        show(death.live_bytes)
     );
+    if let Some(reserved) = death.pytorch_bytes {
+        let unused = show(reserved.saturating_sub(death.live_bytes));
+        cause += &format!(" PyTorch had another {unused} reserved that it could not use for it.");
+    }
+    let explanation =
+        format!("{cause} {explanation} What the job would have asked for next is unknown.");
     let advice = match history.pytorch_peak_bytes {
         Some(_) => "Run the job on the pool: install the Python package and set VMMPOOL=1.",
         None => {
@@ -86,21 +92,30 @@ fn fitted(finding: &Finding, history: &History) -> Verdict {
 }
 
 fn failed(finding: &Finding, request: u64) -> Verdict {
-    let needed = finding.live_bytes().saturating_add(request);
-    let asked = format!(
+    let mut needed = finding.live_bytes().saturating_add(request);
+    let mut asked = format!(
         "A request for {} failed with {} live: together {}.",
         show(request),
         show(finding.live_bytes()),
         show(needed)
     );
+    let (total, available) = (finding.total_bytes, finding.available_bytes);
+    let limit = finding.limit_bytes().filter(|&limit| limit < available);
+    let ceiling = limit.unwrap_or(available);
+    // Closing this request's holes would not help a job whose peak is out of reach.
+    let peak = finding
+        .history
+        .as_ref()
+        .map_or(0, |history| history.peak_live_bytes);
+    if peak > needed.max(ceiling) {
+        asked += &format!(" At its peak the job needs {}.", show(peak));
+        needed = peak;
+    }
     let verdict = |headline, why: String, advice: &[&str]| Verdict {
         headline,
         explanation: format!("{asked} {why}"),
         advice: advice.iter().map(|&line| line.into()).collect(),
     };
-    let (total, available) = (finding.total_bytes, finding.available_bytes);
-    let limit = finding.limit_bytes().filter(|&limit| limit < available);
-    let ceiling = limit.unwrap_or(available);
     let waiting = finding.pending_bytes().saturating_add(busy_bytes(finding));
 
     if needed > total {

@@ -37,6 +37,20 @@ fn a_device_without_virtual_memory_calls_passes_on_slabs() {
 }
 
 #[test]
+fn no_valid_setting_fails_the_self_test() {
+    for setting in [
+        "REMAP=never",
+        "MAX_IDLE=0",
+        "PREALLOCATE=1G",
+        "LIMIT=64M",
+        "FIXED=1",
+        "SANITIZE=1",
+    ] {
+        doctor(&format!("VMMPOOL_{setting}")).exits(0);
+    }
+}
+
+#[test]
 fn it_names_what_is_wrong() {
     assert_has(
         &doctor("CUDASIM_DEVICES=0").exits(1).out,

@@ -105,6 +105,14 @@ fn only_a_failure_that_the_job_died_of_must_be_served() {
         (&1.into(), &0.into())
     );
     folder.write(
+        "crowded",
+        "d 0 104857600\nx 9999999 0 available=1000\na 1 9999999 0\n",
+    );
+    assert_eq!(
+        folder.vmmpool("", "replay crowded --json").exits(0).json()["capacity_bytes"],
+        100 * MIB
+    );
+    folder.write(
         "death",
         "d 0 104857600\na 1 1000 0\nx 999999999999 0\nf 1 0\n",
     );

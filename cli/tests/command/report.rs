@@ -45,6 +45,7 @@ fn sieve() -> String {
 fn each_cause_gets_its_verdict() {
     let folder = Folder::new();
     folder.write("sieve", sieve());
+    folder.write("growing", sieve() + &format!("a 101 {} 0\n", 900 * MIB));
     folder.write("pinned", pickle("pinned()", 4));
     folder.write("rescued", pickle("fragmented(130)", 4));
     folder.write("full", pickle("fragmented(300)", 4));
@@ -57,6 +58,7 @@ fn each_cause_gets_its_verdict() {
         ("", "rescued", "The pool gets past this request"),
         ("", "full", "Too much live data"),
         ("", "sieve --capacity 420M", "Holes smaller than a page"),
+        ("", "growing --capacity 420M", "Too much live data"),
         // The advice for such holes works.
         ("VMMPOOL_PAGE_SIZE=2M", "sieve --capacity 420M", "It fits"),
         (
@@ -142,6 +144,16 @@ json.dump(saved, open('saved.json', 'w'))";
         (&page["foreign"], &page["overflows"]),
         (&0.into(), &false.into())
     );
+}
+
+#[test]
+fn a_rescued_job_is_told_why_pytorch_failed() {
+    let folder = Folder::new();
+    folder.write("job", pickle("fragmented(130)", 4));
+    folder.vmmpool("", "report job").exits(0);
+    let cause =
+        "asking for 130.00 MiB with 200.00 MiB live. PyTorch had another 200.00 MiB reserved";
+    assert_has(&folder.read("job.html"), cause);
 }
 
 #[test]
