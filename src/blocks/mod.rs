@@ -90,20 +90,19 @@ impl Heap {
         Some(id)
     }
 
-    /// Claims a free block uncut, if one has at least `size` and at most `most` bytes.
-    pub fn take_uncut(
-        &mut self,
+    /// A free block that serves uncut, with at least `size` and at most `most` bytes, from the first
+    /// lane that has one.
+    pub fn best_uncut(
+        &self,
         space: u8,
-        owner: TimelineId,
+        lanes: &[TimelineId],
         (size, most): (u64, u64),
         align: u64,
     ) -> Option<NodeId> {
-        let id = [owner, NOBODY].into_iter().find_map(|lane| {
-            let fits =
-                |&id: &NodeId| self[id].size <= most && self[id].address.is_multiple_of(align);
-            self.lanes.best_fit(&self.nodes, lane, space, size).filter(fits)
-        })?;
-        Some(self.carve(id, self[id].range()))
+        let fits = |&id: &NodeId| self[id].size <= most && self[id].address.is_multiple_of(align);
+        lanes
+            .iter()
+            .find_map(|&lane| self.lanes.best_fit(&self.nodes, lane, space, size).filter(fits))
     }
 
     /// Cuts a node that is in no bin after `size` bytes, and gives the upper part.

@@ -91,6 +91,10 @@ impl Heap {
         self.holes[space as usize].values().copied()
     }
 
+    pub fn hole_count(&self, space: u8) -> u64 {
+        self.holes[space as usize].len() as u64
+    }
+
     fn from(&self, first: NodeId) -> impl Iterator<Item = &Node> {
         std::iter::successors(Some(&self[first]), |node| node.after().map(|id| &self[id]))
     }

@@ -53,10 +53,11 @@ impl Pool {
             peaks.policy = peaks.policy.min(backing.pages.held());
             Ok(backing.pages.held() <= keep)
         };
-        if !release()? && self.stall(None)? {
-            release()?;
+        let mut foreign = Ok(());
+        if release()? || (self.stall(None, &mut foreign)? && release()?) {
+            return Ok(());
         }
-        Ok(())
+        foreign
     }
 
     pub fn set_limit(&self, bytes: u64) -> Result<()> {

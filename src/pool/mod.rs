@@ -4,18 +4,15 @@
 //! over a driver call. `backing` guards the pages; a miss or a trim holds it while it maps, having
 //! first claimed under `state` the addresses that it works on.
 
-mod carry;
 mod device;
 mod idle;
 mod message;
 mod miss;
 mod parked;
-mod plan;
 mod reclaim;
 mod request;
 mod state;
 mod stats;
-mod supply;
 mod survey;
 mod tuning;
 mod warm;

@@ -78,8 +78,7 @@ impl Parked {
 
     /// Every fence that stands between a block and its being ownerless.
     pub fn all_fences(&self) -> impl Iterator<Item = Fence> {
-        let releases = self.brief.values().chain(self.captured.values());
-        releases.flat_map(|release| release.waits.iter().copied().chain([release.home]))
+        self.brief.values().chain(self.captured.values()).flat_map(Release::fences)
     }
 
     /// Moves on the blocks that waited for a timeline that has now `passed`. Says whether any of

@@ -1,10 +1,9 @@
 //! Learning what has finished, and giving pages back to the driver.
 
-use super::carry::retire;
 use super::request::Space;
 use super::state::State;
 use super::{Backing, Pool, tuning};
-use crate::blocks::{Merge, NodeId};
+use crate::blocks::{self, Merge, NodeId};
 use crate::driver::{Context, Entered, Relaxed};
 use crate::error::Result;
 use crate::fence::{Fence, NOBODY, TimelineId, keep_latest};
@@ -37,6 +36,13 @@ pub enum Look {
     /// At a few timelines in turn, and not at the caller's own free blocks, which it can use anyway.
     Brief(TimelineId),
     Thorough,
+}
+
+/// Queues a claimed page for its unmap.
+pub fn retire(state: &mut State, backing: &mut Backing, node: NodeId, fence: Fence) {
+    state.heap.set_aside(node, blocks::State::Retiring);
+    state.counts.retiring += state.heap[node].size;
+    backing.retiring.push((node, fence));
 }
 
 fn passed(timeline: &Timeline) -> Fence {
@@ -82,12 +88,8 @@ fn some_awaited(state: &mut State, backing: &Backing, owner: TimelineId) -> Vec<
 }
 
 impl Pool {
-    /// Another device's trouble only keeps its fences pending.
-    fn unless_foreign<T: Default>(&self, timeline: &Timeline, result: Result<T>) -> Result<T> {
-        result.or_else(|error| match timeline.context() {
-            Some(context) if context.device != self.device => Ok(T::default()),
-            _ => Err(error),
-        })
+    fn is_foreign(&self, timeline: &Timeline) -> bool {
+        timeline.context().is_some_and(|context| context.device != self.device)
     }
 
     #[inline(never)]
@@ -122,7 +124,11 @@ impl Pool {
         let mut finished = Vec::new();
         for fence in awaited {
             let timeline = order::timeline(fence.timeline);
-            self.unless_foreign(timeline, timeline.poll(fence.sequence))?;
+            match timeline.poll(fence.sequence) {
+                // Another device's trouble only keeps its fences pending.
+                Err(error) if !self.is_foreign(timeline) => return Err(error),
+                _ => {}
+            }
             finished.push(passed(timeline));
         }
         {
@@ -254,8 +260,9 @@ impl Pool {
     }
 
     /// Blocks until idle memory's fences are complete: all of them, or those of one timeline. No
-    /// lock is held meanwhile. Says whether there was anything to wait for.
-    pub(super) fn stall(&self, only: Option<TimelineId>) -> Result<bool> {
+    /// lock is held meanwhile. Says whether there was anything to wait for. Another device's
+    /// failure goes to `foreign`, as the caller may do without the memory that it holds up.
+    pub(super) fn stall(&self, only: Option<TimelineId>, foreign: &mut Result<()>) -> Result<bool> {
         let awaited = {
             let backing = self.backing.lock();
             all_awaited(&self.state.lock(), &backing)
@@ -265,9 +272,14 @@ impl Pool {
             awaited.into_iter().filter(|fence| only.is_none_or(|only| only == fence.timeline))
         {
             let timeline = order::timeline(fence.timeline);
-            if self.unless_foreign(timeline, timeline.wait(fence.sequence))? {
-                log!(debug, device = self.device, "blocked the host");
-                self.count_stall();
+            match timeline.wait(fence.sequence) {
+                Ok(true) => {
+                    log!(debug, device = self.device, "blocked the host");
+                    self.count_stall();
+                }
+                Ok(false) => {}
+                Err(error) if self.is_foreign(timeline) => *foreign = Err(error),
+                Err(error) => return Err(error),
             }
             any |= order::is_complete(fence);
         }

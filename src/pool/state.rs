@@ -4,7 +4,7 @@ use super::parked::Parked;
 use super::request::{Cut, Request};
 use crate::blocks::{Heap, Label, NodeId};
 use crate::driver::{Context, Stream};
-use crate::fence::{Fence, TimelineId};
+use crate::fence::{Fence, NOBODY, TimelineId};
 use crate::hash::{self, Map};
 
 /// What a live block is tied to, beside the stream that will free it. Most have nothing.
@@ -126,10 +126,16 @@ impl State {
     #[inline(always)]
     pub fn take(&mut self, request: &Request) -> Option<NodeId> {
         let Request { space, owner, size, align, .. } = *request;
+        // A limit that was set below what is held leaves cached blocks that are larger than it.
+        if self.limit.is_some_and(|limit| size > limit) {
+            return None;
+        }
         match request.cut {
             Cut::Shared => self.heap.take(space.0, owner, size, align),
             Cut::Whole => {
-                self.heap.take_uncut(space.0, owner, (size, request.largest_whole()), align)
+                let sizes = (size, request.largest_whole());
+                let slab = self.heap.best_uncut(space.0, &[owner, NOBODY], sizes, align)?;
+                Some(self.heap.carve(slab, self.heap[slab].range()))
             }
             Cut::Exact => None,
         }

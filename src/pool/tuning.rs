@@ -19,12 +19,13 @@ constants! {
     /// end of a run strands part of one.
     page_mib = 24.0;
     /// Pages are created freely while held stays under this multiple of the peak used.
-    slack = 1.02;
+    slack = 1.015;
     /// Past that, idle pages move instead, for as long as this many moves for each page ever
     /// created last. So a rare peak costs no memory, and a loop soon makes no driver call.
     moves_per_page = 1.0;
-    /// A budgeted move opens a new hole only in a run of this many pages.
-    long_run = 32.0;
+    /// Each hole strands about a page for good, so holes get dearer as they add up: a budgeted move
+    /// opens another only in a run of this many pages times the share of held memory so stranded.
+    hole_price = 8000.0;
     /// Past this share of the device or the limit only small pages are created, to use all of it.
     large_pages_until = 0.99;
     /// Rather than hold more than this multiple of the peak used, plus 1 GiB, a stream waits for

@@ -41,6 +41,10 @@ impl Default for Release {
 }
 
 impl Release {
+    pub fn fences(&self) -> impl Iterator<Item = Fence> {
+        self.waits.iter().copied().chain([self.home])
+    }
+
     /// A graph must not keep its free neighbours for as long as it lives.
     pub fn merge(&self) -> Merge {
         if self.captured { Merge::Equals } else { Merge::Freely }

@@ -10,6 +10,7 @@ use super::supply::{Fill, Supply, Terms};
 use crate::blocks::{Heap, Node, NodeId, State};
 use crate::hash;
 use crate::pages::Pages;
+use crate::pool::request::Request;
 
 /// Free blocks of each lane that are looked at for a window with no hole in it. The largest few
 /// are enough, and keep a miss from growing with the number of blocks.
@@ -57,6 +58,16 @@ pub fn plan(heap: &Heap, pages: &Pages, size: u64, terms: &Terms) -> Result<Plan
         }
     }
     Err(short.map_or(Obstacle::Addresses, Obstacle::Memory))
+}
+
+/// A cached slab, uncut, for a `Cut::Whole` block.
+pub fn plan_whole(heap: &Heap, request: &Request, terms: &Terms) -> Result<Plan, Obstacle> {
+    let sizes = (request.size, request.largest_whole());
+    let slab = heap
+        .best_uncut(request.space.0, &terms.lanes, sizes, request.align)
+        .ok_or(Obstacle::Addresses)?;
+    let window = heap[slab].range();
+    Ok(Plan { kept: vec![(slab, window.clone())], window, fills: Vec::new() })
 }
 
 fn is_open(node: &Node, terms: &Terms) -> bool {

@@ -3,15 +3,16 @@
 
 use std::ops::Range;
 
+use super::borrow::order_after;
 use super::plan::Plan;
-use super::state::State;
-use super::{Backing, tuning};
-use crate::blocks::{self, Heap, Merge, NodeId};
-use crate::driver::Stream;
+use crate::blocks::{Heap, Merge, NodeId};
 use crate::error::Result;
-use crate::fence::{Fence, TimelineId, keep_latest};
-use crate::order;
+use crate::fence::Fence;
 use crate::pages::Pages;
+use crate::pool::reclaim::retire;
+use crate::pool::request::{Cut, Request};
+use crate::pool::state::State;
+use crate::pool::{Backing, tuning};
 
 /// A claimed node, and the fence of the memory that is or will be under it.
 #[derive(Clone)]
@@ -68,13 +69,8 @@ impl Claim {
         (self.arrivals.len() - moved, moved)
     }
 
-    /// Makes the window usable on `stream`. False if a fence turns out to have no event to wait for.
-    pub fn prepare(
-        &mut self,
-        pages: &mut Pages,
-        stream: Stream,
-        owner: TimelineId,
-    ) -> Result<bool> {
+    /// Makes the window usable on the request's stream. False if a fence turns out to have no event to wait for.
+    pub fn prepare(&mut self, pages: &mut Pages, request: &Request) -> Result<bool> {
         // Creating is the likeliest to fail, so it comes before there are moves to undo.
         for moving in [false, true] {
             for page in self.arrivals.iter_mut().filter(|page| page.from.is_some() == moving) {
@@ -90,25 +86,18 @@ impl Claim {
             pages.grant(run[0].to.range.start..run[run.len() - 1].to.range.end)?;
         }
         // Last, since a wait cannot be taken back.
-        let mut fences = Vec::new();
         let pieces = self.kept.iter().chain(self.arrivals.iter().map(|page| &page.to));
-        pieces
-            .filter(|piece| piece.fence.timeline != owner)
-            .for_each(|piece| keep_latest(&mut fences, piece.fence));
-        for fence in fences {
-            let Some(waits) =
-                order::timeline(fence.timeline).order_after(fence.sequence, stream)?
-            else {
-                return Ok(false);
-            };
-            self.waits += waits;
-        }
-        Ok(true)
+        order_after(pieces.map(|piece| piece.fence), request, &mut self.waits)
     }
 
     /// Gives the block as one claimed node. What is left of the pages keeps its own fence: the
     /// wait has ordered only this stream after it.
-    pub fn commit(self, state: &mut State, backing: &mut Backing, size: u64, align: u64) -> NodeId {
+    pub fn commit(self, state: &mut State, backing: &mut Backing, request: &Request) -> NodeId {
+        let size = if request.cut == Cut::Whole {
+            self.window.end - self.window.start
+        } else {
+            request.size
+        };
         let (created, moved) = self.pages();
         state.counts.moves += moved as u64;
         state.counts.stream_waits += self.waits;
@@ -122,7 +111,7 @@ impl Claim {
             from.inspect(|from| retire(state, backing, from.node, from.fence));
         }
         pieces.sort_unstable_by_key(|piece| piece.range.start);
-        let (heap, start) = (&mut state.heap, self.window.start.next_multiple_of(align));
+        let (heap, start) = (&mut state.heap, self.window.start.next_multiple_of(request.align));
         let mut block = None;
         for Piece { mut node, range, fence } in pieces {
             if range.end <= start || start + size <= range.start {
@@ -162,11 +151,4 @@ impl Claim {
             state.heap.free(piece.node, piece.fence, Merge::Equals);
         }
     }
-}
-
-/// Queues a claimed page for its unmap.
-pub fn retire(state: &mut State, backing: &mut Backing, node: NodeId, fence: Fence) {
-    state.heap.set_aside(node, blocks::State::Retiring);
-    state.counts.retiring += state.heap[node].size;
-    backing.retiring.push((node, fence));
 }

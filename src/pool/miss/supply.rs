@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
-use super::request::Space;
-use super::tuning;
 use crate::blocks::{Heap, NodeId, State};
 use crate::fence::{NOBODY, TimelineId};
 use crate::pages::Pages;
+use crate::pool::request::Space;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Moves {
@@ -32,6 +31,8 @@ pub struct Terms {
     pub small_page: u64,
     pub large_page: u64,
     pub moves: Moves,
+    /// A budgeted move opens a new hole only in a run of at least this many bytes.
+    pub long_run: u64,
     /// Bytes that may be created in all; of those, as large pages; and before moves are preferred.
     pub room: u64,
     pub large_room: u64,
@@ -164,23 +165,23 @@ fn is_gap(heap: &Heap, id: Option<NodeId>) -> bool {
     id.is_some_and(|id| matches!(heap[id].state, State::Hole | State::Retiring))
 }
 
-/// The runs that may give up pages, best last: those that need no wait, and of those the
-/// shortest, since a long run serves more sizes where it lies.
+/// The runs that may give up pages, best last: those that need no wait, then those that open no
+/// hole, then the shortest, since a long run serves more sizes where it lies.
 fn runs(heap: &Heap, terms: &Terms, page: u64) -> Vec<NodeId> {
     let lanes = terms.lanes.iter().filter(|&&lane| !(terms.owner_is_graph && lane == terms.owner));
-    let long = tuning::long_run() as u64 * page;
+    let opens_hole = |id: NodeId| {
+        matches!(terms.moves, Moves::Budgeted(_))
+            && !is_gap(heap, heap[id].before())
+            && !is_gap(heap, heap[id].after())
+    };
     let mut runs: Vec<_> = lanes
         .flat_map(|&lane| heap.rising(lane, terms.space.0, page))
-        .filter(|&id| {
-            let run = &heap[id];
-            let strands_little =
-                run.size >= long || is_gap(heap, run.before()) || is_gap(heap, run.after());
-            strands_little || !matches!(terms.moves, Moves::Budgeted(_))
-        })
+        .filter(|&id| heap[id].size >= terms.long_run || !opens_hole(id))
         .collect();
     runs.sort_unstable_by_key(|&id| {
         std::cmp::Reverse((
             terms.needs_wait(heap[id].fence().timeline),
+            opens_hole(id),
             heap[id].size,
             heap[id].address,
         ))

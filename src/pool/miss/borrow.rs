@@ -1,0 +1,88 @@
+//! Taking memory that other streams still have work on, behind a stream wait.
+
+use super::Miss;
+use crate::blocks::Merge;
+use crate::config::When;
+use crate::error::Result;
+use crate::fence::{Fence, NOBODY, TimelineId, keep_latest};
+use crate::order;
+use crate::pool::request::Request;
+use crate::pool::state::State;
+
+/// Other streams whose memory one attempt considers waiting for, unless it is thorough.
+const LENDERS: usize = 16;
+
+/// Makes the request's stream wait for `fences`, and adds to `waits`. False if one of them turns
+/// out to have no event to wait for.
+pub fn order_after(
+    fences: impl Iterator<Item = Fence>,
+    request: &Request,
+    waits: &mut u64,
+) -> Result<bool> {
+    let mut latest = Vec::new();
+    fences
+        .filter(|fence| fence.timeline != request.owner)
+        .for_each(|fence| keep_latest(&mut latest, fence));
+    for fence in latest {
+        match order::timeline(fence.timeline).order_after(fence.sequence, request.stream)? {
+            Some(added) => *waits += added,
+            None => return Ok(false),
+        }
+    }
+    Ok(true)
+}
+
+impl Miss<'_> {
+    /// Whether the stream can be made to wait. A capture cannot, and a `_sync` block is for any stream.
+    pub(super) fn may_wait(&self) -> Result<bool> {
+        Ok(self.request.owner != NOBODY
+            && self.pool.settings.stream_waits != When::Never
+            && self.route.runs()?)
+    }
+
+    /// The other streams that have free blocks here, and can be waited for.
+    pub(super) fn lenders(&self, all: bool) -> Vec<TimelineId> {
+        let Request { space, owner, .. } = self.request;
+        let fences: Vec<Fence> = {
+            let heap = &self.pool.state.lock().heap;
+            let lends = |&lane: &_| lane != owner && heap.falling(lane, space.0).next().is_some();
+            let streams =
+                heap.owners().filter(lends).filter(|&lane| !order::timeline(lane).is_graph());
+            streams
+                .filter_map(|lane| heap.newest(lane))
+                .take(if all { usize::MAX } else { LENDERS })
+                .collect()
+        };
+        let can_wait = |fence: &Fence| {
+            matches!(order::timeline(fence.timeline).can_order(fence.sequence), Ok(true))
+        };
+        fences.into_iter().filter(can_wait).map(|fence| fence.timeline).collect()
+    }
+
+    /// Makes the stream wait for blocks that wait for recorded streams, and makes them its own.
+    pub(super) fn adopt_parked(&mut self, bytes: u64) -> Result<bool> {
+        if !self.pool.state.lock().parked.is_worth_polling() || !self.may_wait()? {
+            return Ok(false);
+        }
+        let blocks = {
+            let State { heap, parked, .. } = &mut *self.pool.state.lock();
+            parked.claim(heap, self.request.space, bytes)
+        };
+        if blocks.is_empty() {
+            return Ok(false);
+        }
+        let fences = blocks.iter().flat_map(|(_, release)| release.fences());
+        let mut waits = 0;
+        let adopted = order_after(fences, &self.request, &mut waits)
+            .and_then(|ordered| if ordered { self.route.fence(0) } else { Ok(None) });
+        let State { heap, parked, counts, .. } = &mut *self.pool.state.lock();
+        counts.stream_waits += waits;
+        for (node, release) in blocks {
+            match adopted {
+                Ok(Some(fence)) => _ = heap.free(node, fence, Merge::Freely),
+                _ => _ = parked.park_or_free(heap, node, release),
+            }
+        }
+        adopted.map(|fence| fence.is_some())
+    }
+}
