@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 TITLE = "# The binary interface on 64-bit Linux. `make abi` adds to it; nothing is ever changed or taken out."
+# These serve only the project's own packages, and are no promise.
+PRIVATE = "pool_private_"
 
 
 def output(*command: str | Path) -> str:
@@ -21,7 +23,8 @@ def output(*command: str | Path) -> str:
 def symbols(library: Path) -> Iterator[str]:
     soname = re.findall(r"soname: \[(.*)\]", output("readelf", "-d", library))[0]
     for name in sorted(output("nm", "-D", "--defined-only", "--format=just-symbols", library).split()):
-        yield f"symbol {soname} {name}"
+        if not name.startswith(PRIVATE):
+            yield f"symbol {soname} {name}"
 
 
 def declarations(header: Path) -> Iterator[str]:

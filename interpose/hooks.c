@@ -62,7 +62,7 @@ static cudaError_t allocate(void** out, size_t size, cudaStream_t stream, bool s
     return real_malloc(out, size, stream, sync);
   }
 
-  vmmpool_reached();
+  vmmpool_announce();
   const pool_options_t options = {.flags = sync ? POOL_FLAG_SYNC : 0};
   switch (POOL(pool_malloc_ex)(out, size, stream, &options, sizeof options)) {
     case POOL_SUCCESS:
@@ -164,6 +164,24 @@ cudaError_t HOOK(cudaMemGetInfo)(size_t* free_bytes, size_t* total_bytes) {
   if (*free_bytes > under_limit) *free_bytes = under_limit;
   return cudaSuccess;
 }
+
+/* Whether the current device got some of the pool's memory back. */
+static bool make_room(void) {
+  int device;
+  pool_stats_t before, after;
+  return current_stats(&device, &before) && POOL(pool_trim)(device, 0) == POOL_SUCCESS &&
+         current_stats(&device, &after) && after.held_bytes < before.held_bytes;
+}
+
+/* Without the pool these would have had the memory that the program has freed. */
+#define RETRY(name, parameters, arguments)                                \
+  cudaError_t HOOK(name) parameters {                                     \
+    cudaError_t error = REAL(name) arguments;                             \
+    if (error != cudaErrorMemoryAllocation || !make_room()) return error; \
+    REAL(cudaGetLastError)();                                             \
+    return REAL(name) arguments;                                          \
+  }
+UNPOOLED_FUNCTIONS(RETRY)
 
 static cudaError_t enable_peer(const char* call, int device, int peer) {
   pool_status status = POOL(pool_enable_peer)(device, peer);

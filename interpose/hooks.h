@@ -2,6 +2,8 @@
 #ifndef VMMPOOL_INTERPOSE_HOOKS_H
 #define VMMPOOL_INTERPOSE_HOOKS_H
 
+#include <stdatomic.h>
+
 #include "runtime.h"
 
 #pragma GCC visibility push(hidden)
@@ -32,8 +34,12 @@ CALLED_FUNCTIONS(DECLARE_REAL)
 #define DECLARE_POOL(name) extern __typeof__(name)* POOL(name);
 POOL_FUNCTIONS(DECLARE_POOL)
 
-/* Tells the route that an allocation has reached the pool. */
-void vmmpool_reached(void);
+/* Set by `vmmpool run`: the abstract Unix socket on which it hears that the pool was reached. */
+#define SOCKET_VARIABLE "_VMMPOOL_RUN_SOCKET"
+
+/* announce.c: notes that an allocation has reached the pool, and tells `vmmpool run`. */
+void vmmpool_announce(void);
+extern atomic_bool vmmpool_reached;
 
 #pragma GCC visibility pop
 

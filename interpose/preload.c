@@ -11,22 +11,15 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/socket.h>
-#include <sys/un.h>
-#include <unistd.h>
 
 #include "hooks.h"
 #include "unreached.h" /* The build makes UNREACHED from unreached.txt. */
-
-/* Set by `vmmpool run`: the abstract Unix socket on which it hears that the pool was reached. */
-#define SOCKET_VARIABLE "_VMMPOOL_RUN_SOCKET"
 
 #define DEFINE_POOL(name) __typeof__(name)* POOL(name);
 POOL_FUNCTIONS(DEFINE_POOL)
 
 static pthread_once_t load_once = PTHREAD_ONCE_INIT;
 static bool loaded;
-static atomic_bool reached;
 
 /* The soname finds a copy that is already loaded, or else the one beside this library. */
 static void load(void) {
@@ -77,23 +70,10 @@ CALLED_FUNCTIONS(FORWARD)
   cudaError_t name parameters { return (pool_is_loaded() ? HOOK(name) : REAL(name))arguments; }
 HOOKED_FUNCTIONS(EXPORT)
 
-void vmmpool_reached(void) {
-  if (reached || atomic_exchange(&reached, true)) return;
-  const char* name = getenv(SOCKET_VARIABLE);
-  struct sockaddr_un to = {.sun_family = AF_UNIX};
-  if (!name || strlen(name) >= sizeof to.sun_path) return;
-  memcpy(to.sun_path + 1, name, strlen(name));
-  int sender = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-  if (sender < 0) return;
-  /* It fails only where others have said the same, or the listener has gone. */
-  sendto(sender, "", 1, 0, (struct sockaddr*)&to, sizeof to.sun_family + 1 + strlen(name));
-  close(sender);
-}
-
 /* `vmmpool run` speaks once for all its processes. Without it each speaks for itself, and only if
  * it used CUDA: most are shells and their tools. */
 __attribute__((destructor)) static void at_end(void) {
-  if (reached || !loaded || getenv(SOCKET_VARIABLE)) return;
+  if (vmmpool_reached || !loaded || getenv(SOCKET_VARIABLE)) return;
   if (!dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD)) return;
   fprintf(stderr, "vmmpool: %s never reached the pool.\n%s", program_invocation_short_name,
           UNREACHED);

@@ -11,6 +11,9 @@ typedef struct CUmemPoolHandle_st* cudaMemPool_t;
 typedef struct {
   int location_type, location_id, flags;
 } cudaMemAccessDesc;
+typedef struct {
+  size_t width, height, depth;
+} cudaExtent;
 
 enum {
   cudaSuccess = 0,
@@ -25,8 +28,25 @@ enum { cudaMemLocationTypeDevice = 1, cudaMemAccessFlagsProtNone = 0 };
 
 #define cudaStreamPerThread ((cudaStream_t)2)
 
-/* X(name, parameters, arguments) for each function that has a hook. The build reads the linker's
- * --wrap options from the symbols that this list makes. */
+/* X(name, parameters, arguments) for the allocations that the pool cannot serve. */
+#define UNPOOLED_FUNCTIONS(X)                                                                      \
+  X(cudaMallocPitch, (void** out, size_t* pitch, size_t width, size_t height),                     \
+    (out, pitch, width, height))                                                                   \
+  X(cudaMalloc3D, (void* out, cudaExtent extent), (out, extent))                                   \
+  X(cudaMallocArray, (void* out, const void* format, size_t width, size_t height, unsigned flags), \
+    (out, format, width, height, flags))                                                           \
+  X(cudaMalloc3DArray, (void* out, const void* format, cudaExtent extent, unsigned flags),         \
+    (out, format, extent, flags))                                                                  \
+  X(cudaMallocMipmappedArray,                                                                      \
+    (void* out, const void* format, cudaExtent extent, unsigned levels, unsigned flags),           \
+    (out, format, extent, levels, flags))                                                          \
+  X(cudaMallocFromPoolAsync, (void** out, size_t size, cudaMemPool_t pool, cudaStream_t on),       \
+    (out, size, pool, on))                                                                         \
+  X(cudaMallocFromPoolAsync_ptsz, (void** out, size_t size, cudaMemPool_t pool, cudaStream_t on),  \
+    (out, size, pool, on))
+
+/* The same for each function that has a hook. The build reads the linker's --wrap options from
+ * the symbols that this list makes. */
 #define HOOKED_FUNCTIONS(X)                                                                   \
   X(cudaMalloc, (void** out, size_t size), (out, size))                                       \
   X(cudaFree, (void* ptr), (ptr))                                                             \
@@ -39,10 +59,12 @@ enum { cudaMemLocationTypeDevice = 1, cudaMemAccessFlagsProtNone = 0 };
   X(cudaMemPoolSetAccess, (cudaMemPool_t pool, const cudaMemAccessDesc* peers, size_t count), \
     (pool, peers, count))                                                                     \
   X(cudaDeviceReset, (void), ())                                                              \
-  X(cudaIpcGetMemHandle, (void* handle, void* ptr), (handle, ptr))
+  X(cudaIpcGetMemHandle, (void* handle, void* ptr), (handle, ptr))                            \
+  UNPOOLED_FUNCTIONS(X)
 
 /* The same for those that the hooks only call. */
 #define CALLED_FUNCTIONS(X)                                                   \
+  X(cudaGetLastError, (void), ())                                             \
   X(cudaGetDevice, (int* device), (device))                                   \
   X(cudaGetDeviceCount, (int* count), (count))                                \
   X(cudaDeviceGetMemPool, (cudaMemPool_t * pool, int device), (pool, device)) \

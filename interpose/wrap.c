@@ -18,5 +18,3 @@ CALLED_FUNCTIONS(CALL)
 
 #define BIND(name) __typeof__(name)* POOL(name) = name;
 POOL_FUNCTIONS(BIND)
-
-void vmmpool_reached(void) {}

@@ -56,10 +56,10 @@ $(PACKAGE)/unreached.h: interpose/unreached.txt
 $(PACKAGE)/%.o: interpose/%.c $(wildcard interpose/*.h) include/vmmpool.h $(PACKAGE)/unreached.h
 	$(CC) -std=gnu11 -O2 -fPIC -Wall -Wextra $(CFLAGS) -Iinclude -I$(PACKAGE) -c $< -o $@
 
-$(PACKAGE)/libvmmpool_wrap.a: $(PACKAGE)/hooks.o $(PACKAGE)/wrap.o
+$(PACKAGE)/libvmmpool_wrap.a: $(PACKAGE)/announce.o $(PACKAGE)/hooks.o $(PACKAGE)/wrap.o
 	$(AR) rcs $@ $^
 
-$(PRELOAD): $(PACKAGE)/hooks.o $(PACKAGE)/preload.o
+$(PRELOAD): $(PACKAGE)/announce.o $(PACKAGE)/hooks.o $(PACKAGE)/preload.o
 	@mkdir -p $(@D)
 	$(CC) -shared $(LDFLAGS) -Wl,-z,defs,-soname,$(@F),-rpath,'$$ORIGIN' $^ -ldl -pthread -o $@
 

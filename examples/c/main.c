@@ -1,6 +1,6 @@
 /* The C interface. Build it with pkg-config:
- *   cc main.c $(pkg-config --cflags --libs vmmpool) -Wl,-rpath,$(pkg-config --variable=libdir
- * vmmpool)
+ *   libdir=$(pkg-config --variable=libdir vmmpool)
+ *   cc main.c $(pkg-config --cflags --libs vmmpool) -Wl,-rpath,$libdir
  */
 #include <inttypes.h>
 #include <stdio.h>

@@ -1,5 +1,6 @@
 // A vector and an algorithm's scratch memory, both from the pool.
-//   nvcc -std=c++17 main.cu $(pkg-config --cflags --libs vmmpool)
+//   libdir=$(pkg-config --variable=libdir vmmpool)
+//   nvcc -std=c++17 main.cu $(pkg-config --cflags --libs vmmpool) -Xlinker=-rpath=$libdir
 #include <thrust/device_vector.h>
 #include <thrust/execution_policy.h>
 #include <thrust/sequence.h>

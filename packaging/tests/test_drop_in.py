@@ -52,6 +52,17 @@ def linked(route, *defines):
     return path
 
 
+@functools.cache
+def unpooled(route):
+    """A program whose pitched, array and pool allocations come from a mock, ahead of the runtime."""
+    includes = [*CUDA_HEADERS, *SIM_HEADERS, *pkg_config("--cflags", "vmmpool")]
+    mock, path = WORK / "libunpooled.so", WORK / f"unpooled.{route}"
+    run(*CXX, "-shared", "-fPIC", *includes, TESTS / "unpooled_mock.cpp", "-o", mock)
+    extra = flags("vmmpool-wrap") if route == "wrap" else []
+    run(*CXX, *includes, TESTS / "unpooled.cpp", *extra, mock, *SHARED_RUNTIME, "-o", path)
+    return path
+
+
 class Route:
     def test_cases(self):
         self.run_cases(*self.command())
@@ -88,6 +99,12 @@ class Wrap(Route, Programs):
     def command(self, *defines):
         return [linked("wrap", *defines)]
 
+    def test_unpooled_calls_get_the_idle_memory(self):
+        self.run_cases(unpooled("wrap"))
+
+    def test_vmmpool_run_hears_of_it(self):
+        self.assertEqual(on_stand_in(*vmmpool_run(), *self.command(), "blocks_hold_their_bytes").stderr, "")
+
     def test_calls_from_an_archive_later_on_the_link_line(self):
         run("ar", "rcs", "libcases.a", compiled())
         run(*CXX, *flags("vmmpool-wrap"), "libcases.a", *SHARED_RUNTIME, "-pthread", "-o", "from-archive")
@@ -97,6 +114,9 @@ class Wrap(Route, Programs):
 class Preload(Route, Programs):
     def command(self, *defines):
         return [*vmmpool_run(), linked("preload", *defines)]
+
+    def test_unpooled_calls_get_the_idle_memory(self):
+        self.run_cases(*vmmpool_run(), unpooled("preload"))
 
     def test_a_runtime_outside_the_global_scope(self):
         run("cc", *STRICT, "-D_GNU_SOURCE", TESTS / "plugin_host.c", "-ldl", "-o", "host")

@@ -1,0 +1,71 @@
+// Calls that the pool does not serve can still have the memory that the program has freed.
+#include <cuda_runtime_api.h>
+#include <cudasim.h>
+
+#include "check.h"
+
+constexpr cudaChannelFormatDesc format{8, 0, 0, 0, cudaChannelFormatKindUnsigned};
+
+static void fill_the_device(bool keep) {
+  void* block;
+  DRIVER(cudasim_set)("capacity", 1024 * MiB);
+  CHECK(cudaMalloc(&block, 1000 * MiB) == cudaSuccess);
+  CHECK(keep || cudaFree(block) == cudaSuccess);
+}
+
+template <class Allocate>
+static void takes_512_mib(Allocate allocate) {
+  std::size_t free, total;
+  fill_the_device(false);
+  CHECK(allocate() == cudaSuccess && cudaGetLastError() == cudaSuccess);
+  CHECK(cudaMemGetInfo(&free, &total) == cudaSuccess && free == 512 * MiB);
+}
+
+static void* block;
+static std::size_t pitch;
+
+CASE(pitched) {
+  takes_512_mib([] { return cudaMallocPitch(&block, &pitch, MiB, 512); });
+}
+
+CASE(volume) {
+  cudaPitchedPtr volume;
+  takes_512_mib([&] { return cudaMalloc3D(&volume, {MiB, 32, 16}); });
+}
+
+CASE(array) {
+  cudaArray_t array;
+  takes_512_mib([&] { return cudaMallocArray(&array, &format, MiB, 32, 2); });
+}
+
+CASE(volume_array) {
+  cudaArray_t array;
+  takes_512_mib([&] { return cudaMalloc3DArray(&array, &format, {MiB, 8, 4}, 2); });
+}
+
+CASE(mipmapped_array) {
+  cudaMipmappedArray_t array;
+  takes_512_mib([&] { return cudaMallocMipmappedArray(&array, &format, {MiB, 4, 2}, 4, 2); });
+}
+
+CASE(cudas_own_pool) {
+  takes_512_mib([] {
+    cudaMemPool_t pool;
+    CHECK(cudaDeviceGetMemPool(&pool, 0) == cudaSuccess);
+    return cudaMallocFromPoolAsync(&block, 512 * MiB, pool, cudaStreamPerThread);
+  });
+}
+
+CASE(one_that_fits_leaves_the_pool_alone) {
+  fill_the_device(false);
+  CHECK(cudaMallocPitch(&block, &pitch, MiB, 1) == cudaSuccess);
+  CHECK(stats().held_bytes >= 1000 * MiB);
+}
+
+CASE(a_full_device_is_still_cudas_error) {
+  fill_the_device(true);
+  CHECK(cudaMallocPitch(&block, &pitch, MiB, 512) == cudaErrorMemoryAllocation);
+  CHECK(cudaGetLastError() == cudaErrorMemoryAllocation);
+}
+
+int main(int argc, char** argv) { return run_case(argc, argv); }
