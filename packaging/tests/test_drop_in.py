@@ -149,7 +149,7 @@ class Example(unittest.TestCase):
         cls.source = example("drop-in")
         nvcc = [f"-DCMAKE_CUDA_COMPILER={CUDA}/bin/nvcc", "-DCMAKE_CUDA_ARCHITECTURES=90"]
         cls.built = cmake(cls.source, *nvcc, "-DCMAKE_CUDA_FLAGS=-Werror=all-warnings")
-        # NVIDIA's static runtime does not run on the stand-in, so that build is only inspected.
+        # NVIDIA's static runtime does not run on the stand-in, so that build never allocates.
         cls.static = shutil.copy(cls.built / "wrapped", WORK / "static")
         cmake(cls.source, "-DCMAKE_CUDA_RUNTIME_LIBRARY=Shared")
 
@@ -179,6 +179,16 @@ class Example(unittest.TestCase):
     def test_no_device_is_cudas_error(self):
         for command in [self.built / "wrapped"], [*vmmpool_run(), self.built / "plain"]:
             self.assertIn("CUDA error 100:", on_stand_in(*command, CUDASIM_DEVICES=0, status=1).stderr)
+
+    def test_nvidias_runtime_answers_through_the_hooks(self):
+        # With no driver that answer is an error, and it is the runtime's own.
+        real = {"LD_LIBRARY_PATH": CUDA / "lib", "status": None}
+        plain = run(self.built / "plain", **real)
+        self.assertRegex(plain.stdout + plain.stderr, "^(CUDA error|100 steps)")
+        for command in [self.static], [self.built / "wrapped"], [*vmmpool_run(), self.built / "plain"]:
+            hooked = run(*command, **real)
+            self.assertEqual((hooked.returncode, hooked.stdout), (plain.returncode, plain.stdout))
+            self.assertEqual(hooked.stderr.splitlines()[:1], plain.stderr.splitlines()[:1])
 
     def test_a_static_runtime_is_named_as_a_reason(self):
         run(*NVCC, "main.cu", "-o", "unwrapped", cwd=self.source)
