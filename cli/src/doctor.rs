@@ -1,5 +1,6 @@
 //! `vmmpool doctor`: what the pool finds on this machine, and whether it works there.
 
+use std::env;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -91,6 +92,8 @@ fn driver() -> Result<i32> {
 }
 
 fn examine(cuda: &Cuda, device: i32, show_settings: bool) -> Result<()> {
+    // A job would write these files. The self-test must not.
+    let files = replay::RECORDING.map(|name| Some((name.into(), env::var(name).ok()?)));
     // SAFETY: the process has just been forked, and no driver has been started in it.
     unsafe { replay::silence_recording() };
     if let Some(sim) = cuda.sim() {
@@ -111,7 +114,12 @@ fn examine(cuda: &Cuda, device: i32, show_settings: bool) -> Result<()> {
     let mut pool = Pool::load()?;
     pool.device = device;
     let first = Filled::new(cuda, &mut pool, Stream::NULL, 4096, 1)?;
-    let snapshot = pool.snapshot()?;
+    let mut snapshot = pool.snapshot()?;
+    let named = files
+        .into_iter()
+        .flatten()
+        .filter(|(_, file)| !file.is_empty());
+    snapshot.settings.extend(named);
     let described = snapshot
         .devices
         .first()

@@ -157,6 +157,8 @@ impl Method {
             replay::tight_device(peak)
         };
         let fits = |capacity| Ok(self.run(trace, Target::StandIn(capacity))?.fits());
-        replay::smallest_device(peak, guess, fits)
+        let found = replay::smallest_device(peak, guess, fits)?;
+        let seen = known.fits().then_some(known.capacity_bytes);
+        Ok(found.into_iter().chain(seen).min())
     }
 }

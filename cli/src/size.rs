@@ -2,6 +2,8 @@
 
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
+/// The largest device that a job is replayed on. A replay takes time and memory for each page.
+pub const MAX_DEVICE: u64 = 2048 * GIB;
 
 /// Reads `512M`, `2 GiB` or `1.5gb`. As in the library's settings, units are powers of 1024.
 pub fn parse(text: &str) -> Result<u64, String> {
@@ -22,8 +24,8 @@ pub fn parse(text: &str) -> Result<u64, String> {
         .zip(shift)
         .map(|(n, s)| n * (1u64 << s) as f64);
     match bytes {
-        Some(bytes) if (MIB as f64..=(1u64 << 50) as f64).contains(&bytes) => Ok(bytes as u64),
-        Some(_) => Err("a size is from 1 MiB to 1024 TiB: give its unit, as in 24G".into()),
+        Some(bytes) if (MIB as f64..=MAX_DEVICE as f64).contains(&bytes) => Ok(bytes as u64),
+        Some(_) => Err("a size is from 1 MiB to 2 TiB: give its unit, as in 24G".into()),
         None => Err("write a size such as 24G, 1.5 GiB or 512M".into()),
     }
 }

@@ -8,7 +8,8 @@ use crate::trace::{Block, BlockId, Event, StreamId, Trace};
 
 pub const MAX_DEVICES: u64 = 256;
 pub const MAX_EVENTS: usize = 200_000_000;
-const MAX_STREAMS: usize = 65_536;
+/// The stand-in's race detector needs memory in the square of this.
+const MAX_STREAMS: usize = 8192;
 /// Keeps every sum of sizes, and small multiples of it, inside 64 bits.
 const MAX_TOTAL_BYTES: u64 = 1 << 60;
 

@@ -46,8 +46,12 @@ pub fn read(path: &Path) -> Result<Vec<Trace>> {
 pub fn read_any(path: &Path) -> Result<Input> {
     let open = || -> Result<Input> {
         let file = File::open(path)?;
-        let bar = progress::bar("reading", file.metadata()?.len());
-        parse(BufReader::new(bar.wrap_read(file)))
+        let length = file.metadata()?.len();
+        let mut reader = BufReader::new(progress::bar("reading", length).wrap_read(file));
+        if let [0x80 | b'{', ..] = reader.fill_buf()? {
+            check_whole(length)?;
+        }
+        parse(reader)
     };
     open().with_context(|| path.display().to_string())
 }
@@ -82,9 +86,14 @@ fn parse_plain(mut reader: impl BufRead) -> Result<Input> {
 fn whole(reader: impl Read) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     reader.take(MAX_WHOLE_BYTES + 1).read_to_end(&mut bytes)?;
+    check_whole(bytes.len() as u64)?;
+    Ok(bytes)
+}
+
+fn check_whole(length: u64) -> Result<()> {
     ensure!(
-        bytes.len() as u64 <= MAX_WHOLE_BYTES,
+        length <= MAX_WHOLE_BYTES,
         "a snapshot may have at most 2 GiB"
     );
-    Ok(bytes)
+    Ok(())
 }

@@ -10,8 +10,8 @@ use super::pickle::{self, Action, Entry, Frames, Segment};
 use crate::trace::{Block, BlockId, Event, Trace};
 
 const NO_HISTORY: &str = "this snapshot has no history to replay. Call \
-    torch.cuda.memory._record_memory_history() before the job allocates, and \
-    torch.cuda.memory._dump_snapshot(FILE) after it";
+    torch.cuda.memory._record_memory_history() before the job allocates, without \
+    enabled=\"state\", and torch.cuda.memory._dump_snapshot(FILE) after it";
 
 pub fn parse(bytes: &[u8]) -> Result<Vec<Trace>> {
     let is_list = opcodes::check(bytes)? == opcodes::EMPTY_LIST;
@@ -93,6 +93,11 @@ fn earlier_blocks(segments: &[&Segment], history: &[Entry]) -> BTreeMap<u64, Ear
 }
 
 fn convert(device: u32, segments: &[&Segment], history: &[Entry]) -> Result<Option<Trace>> {
+    let earlier = earlier_blocks(segments, history);
+    // With `enabled="state"`, PyTorch keeps only the last entry, which says nothing of the peak.
+    if matches!(history, [only] if only.action != Action::OutOfMemory) && !earlier.is_empty() {
+        return Ok(None);
+    }
     // Only the final segments are listed, so what was reserved at first is counted backwards.
     let change = |entry: &Entry| match entry.action {
         Action::Reserve => i128::from(entry.size),
@@ -110,7 +115,7 @@ fn convert(device: u32, segments: &[&Segment], history: &[Entry]) -> Result<Opti
         live: HashMap::new(),
     };
     converter.note_reserved(reserved);
-    for (address, block) in earlier_blocks(segments, history) {
+    for (address, block) in earlier {
         let request = converter.request(block.bytes, block.stream, &block.frames)?;
         converter.allocate(address, request)?;
         if block.released {

@@ -33,7 +33,7 @@ pub fn parse(mut reader: impl BufRead) -> Result<Vec<Trace>> {
             match state.line(&String::from_utf8_lossy(&bytes)) {
                 // A process that is killed may leave its last line unfinished.
                 Err(error)
-                    if error.is::<Missing>() && state.versioned && !bytes.ends_with(b"\n") => {}
+                    if error.is::<Unfinished>() && state.versioned && !bytes.ends_with(b"\n") => {}
                 other => other?,
             }
             Ok(length > 0)
@@ -126,8 +126,8 @@ impl State {
 
     fn allocate(&mut self, mut words: Words) -> Result<()> {
         let id = words.number("ID")?;
-        ensure!(!self.live.contains_key(&id), "block {id} is already live");
         let (block, options) = self.request(words, &["device", "kind", "align", "tag"])?;
+        ensure!(!self.live.contains_key(&id), "block {id} is already live");
         let block = self.device(options.device).allocate(block)?;
         self.live.insert(id, (options.device, block));
         Ok(())
@@ -187,13 +187,38 @@ struct Options {
     available: Option<u64>,
 }
 
-/// A line ends before this word.
-#[derive(Debug)]
-struct Missing(&'static str);
+impl Options {
+    fn set(&mut self, word: &str, known: &[&str]) -> Result<()> {
+        match word
+            .split_once('=')
+            .filter(|(name, _)| known.contains(name))
+        {
+            Some(("device", value)) => self.device = device(number(value, "device")?)?,
+            Some(("kind", "device")) => self.kind = Kind::Device,
+            Some(("kind", "managed")) => self.kind = Kind::Managed,
+            Some(("kind", "fixed")) => self.kind = Kind::Fixed,
+            Some(("tag", value)) => self.tag = number(value, "tag")?,
+            Some(("available", value)) => self.available = Some(number(value, "available")?),
+            Some(("align", value)) => {
+                self.alignment = number(value, "align")?;
+                ensure!(
+                    self.alignment.is_power_of_two(),
+                    "align must be a power of two"
+                );
+            }
+            _ => bail!("{} does not belong on this line", quoted(word)),
+        }
+        Ok(())
+    }
+}
 
-impl fmt::Display for Missing {
+/// A fault that cutting a good line short can cause.
+#[derive(Debug)]
+struct Unfinished(String);
+
+impl fmt::Display for Unfinished {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} is missing", self.0)
+        f.write_str(&self.0)
     }
 }
 
@@ -201,7 +226,8 @@ struct Words<'a>(SplitWhitespace<'a>);
 
 impl Words<'_> {
     fn word(&mut self, what: &'static str) -> Result<&str> {
-        self.0.next().context(Missing(what))
+        let missing = || Unfinished(format!("{what} is missing"));
+        self.0.next().with_context(missing)
     }
 
     fn number(&mut self, what: &'static str) -> Result<u64> {
@@ -218,25 +244,9 @@ impl Words<'_> {
     fn options(self, known: &[&str]) -> Result<Options> {
         let mut options = Options::default();
         for word in self.0 {
-            match word
-                .split_once('=')
-                .filter(|(name, _)| known.contains(name))
-            {
-                Some(("device", value)) => options.device = device(number(value, "device")?)?,
-                Some(("kind", "device")) => options.kind = Kind::Device,
-                Some(("kind", "managed")) => options.kind = Kind::Managed,
-                Some(("kind", "fixed")) => options.kind = Kind::Fixed,
-                Some(("tag", value)) => options.tag = number(value, "tag")?,
-                Some(("available", value)) => options.available = Some(number(value, "available")?),
-                Some(("align", value)) => {
-                    options.alignment = number(value, "align")?;
-                    ensure!(
-                        options.alignment.is_power_of_two(),
-                        "align must be a power of two"
-                    );
-                }
-                _ => bail!("{} does not belong on this line", quoted(word)),
-            }
+            options
+                .set(word, known)
+                .map_err(|error| anyhow!(Unfinished(error.to_string())))?;
         }
         Ok(options)
     }

@@ -5,14 +5,14 @@ mod search;
 
 use std::env;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use cudasim_api::{Cuda, Stream};
 
 pub use player::{DriverCounts, Moment, Run, play};
 pub use search::smallest_device;
 
 use crate::locate;
-use crate::size::{GIB, MIB};
+use crate::size::{GIB, MAX_DEVICE, MIB};
 use crate::trace::{Block, Recorded, Trace};
 
 /// What a trace can be replayed on. A stream of `None` asks for the rules of `cudaMalloc` and
@@ -46,6 +46,10 @@ pub const LAG: u64 = 1000;
 /// Loads the stand-in with one device and makes it current. An allocator that is loaded
 /// afterwards gets it as `libcuda.so.1`.
 pub fn stand_in(capacity: u64, lag: u64) -> Result<Cuda> {
+    ensure!(
+        capacity <= MAX_DEVICE,
+        "a device may have at most 2 TiB: give a --capacity"
+    );
     let path = locate::stand_in()?;
     let cuda = Cuda::open(&path).with_context(|| format!("cannot load {}", path.display()))?;
     let sim = cuda
@@ -65,12 +69,15 @@ pub fn gpu() -> Result<Cuda> {
     Ok(cuda)
 }
 
+/// The settings that name a file to write.
+pub const RECORDING: [&str; 2] = ["VMMPOOL_TRACE", "VMMPOOL_OOM_SNAPSHOT"];
+
 /// Keeps the pool in this process from writing the files that the environment names for a job.
 ///
 /// # Safety
 /// The process must have one thread.
 pub unsafe fn silence_recording() {
-    for name in ["VMMPOOL_TRACE", "VMMPOOL_OOM_SNAPSHOT"] {
+    for name in RECORDING {
         // SAFETY: no other thread reads the environment.
         unsafe { env::remove_var(name) };
     }
@@ -97,5 +104,5 @@ pub fn default_device(trace: &Trace) -> u64 {
 
 /// A device with little room beyond the peak of live bytes.
 pub fn tight_device(peak_bytes: u64) -> u64 {
-    peak_bytes.saturating_add(peak_bytes / 100 * 3 + 96 * MIB)
+    MAX_DEVICE.min(peak_bytes.saturating_add(peak_bytes / 100 * 3 + 96 * MIB))
 }

@@ -2,11 +2,10 @@
 
 use anyhow::Result;
 
-use crate::size::{GIB, MIB};
+use crate::size::{GIB, MAX_DEVICE, MIB};
 
 /// Devices are tried in steps of the driver's granularity.
 const STEP: u64 = 2 * MIB;
-const MAX_DEVICE: u64 = 1 << 50;
 
 /// Bisects between `peak_bytes`, which no allocator can beat, and `guess`, which probably fits.
 ///
@@ -22,10 +21,11 @@ pub fn smallest_device(
     let mut too_small = peak_bytes.saturating_sub(1) / STEP;
     let mut enough = guess.min(MAX_DEVICE).div_ceil(STEP).max(too_small + 1);
     while !fits(enough * STEP)? {
-        if enough * STEP > 4 * peak_bytes + GIB {
+        if enough * STEP >= MAX_DEVICE.min(4 * peak_bytes + GIB) {
             return Ok(None);
         }
-        (too_small, enough) = (enough, enough + 2 * (enough - too_small).max(16));
+        let more = enough + 2 * (enough - too_small).max(16);
+        (too_small, enough) = (enough, more.min(MAX_DEVICE / STEP));
     }
     while enough - too_small > 1 {
         let middle = too_small.midpoint(enough);
@@ -55,5 +55,12 @@ mod tests {
     #[test]
     fn gives_up_when_nothing_fits() {
         assert_eq!(smallest_device(GIB, GIB, |_| Ok(false)).unwrap(), None);
+        let never = |capacity| {
+            assert!(capacity <= MAX_DEVICE);
+            Ok(false)
+        };
+        for peak in [MAX_DEVICE - GIB, MAX_DEVICE, u64::MAX] {
+            assert_eq!(smallest_device(peak, 0, never).unwrap(), None);
+        }
     }
 }

@@ -1,11 +1,12 @@
 //! Gathers what a report says about one device, from a replay or from a pool snapshot.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use vmmpool_cli::isolate;
+use vmmpool_cli::replay::{self, Moment};
 use vmmpool_cli::snapshot::{self, Snapshot, State};
 use vmmpool_cli::trace::{BlockId, Event, Live, Trace};
 
@@ -65,6 +66,7 @@ pub struct Death {
     pub request_bytes: u64,
     pub live_bytes: u64,
     pub pytorch_bytes: Option<u64>,
+    pub frames: Option<Rc<[Rc<str>]>>,
 }
 
 impl Death {
@@ -83,6 +85,7 @@ impl Death {
             request_bytes: request.bytes,
             live_bytes: live.bytes,
             pytorch_bytes: reserved.map(|&(_, bytes)| bytes),
+            frames: request.frames.clone(),
         })
     }
 }
@@ -103,6 +106,32 @@ struct Still {
     snapshot: Snapshot,
     pinned_bytes: u64,
     addresses: Vec<(BlockId, u64)>,
+}
+
+impl Still {
+    fn take(mut snapshot: Snapshot, moment: &Moment) -> Self {
+        let (pinned, addresses): (Vec<_>, Vec<_>) = (0..)
+            .zip(moment.addresses.iter().copied())
+            .filter(|&(_, address)| address != 0)
+            .partition(|&(id, _)| moment.live.is_released(id));
+        // The pool takes a block for live until it may be reused, but the job has let go of these.
+        let pinned: HashSet<_> = pinned.into_iter().map(|(_, address)| address).collect();
+        let regions = snapshot
+            .devices
+            .iter_mut()
+            .flat_map(|pool| &mut pool.regions);
+        for range in regions.flat_map(|region| &mut region.ranges) {
+            if pinned.contains(&range.address) {
+                range.state = State::Pending;
+            }
+        }
+        Self {
+            at: moment.at,
+            snapshot,
+            pinned_bytes: moment.live.pinned,
+            addresses,
+        }
+    }
 }
 
 impl Finding {
@@ -180,16 +209,7 @@ impl Finding {
                 point.used = point.used.max(stats.used_bytes);
                 point.held = point.held.max(stats.held_bytes);
                 if moment.failed || moment.at == peak_at {
-                    let live = |&(id, address): &_| address != 0 && !moment.live.is_released(id);
-                    still = Some(Still {
-                        at: moment.at,
-                        snapshot: pool.snapshot()?,
-                        pinned_bytes: moment.live.pinned,
-                        addresses: (0..)
-                            .zip(moment.addresses.iter().copied())
-                            .filter(live)
-                            .collect(),
-                    });
+                    still = Some(Still::take(pool.snapshot()?, moment));
                 }
                 Ok(())
             })?;
@@ -250,10 +270,7 @@ impl Finding {
                 smallest_device_bytes: method.smallest_device(trace, &outcome)?,
                 pytorch_peak_bytes: trace.peak_reserved(),
                 death: Death::of(trace),
-                assumed_device: method
-                    .capacity
-                    .or(vmmpool_cli::replay::recorded_device(trace))
-                    .is_none(),
+                assumed_device: method.capacity.or(replay::recorded_device(trace)).is_none(),
             }),
         })
     }

@@ -117,10 +117,18 @@ fn conclusion(out: &mut String, finding: &Finding) {
         }
         *out += "</ul>";
     }
+    let frames = match (&finding.failure, &finding.history) {
+        (Some(failure), _) => failure.frames.as_ref(),
+        (None, Some(history)) => history
+            .death
+            .as_ref()
+            .and_then(|death| death.frames.as_ref()),
+        (None, None) => None,
+    };
+    if let Some(frames) = frames {
+        put!(out, "<h3>The request came from</h3>{}", stack(frames));
+    }
     if let Some(failure) = &finding.failure {
-        if let Some(frames) = &failure.frames {
-            put!(out, "<h3>The request came from</h3>{}", stack(frames));
-        }
         put!(
             out,
             "<details><summary>The pool's message</summary><pre>{}</pre></details>",

@@ -1,6 +1,6 @@
 //! Says in plain words why a request failed, and what to try.
 
-use vmmpool_cli::size::show;
+use vmmpool_cli::size::{MIB, show};
 use vmmpool_cli::snapshot::State;
 
 use super::finding::{Finding, History};
@@ -208,11 +208,12 @@ fn holes(
              hands out only whole pages.",
             show(finding.pool.page_bytes)
         );
-        verdict(
-            "Holes smaller than a page",
-            why,
-            &["Try smaller pages: VMMPOOL_PAGE_SIZE=2M.", lifetimes],
-        )
+        let advice: &[_] = if finding.pool.page_bytes > 2 * MIB {
+            &["Try smaller pages: VMMPOOL_PAGE_SIZE=2M.", lifetimes]
+        } else {
+            &[lifetimes]
+        };
+        verdict("Holes smaller than a page", why, advice)
     }
 }
 

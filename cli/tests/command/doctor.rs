@@ -32,6 +32,19 @@ fn it_shows_each_device_and_the_settings_in_force() {
 }
 
 #[test]
+fn a_trace_is_shown_as_set_but_not_written() {
+    let folder = Folder::new();
+    let out = folder
+        .run(
+            Command::new(VMMPOOL).arg("doctor"),
+            "VMMPOOL_TRACE=job.trace",
+        )
+        .out;
+    assert_has(&out, "job.trace");
+    assert_eq!(folder.names(), [""; 0]);
+}
+
+#[test]
 fn a_device_without_virtual_memory_calls_passes_on_slabs() {
     assert_has(&doctor("CUDASIM_VMM=0").exits(0).out, "slabs");
 }

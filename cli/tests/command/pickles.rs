@@ -100,6 +100,8 @@ fn a_snapshot_without_history_says_how_to_record_one() {
     for snapshot in [
         format!("snapshot({segments}, [], [])"),
         format!("snapshot({segments}, [entry('snapshot', 0, 0)])"),
+        format!("snapshot({segments}, [entry('free_completed', 8, 1)])"),
+        format!("snapshot({segments}, [entry('alloc', 8, 1)])"),
         format!("{{'segments': {segments}}}"),
         segments.into(),
     ] {

@@ -129,6 +129,25 @@ fn no_device_is_large_enough_under_a_limit() {
 }
 
 #[test]
+fn a_request_beyond_any_device_is_an_answer_not_an_error() {
+    let folder = Folder::new();
+    folder.write("typo", "a 1 1000 0\nx 300000000000000 0\n");
+    for arguments in ["replay typo --json", "replay typo --json --tight"] {
+        let row = folder.vmmpool("", arguments).exits(1).json();
+        assert!(row["smallest_device_bytes"].is_null());
+    }
+    assert_has(
+        &folder.vmmpool("", "report typo").exits(0).out,
+        "Too much live data",
+    );
+    folder.write("vast", "d 0 300000000000000\na 1 1000 0\n");
+    assert_has(
+        &folder.vmmpool("", "replay vast").exits(2).err,
+        "at most 2 TiB",
+    );
+}
+
+#[test]
 fn each_device_gets_a_row() {
     let folder = Folder::new();
     folder.write("two", "a 1 100 0\na 2 300 0 device=3\n");

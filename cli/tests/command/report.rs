@@ -154,6 +154,17 @@ fn a_rescued_job_is_told_why_pytorch_failed() {
     let cause =
         "asking for 130.00 MiB with 200.00 MiB live. PyTorch had another 200.00 MiB reserved";
     assert_has(&folder.read("job.html"), cause);
+    assert_has(&folder.read("job.html"), "The request came from");
+}
+
+#[test]
+fn a_block_that_another_stream_pins_is_pending_on_the_map() {
+    let folder = Folder::new();
+    folder.write("job", pickle("pinned()", 4));
+    folder.vmmpool("", "report job --capacity 150M").exits(0);
+    let page = folder.read("job.html");
+    assert_has(&page, "<path class=\"pending");
+    assert!(!page.contains("<path class=\"live"));
 }
 
 #[test]

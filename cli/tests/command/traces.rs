@@ -1,5 +1,6 @@
 //! The trace reader.
 
+use std::fs::File;
 use std::io::{BufReader, Read, Write, repeat};
 
 use flate2::Compression;
@@ -7,7 +8,7 @@ use flate2::write::GzEncoder;
 use vmmpool_cli::input;
 use vmmpool_cli::trace::{Block, Event, Kind};
 
-use crate::support::{assert_has, parse};
+use crate::support::{Folder, assert_has, parse};
 
 pub const CLEAN: &str = "# a comment\nv 1\nd 0 4096000\nm step\na 7 1000 0\na 9 2000 5\nu 9 0\nf 9 5\n\
     s 5\nx 500 0 available=4000\na 9 64 * kind=managed align=4096 tag=3\nf 9 *\ns *\nt 0\nl 99\n\
@@ -129,6 +130,16 @@ fn only_a_recording_may_stop_in_the_middle_of_a_line() {
 }
 
 #[test]
+fn a_recording_may_stop_at_any_byte() {
+    let start = "v 1\na 1 100 0\n";
+    let rest =
+        "a 12 64 * device=1 kind=managed align=4096 tag=3\nu 12 0\nf 12 0\nx 9 0 available=5\n";
+    for length in 0..rest.len() {
+        parse(format!("{start}{}", &rest[..length])).unwrap();
+    }
+}
+
+#[test]
 fn limits_are_enforced_without_reading_on() {
     let endless_line = b"a 1 1 0\n".chain(repeat(b'7'));
     let error = input::parse(BufReader::new(endless_line)).unwrap_err();
@@ -137,9 +148,22 @@ fn limits_are_enforced_without_reading_on() {
         "line 2: a line may have at most 64 KiB",
     );
 
-    let streams: String = (0..=65_536).map(|stream| format!("s {stream}\n")).collect();
+    let streams: String = (0..=8192).map(|stream| format!("s {stream}\n")).collect();
     assert_has(
         &parse(streams).unwrap_err(),
-        "line 65537: a device may have at most 65536 streams",
+        "line 8193: a device may have at most 8192 streams",
     );
+
+    let folder = Folder::new();
+    folder.write("sparse", [0x80]);
+    let path = folder.0.join("sparse");
+    File::options()
+        .write(true)
+        .open(&path)
+        .unwrap()
+        .set_len(3 << 30)
+        .unwrap();
+    let error = input::read(&path).unwrap_err();
+    std::fs::remove_file(path).unwrap();
+    assert_has(&format!("{error:#}"), "at most 2 GiB");
 }
