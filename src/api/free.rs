@@ -109,7 +109,7 @@ fn free_routed(address: u64, named: Named) -> Result<()> {
 
 /// Adds what the block must wait for on one stream. `home` is the stream that frees it.
 fn fence(route: &Route, block: &Block, home: bool, release: &mut Release) -> Result<()> {
-    match route.fence(block.fenced_bytes)? {
+    match route.fence(block.freed)? {
         Some(fence) if home => release.home = fence,
         // The home fence was taken in this same call.
         Some(fence) if fence.timeline == release.home.timeline => {}

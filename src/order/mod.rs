@@ -12,4 +12,4 @@ mod timeline;
 pub use registered::{Lease, Named, register, unregister};
 pub use route::{Route, Target};
 pub use table::{forget_context, is_complete, synchronize, timeline};
-pub use timeline::Timeline;
+pub use timeline::{Freed, Timeline};

@@ -2,6 +2,7 @@
 
 use super::registered::{self, Lease, Named};
 use super::table::{self, Key, Pinned, Place};
+use super::timeline::Freed;
 use crate::driver::{Capture, Context, Current, Entered, Stream};
 use crate::error::Result;
 use crate::fence::{Fence, NOBODY, TimelineId};
@@ -75,7 +76,7 @@ impl Route {
             && timeline.owes()
         {
             // If this fails the debt stays, for the next call.
-            let _ = route.fence(0);
+            let _ = route.fence(None);
         }
         Ok(route)
     }
@@ -102,12 +103,11 @@ impl Route {
             && (self.stream != Stream::LEGACY || self.stream.capture()? == Capture::None))
     }
 
-    /// A fence for the stream's work so far, or `None` if it cannot take one now. `bytes` count
-    /// towards a registered stream's next event.
-    pub fn fence(&self, bytes: u64) -> Result<Option<Fence>> {
+    /// A fence for the stream's work so far, or `None` if it cannot take one now.
+    pub fn fence(&self, freed: Option<Freed>) -> Result<Option<Fence>> {
         let Target::Stream(timeline) = &self.target else { return Ok(None) };
         if let Some(fence) = self.lease.and_then(|lease| lease.stamp()) {
-            if timeline.count_freed(bytes) {
+            if freed.is_some_and(|freed| timeline.count_freed(freed)) {
                 timeline.fence_stamps();
             }
             return Ok(Some(fence));

@@ -8,9 +8,13 @@ use crate::error::Result;
 use crate::fence::{Fence, TimelineId};
 use crate::sync::Lock;
 
-/// With several streams, a registered one gets an event for each this many bytes freed. One that
-/// is only recorded when another stream needs the memory is still pending at that moment.
-const BYTES_BETWEEN_EVENTS: u64 = 32 << 20;
+/// A free on a registered stream, and the bytes of such frees that earn it an event. One that is
+/// only recorded when another stream needs the memory is still pending at that moment.
+#[derive(Clone, Copy)]
+pub struct Freed {
+    pub bytes: u64,
+    pub between_events: u64,
+}
 
 /// Sequences only ever rise, also when the timeline passes to another stream or graph. So a fence
 /// from an earlier life reads as complete, which it is.
@@ -98,10 +102,10 @@ impl Timeline {
 
     /// Counts stamped bytes, and says whether an event is due. A lost update only delays one.
     #[inline]
-    pub fn count_freed(&self, bytes: u64) -> bool {
-        let total = self.unfenced_bytes.load(Loose) + bytes;
+    pub fn count_freed(&self, freed: Freed) -> bool {
+        let total = self.unfenced_bytes.load(Loose) + freed.bytes;
         self.unfenced_bytes.store(total, Loose);
-        total >= BYTES_BETWEEN_EVENTS
+        total >= freed.between_events
     }
 
     /// Records an event on this timeline's own stream, which must not be capturing.

@@ -197,9 +197,12 @@ impl Pages {
         self.forget_slabs();
         self.peers.clear();
         // Whether mappings outlive a reset is not documented, so a failed unmap is no error.
-        let mut pages = hash::new();
+        // Its reservation may still have the mapping, and so is abandoned, not freed.
+        let (mut pages, mut stuck) = (hash::new(), Vec::new());
         for (address, page) in std::mem::take(&mut self.mappings) {
-            let _ = memory::unmap(address, page.size);
+            if memory::unmap(address, page.size).is_err() {
+                stuck.push(address);
+            }
             pages.insert(page.handle, page);
         }
         self.mapping_counts.clear();
@@ -208,7 +211,9 @@ impl Pages {
             let _ = self.release(page);
         }
         for (start, size) in std::mem::take(&mut self.reservations) {
-            let _ = memory::unreserve(start, size);
+            if !stuck.iter().any(|address| (start..start + size).contains(address)) {
+                let _ = memory::unreserve(start, size);
+            }
             self.tally.reserved.fetch_sub(size, Relaxed);
         }
     }

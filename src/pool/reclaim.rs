@@ -14,8 +14,9 @@ use crate::sync::Guard;
 
 /// Timelines polled at once for each of: recorded streams, captures, old addresses.
 const POLLED: usize = 4;
-/// Unfinished blocks that a miss looks past in one lane, so that its cost has a bound.
-const PATIENCE: usize = 64;
+/// Unfinished blocks that a miss looks past in one lane, so that its cost has a bound. Looking
+/// past this many takes less time than the one mapping that a find would save.
+const PATIENCE: usize = 1024;
 
 /// The pool's context made current, in a mode that harms no capture.
 pub struct Scope(Relaxed, Entered);

@@ -31,6 +31,10 @@ constants! {
     /// Rather than hold more than this multiple of the peak used, plus 1 GiB, a stream waits for
     /// another. A hidden wait costs overlap, so none is added earlier.
     growth_cap = 2.0;
+    /// With several streams, a registered one gets an event when it has freed this fraction of the
+    /// heap, and at least 32 MiB. So other streams see at most that much late, and a job with large
+    /// tensors does not pay for an event in every free.
+    events_per_heap = 64.0;
     /// Old addresses that may wait for their fence at once. Each costs a mapping.
     retiring_cap = 1024.0;
     /// Streams polled in one miss, in turn, so that a thousand busy ones cost no more than a few.

@@ -1,14 +1,14 @@
 //! Allocating and freeing when no page has to change.
 
-use super::Pool;
 use super::request::{Options, Request};
 use super::state::{State, Ties};
+use super::{Pool, tuning};
 use crate::blocks::{Merge, NodeId};
 use crate::config::units::MIB;
 use crate::driver::{Context, Stream};
 use crate::error::{Error, Result};
 use crate::fence::{Fence, NOBODY};
-use crate::order::{Lease, Route};
+use crate::order::{Freed, Lease, Route};
 use crate::sync::Guard;
 
 /// A live block, as it was a moment ago.
@@ -19,7 +19,7 @@ pub struct Block {
     /// The handle it was allocated on, which may be stale.
     pub stream: Stream,
     /// What its free counts towards a registered stream's next event.
-    pub fenced_bytes: u64,
+    pub freed: Option<Freed>,
     pub ties: Ties,
 }
 
@@ -53,11 +53,15 @@ impl Release {
 
 impl Pool {
     /// Locks the state for an allocation. A large one first brings back the blocks whose recorded
-    /// streams have finished, since taking another block instead would cut up the heap.
+    /// streams have finished, since cutting another block instead would cut up the heap.
     #[inline(always)]
     fn lock_for(&self, request: &Request) -> Guard<'_, State> {
         let state = self.state.lock();
-        if state.parked.is_worth_polling() && !request.space.is_small() {
+        let Request { space, owner, size, .. } = *request;
+        if state.parked.is_worth_polling()
+            && !space.is_small()
+            && state.heap.best_uncut(space.0, &[owner], (size, size), request.align).is_none()
+        {
             return self.poll_parked(state);
         }
         state
@@ -107,8 +111,7 @@ impl Pool {
             return false;
         }
         state.note_caller(fence.timeline);
-        let event_due =
-            state.heap.is_stamping() && lease.timeline.count_freed(state.heap[node].size);
+        let event_due = state.heap.is_stamping() && lease.timeline.count_freed(freed(&state, node));
         state.vacate(node);
         let run = state.heap.free(node, fence, Merge::Freely);
         let tidy = has_too_much_idle(&state, run);
@@ -132,7 +135,7 @@ impl Pool {
             id: label.id,
             context: state.context?,
             stream: Stream::from_number(label.stream),
-            fenced_bytes: if state.heap.is_stamping() || node.flagged { node.size } else { 0 },
+            freed: (state.heap.is_stamping() || node.flagged).then(|| freed(&state, id)),
             ties: if node.flagged { state.ties[&id].clone() } else { Ties::default() },
         })
     }
@@ -177,6 +180,12 @@ impl Pool {
         }
         Ok(())
     }
+}
+
+#[inline(always)]
+fn freed(state: &State, node: NodeId) -> Freed {
+    let share = (state.counts.used + state.heap.free_bytes()) / tuning::events_per_heap() as u64;
+    Freed { bytes: state.heap[node].size, between_events: share.max(32 * MIB) }
 }
 
 /// Another thread may have freed the block, and even been given its address again.

@@ -74,7 +74,7 @@ impl Miss<'_> {
         let fences = blocks.iter().flat_map(|(_, release)| release.fences());
         let mut waits = 0;
         let adopted = order_after(fences, &self.request, &mut waits)
-            .and_then(|ordered| if ordered { self.route.fence(0) } else { Ok(None) });
+            .and_then(|ordered| if ordered { self.route.fence(None) } else { Ok(None) });
         let State { heap, parked, counts, .. } = &mut *self.pool.state.lock();
         counts.stream_waits += waits;
         for (node, release) in blocks {
