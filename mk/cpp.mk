@@ -49,9 +49,10 @@ CPP_BUILD = $(CXX) -std=c++17 -Wall -Wextra -Werror -pthread -Iinclude -Isim/inc
   -isystem $(CPP_CUDA)/include -L$(CPP_CUDA)/lib -L$(RELEASE) -Wl,-rpath,'$$ORIGIN'
 
 bundle-cpp: all sim-runtime | $(CPP_CUDA)/lib64
-	mkdir -p $(CPP_SHARE) $(BUILD)/gpu-bundle/lib
+	mkdir -p $(CPP_SHARE) $(BUILD)/gpu-bundle/lib/vmmpool
 	install -D packaging/tests/bundle-check $(BUILD)/gpu-bundle/checks/60-cpp
 	cp $(PRELOAD) $(BUILD)/gpu-bundle/lib
+	cp $(RUNTIME_DIR)/libcudart.so.13 $(BUILD)/gpu-bundle/lib/vmmpool
 	cp $(CPP_CUDA)/lib/libcudart.so.13 $(CPP_RMM) $(CPP_SHARE)
 	$(CPP_BUILD) -c packaging/tests/drop_in.cpp -o $(PACKAGE)/drop_in.o
 	$(CPP_BUILD) $(PACKAGE)/drop_in.o -lcudart -o $(CPP_SHARE)/plain
