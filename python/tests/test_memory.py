@@ -249,9 +249,15 @@ def test_threads_on_their_own_streams(full):
     assert torch.cuda.memory_allocated(0) == torch.cuda.memory_allocated(1) == 0
 
 
-@pytest.mark.parametrize("reachable", [1, 0])
-def test_copies_between_devices(full, reachable):
+def test_the_pluggable_route_serves_devices_that_are_not_peers(pluggable):
+    sim.set(peer=0)
+    assert holds(filled(MIB, 7).cpu().to("cuda:1"), 7)
+
+
+@pytest.mark.parametrize(("route", "reachable"), [("full", 1), ("full", 0), ("pluggable", 1)])
+def test_copies_between_devices(request, route, reachable):
     sim.set(peer=reachable)
+    request.getfixturevalue(route)
     source = filled(30 * MIB, 7)
     assert holds(source.to("cuda:1").to("cuda:0"), 7)
     if reachable:

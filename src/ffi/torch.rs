@@ -9,9 +9,13 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::io::Write;
 use std::ptr::null_mut;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use super::boundary::{guard, last_message, last_status, status};
-use super::exports::{pool_free, pool_malloc_ex, pool_query, pool_record_stream, pool_trim};
+use super::exports::{
+    pool_enable_peer, pool_free, pool_malloc_ex, pool_query, pool_record_stream, pool_trim,
+};
 use super::structs;
 use super::types::*;
 use crate::error::{Error, Result};
@@ -40,10 +44,35 @@ pub unsafe extern "C-unwind" fn pool_torch_malloc(
 ) -> *mut c_void {
     let kind = if FIXED.get() > 0 { POOL_KIND_FIXED } else { POOL_KIND_DEVICE };
     let options = pool_options_t { kind, flags: POOL_FLAG_DEVICE, device, ..Default::default() };
+    raise_on(meet_peers(device));
     let mut block = null_mut();
     // SAFETY: `block` and `options` are valid, and PyTorch's stream is alive.
     raise_on(unsafe { pool_malloc_ex(&mut block, size, stream, &options, size_of_val(&options)) });
     block
+}
+
+/// The pluggable route has no hook for peer access. So at a device's first allocation, it and the
+/// devices already in use are opened to each other, where they can be.
+#[inline(never)]
+fn meet_peers(device: c_int) -> pool_status {
+    // A bit for each device. PyTorch has at most 64.
+    static IN_USE: AtomicU64 = AtomicU64::new(0);
+    static OPENED: AtomicU64 = AtomicU64::new(0);
+    let bit = 1u64.checked_shl(device as u32).unwrap_or(0);
+    if OPENED.load(Acquire) & bit == bit {
+        return POOL_SUCCESS;
+    }
+    let others = IN_USE.fetch_or(bit, AcqRel) & !bit;
+    for other in (0..64).filter(|other| others >> other & 1 == 1) {
+        for (owner, peer) in [(device, other), (other, device)] {
+            let status = pool_enable_peer(owner, peer);
+            if status != POOL_SUCCESS && status != POOL_ERROR_NOT_SUPPORTED {
+                return status;
+            }
+        }
+    }
+    OPENED.fetch_or(bit, AcqRel);
+    POOL_SUCCESS
 }
 
 /// Some versions of PyTorch pass a stale size and stream, so only the pointer is trusted.
