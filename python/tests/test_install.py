@@ -1,5 +1,6 @@
 """Choosing a route, and what the user is told when that cannot be done."""
 
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -21,6 +22,15 @@ def test_installing_starts_no_cuda_and_may_be_repeated(install):
     assert not torch.cuda.is_initialized()
     assert in_pool(block(1))
     install()
+
+
+@pytest.mark.parametrize("install", ROUTES)
+@pytest.mark.parametrize(("before", "after"), [({}, "0"), ({"NCCL_GRAPH_REGISTER": "1"}, "1")])
+def test_nccl_registers_no_captured_buffer_unless_the_user_asks(install, before, after):
+    os.environ.pop("NCCL_GRAPH_REGISTER", None)
+    os.environ.update(before)
+    install()
+    assert os.environ["NCCL_GRAPH_REGISTER"] == after
 
 
 @pytest.mark.parametrize("install", ROUTES)

@@ -52,6 +52,8 @@ def install() -> None:
         warnings.warn("vmmpool is not in use, because PYTORCH_NO_CUDA_MEMORY_CACHING is set", RuntimeWarning, 2)
     elif outcome != _INSTALLED:
         raise Error(os.fsdecode(reason.value or b""))
+    else:
+        _keep_nccl_off_the_pool()
 
 
 def install_pluggable() -> None:
@@ -74,6 +76,7 @@ def install_pluggable() -> None:
         hooks.set_memory_fraction_fn(address_of("pool_torch_set_fraction"))
         torch.cuda.memory.change_current_allocator(allocator)
         _pluggable = allocator
+    _keep_nccl_off_the_pool()
 
 
 @contextlib.contextmanager
@@ -87,6 +90,11 @@ def fixed() -> Iterator[None]:
         yield
     finally:
         library().pool_private_torch_fixed(-1)
+
+
+def _keep_nccl_off_the_pool() -> None:
+    """NCCL registers a captured collective's buffers unasked, and a registration goes stale when a page moves."""
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
 
 
 def _backend() -> str:
