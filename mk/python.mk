@@ -5,9 +5,12 @@ PYTHON_TOOLS := $(BUILD)/python-tools
 # The wheel, installed. It and the test tools lie beside PyTorch's environment, which others share.
 PYTHON_SITE := $(BUILD)/python-site
 PYTEST_SITE := $(BUILD)/python-test
-WITH_PACKAGE = PYTHONPATH=$(PYTHON_SITE):$(PYTEST_SITE) TORCH_EXTENSIONS_DIR=$(BUILD)/adapters $(ON_SIM)
+PYTORCH_CHECKS := $(BUILD)/pytorch-checks
+# PyTorch is installed without bytecode, and an import that cannot cache any takes several times as long.
+WITH_PACKAGE = PYTHONPATH=$(PYTHON_SITE):$(PYTEST_SITE) PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX=$(BUILD)/pycache \
+  TORCH_EXTENSIONS_DIR=$(BUILD)/adapters $(ON_SIM)
 
-.PHONY: wheel lint-python test-python test-python-newest example-torch bundle-pytorch
+.PHONY: wheel lint-python test-python test-python-newest example-torch pytorch-checks bundle-pytorch
 LINTS += lint-python
 TESTS += test-python
 BUNDLE_PARTS += bundle-pytorch
@@ -31,11 +34,11 @@ $(PYTHON_SITE)/vmmpool: $(PYTHON_SOURCES) $(LIBRARY_SOURCES) | $(PYTHON_TOOLS)/b
 
 # CuPy comes without its dependencies, which PyTorch's environment has.
 $(PYTEST_SITE)/cupy: | $(PYTHON_TOOLS)/bin/ruff
-	$(PYTHON_TOOLS)/bin/python $(PIP_INSTALL) --target $(PYTEST_SITE) pytest==9.2.0 auditwheel
+	$(PYTHON_TOOLS)/bin/python $(PIP_INSTALL) --target $(PYTEST_SITE) pytest==9.2.0 pytest-xdist==3.9.0 auditwheel
 	$(PYTHON_TOOLS)/bin/python $(PIP_INSTALL) --target $(PYTEST_SITE) --no-deps cupy-cuda13x==14.2.0
 
-test-python: wheel sim-runtime torch-venv | $(PYTEST_SITE)/cupy
-	$(WITH_PACKAGE) $(TORCH_PYTHON) -m pytest -q $(PYTEST_FLAGS)
+test-python: pytorch-checks sim-runtime torch-venv | $(PYTEST_SITE)/cupy
+	$(WITH_PACKAGE) $(TORCH_PYTHON) -m pytest -q --numprocesses=2 --dist=worksteal $(PYTEST_FLAGS)
 
 test-python-newest:
 	$(PYTHON) -m venv $(BUILD)/torch-newest
@@ -45,8 +48,13 @@ test-python-newest:
 example-torch: wheel sim-runtime torch-venv
 	@$(WITH_PACKAGE) $(TORCH_PYTHON) python/examples/transformer.py
 
-bundle-pytorch: wheel
-	mkdir -p $(BUILD)/gpu-bundle/checks $(BUILD)/gpu-bundle/share/pytorch
-	cp -r $(PYTHON_SITE)/vmmpool* python/examples/transformer.py python/gpu/features.py $(BUILD)/gpu-bundle/share/pytorch
-	cp python/gpu/check $(BUILD)/gpu-bundle/checks/60-pytorch-transformer
-	cp python/gpu/check $(BUILD)/gpu-bundle/checks/61-pytorch-features
+# This part of the GPU bundle is put together apart, so that the tests can run it without the rest.
+pytorch-checks: wheel
+	rm -rf $(PYTORCH_CHECKS)
+	mkdir -p $(PYTORCH_CHECKS)/checks $(PYTORCH_CHECKS)/share/pytorch
+	cp -r $(PYTHON_SITE)/vmmpool* python/examples/transformer.py python/gpu/features.py $(PYTORCH_CHECKS)/share/pytorch
+	cp python/gpu/check $(PYTORCH_CHECKS)/checks/60-pytorch-transformer
+	cp python/gpu/check $(PYTORCH_CHECKS)/checks/61-pytorch-features
+
+bundle-pytorch: pytorch-checks
+	cp -r $(PYTORCH_CHECKS)/. $(GPU_BUNDLE)

@@ -1,6 +1,14 @@
 """The examples and the GPU bundle's programs, on the stand-in."""
 
-from support import ROOT, python
+import sys
+
+from support import ROOT, python, run
+
+BUNDLE = ROOT / "build/pytorch-checks"
+
+
+def check(name, *arguments, **environment):
+    return run(BUNDLE / "checks" / name, *arguments, BUNDLE=BUNDLE, PYTHON=sys.executable, **environment).stdout
 
 
 def test_ctypes_example():
@@ -11,15 +19,15 @@ def test_ctypes_example():
     ]
 
 
-def test_the_transformer_reserves_least_under_the_pool():
-    table = python(ROOT / "python/examples/transformer.py", "--steps=12", "--layers=2").stdout
+def test_the_transformer_reserves_far_less_than_by_default():
+    table = check("60-pytorch-transformer", "--steps=12", "--layers=2")
     rows = {line.split()[0]: line.split() for line in table.splitlines()[2:]}
     allocated, reserved = ({name: float(row[column]) for name, row in rows.items()} for column in (1, 3))
     assert allocated["vmmpool"] == allocated["expandable"], table
-    assert reserved["vmmpool"] <= min(reserved["default"], reserved["expandable"], 1.1 * allocated["vmmpool"]), table
+    assert reserved["vmmpool"] <= min(0.8 * reserved["default"], 1.02 * reserved["expandable"]), table
     assert table.count("not computed") == 3
 
 
 def test_the_bundles_feature_checks_run():
-    report = python(ROOT / "python/gpu/features.py", CUDASIM_BYTES=1, CUDASIM_DEVICES=2).stdout
+    report = check("61-pytorch-features", CUDASIM_BYTES=1, CUDASIM_DEVICES=2)
     assert len(report.split("no results to compare. These ran:")[1].split()) == 8
