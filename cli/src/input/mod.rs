@@ -30,9 +30,16 @@ pub enum Input {
     Snapshot(Snapshot),
 }
 
-/// Reads a file that has a history to replay.
+/// Whether to read a pickle's call stacks, which takes most of the time.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stacks {
+    Read,
+    Skip,
+}
+
+/// Reads a file that has a history to replay, without its call stacks.
 pub fn read(path: &Path) -> Result<Vec<Trace>> {
-    match read_any(path)? {
+    match read_any(path, Stacks::Skip)? {
         Input::History(traces) => Ok(traces),
         Input::Snapshot(_) => bail!(
             "{}: a pool snapshot has no history to replay. Record one with VMMPOOL_TRACE=FILE, \
@@ -43,7 +50,7 @@ pub fn read(path: &Path) -> Result<Vec<Trace>> {
 }
 
 /// Reads any file that the command takes, telling its format from its first bytes.
-pub fn read_any(path: &Path) -> Result<Input> {
+pub fn read_any(path: &Path, stacks: Stacks) -> Result<Input> {
     let open = || -> Result<Input> {
         let file = File::open(path)?;
         let length = file.metadata()?.len();
@@ -51,26 +58,26 @@ pub fn read_any(path: &Path) -> Result<Input> {
         if let [0x80 | b'{', ..] = reader.fill_buf()? {
             check_whole(length)?;
         }
-        parse(reader)
+        parse(reader, stacks)
     };
     open().with_context(|| path.display().to_string())
 }
 
 /// Reads a file's contents, plain or gzipped.
-pub fn parse(mut reader: impl BufRead) -> Result<Input> {
+pub fn parse(mut reader: impl BufRead, stacks: Stacks) -> Result<Input> {
     if reader.fill_buf()?.starts_with(b"\x1f\x8b") {
-        parse_plain(BufReader::new(MultiGzDecoder::new(reader)))
+        parse_plain(BufReader::new(MultiGzDecoder::new(reader)), stacks)
     } else {
-        parse_plain(reader)
+        parse_plain(reader, stacks)
     }
 }
 
-fn parse_plain(mut reader: impl BufRead) -> Result<Input> {
+fn parse_plain(mut reader: impl BufRead, stacks: Stacks) -> Result<Input> {
     if reader.fill_buf()?.starts_with(BYTE_ORDER_MARK) {
         reader.consume(BYTE_ORDER_MARK.len());
     }
     let traces = match reader.fill_buf()?.trim_ascii_start() {
-        [0x80, ..] => pytorch::parse(&whole(reader)?)?,
+        [0x80, ..] => pytorch::parse(&whole(reader)?, stacks)?,
         [b'{', ..] => return Ok(Input::Snapshot(Snapshot::parse(&whole(reader)?)?)),
         [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => bail!("this is UTF-16 text: save it as UTF-8"),
         [b'P', b'K', 3, 4, ..] => bail!(

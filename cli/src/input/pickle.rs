@@ -1,6 +1,6 @@
 //! The parts of PyTorch's memory snapshot that a replay needs, as they are pickled.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 use std::fmt;
 use std::rc::Rc;
@@ -10,6 +10,7 @@ use indicatif::ProgressBar;
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
+use super::Stacks;
 use crate::progress;
 
 #[derive(Deserialize)]
@@ -94,14 +95,15 @@ impl<'de> Visitor<'de> for Entry {
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
         while let Some(key) = map.next_key::<String>()? {
-            let frees = self.action.frees();
             match key.as_str() {
                 "action" => self.action = map.next_value()?,
                 "addr" => self.addr = map.next_value()?,
                 "size" => self.size = map.next_value()?,
                 "stream" => self.stream = map.next_value()?,
                 "device_free" => self.device_free = map.next_value()?,
-                "frames" if !frees => self.frames = map.next_value()?,
+                "frames" if WANTED.get() == Stacks::Read && !self.action.frees() => {
+                    self.frames = map.next_value()?;
+                }
                 _ => {}
             }
         }
@@ -133,6 +135,7 @@ pub struct Frames(pub Option<Rc<[Rc<str>]>>);
 
 // Deserializing passes no state of ours along.
 thread_local! {
+    static WANTED: Cell<Stacks> = const { Cell::new(Stacks::Read) };
     static PROGRESS: RefCell<ProgressBar> = RefCell::new(ProgressBar::hidden());
     static LINES: RefCell<HashSet<Rc<str>>> = RefCell::default();
     static STACKS: RefCell<HashSet<Rc<[Rc<str>]>>> = RefCell::default();
@@ -166,7 +169,8 @@ impl From<Vec<Frame>> for Frames {
 }
 
 /// Reads a pickle that `opcodes::check` has passed.
-pub fn read(bytes: &[u8]) -> anyhow::Result<Snapshot> {
+pub fn read(bytes: &[u8], stacks: Stacks) -> anyhow::Result<Snapshot> {
+    WANTED.set(stacks);
     PROGRESS.set(progress::counter("events"));
     let snapshot = pickled::from_slice(bytes, pickled::DeOptions::new());
     PROGRESS.set(ProgressBar::hidden());

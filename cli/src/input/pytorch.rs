@@ -5,19 +5,19 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use anyhow::{Context, Result, ensure};
 
 use super::builder::{Builder, MAX_DEVICES};
-use super::opcodes;
 use super::pickle::{self, Action, Entry, Frames, Segment};
+use super::{Stacks, opcodes};
 use crate::trace::{Block, BlockId, Event, Trace};
 
 const NO_HISTORY: &str = "this snapshot has no history to replay. Call \
     torch.cuda.memory._record_memory_history() before the job allocates, without \
     enabled=\"state\", and torch.cuda.memory._dump_snapshot(FILE) after it";
 
-pub fn parse(bytes: &[u8]) -> Result<Vec<Trace>> {
+pub fn parse(bytes: &[u8], stacks: Stacks) -> Result<Vec<Trace>> {
     let is_list = opcodes::check(bytes)? == opcodes::EMPTY_LIST;
     // `torch.cuda.memory_snapshot()` gives only the list of segments.
     ensure!(!is_list, NO_HISTORY);
-    let snapshot = pickle::read(bytes)?;
+    let snapshot = pickle::read(bytes, stacks)?;
     ensure!(
         snapshot.device_traces.len() as u64 <= MAX_DEVICES,
         "there may be at most {MAX_DEVICES} devices"

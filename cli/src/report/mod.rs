@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use vmmpool_cli::input::{self, Input};
+use vmmpool_cli::input::{self, Input, Stacks};
 
 use crate::dry_run::Method;
 use finding::Finding;
@@ -34,7 +34,7 @@ pub struct Args {
 pub fn main(args: Args) -> Result<ExitCode> {
     let name = args.file.file_name().unwrap_or_default().to_string_lossy();
     let output = args.output.unwrap_or_else(|| format!("{name}.html").into());
-    let input = input::read_any(&args.file)?;
+    let input = input::read_any(&args.file, Stacks::Read)?;
     ensure!(
         output.canonicalize().ok() != Some(args.file.canonicalize().unwrap_or_default()),
         "the page would replace {}: give another --output",
