@@ -188,7 +188,7 @@ fn running_out_of_memory_does_not_harm_a_capture() {
     });
 }
 
-/// PyTorch #188008. `faults.rs` does the same for every other driver function.
+/// PyTorch #188008. `faults` does the same for every other driver function.
 #[test]
 fn a_failed_create_map_or_grant_leaks_nothing() {
     for function in ["cuMemCreate", "cuMemMap", "cuMemSetAccess"] {

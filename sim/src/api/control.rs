@@ -65,9 +65,11 @@ fn known(name: &str) -> &'static str {
 }
 
 fn calls(is_meant: impl Fn(&str) -> bool) -> u64 {
+    // Most are never called, and are spared the work on their names.
     functions()
-        .filter(|function| is_meant(function.name()))
-        .map(|function| function.calls.load(Relaxed))
+        .map(|function| (function, function.calls.load(Relaxed)))
+        .filter(|&(function, calls)| calls > 0 && is_meant(function.name()))
+        .map(|(_, calls)| calls)
         .sum()
 }
 

@@ -68,7 +68,9 @@ pub fn exercise(rig: &'static Rig, seed: u64, threads: u64, operations: u64) -> 
             ]);
         });
     });
-    println!("{:?}", rig.stats());
+    for device in [0, 1] {
+        println!("device {device}: {:?}", rig.pool.stats(device).unwrap());
+    }
 
     rig.settle();
     rig.pool.set_limit(0, u64::MAX).unwrap();
@@ -131,7 +133,7 @@ fn threads_never_race() {
         let backends = Setup::on(&[Backend::Pages, Backend::Slabs, Backend::Fixed]);
         for base in [backends, Setup::pages().env("VMMPOOL_MAX_IDLE", "10%")] {
             setup(base, seed)
-                .run(|rig| drop(exercise(rig, seed, 4, number("TEST_OPERATIONS", 10_000))));
+                .run(|rig| drop(exercise(rig, seed, 4, number("TEST_OPERATIONS", 25_000))));
         }
     }
 }
@@ -141,7 +143,9 @@ fn threads_never_race() {
 fn soak() {
     let seed = number("TEST_SEED", 1);
     let outputs = setup(Setup::pages(), seed).registered().run(|rig| {
-        let samples = exercise(rig, seed, 3, number("TEST_OPERATIONS", 100_000_000));
+        let operations = number("TEST_OPERATIONS", 100_000_000);
+        let samples = exercise(rig, seed, 3, operations);
+        println!("{operations} operations, seed {seed}");
         let (early, late) = samples.split_at(ROUNDS / 2);
         for (index, name) in FLAT.into_iter().enumerate() {
             let series: Vec<_> = samples.iter().map(|sample| sample[index]).collect();

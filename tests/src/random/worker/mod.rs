@@ -1,5 +1,7 @@
 //! One thread's random, and always legal, use of the pool.
 
+mod captures;
+
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, RwLock};
 
@@ -60,6 +62,7 @@ pub struct Worker<'a> {
     blocks: Vec<Owned>,
     graphs: Vec<(u64, Replay)>,
     bytes: bool,
+    capturing: bool,
     /// Streaks on one lane build the long runs of free memory that moves are made from.
     favourite: usize,
     /// It keeps about half this many blocks: sometimes more than fit, and sometimes almost none.
@@ -89,6 +92,7 @@ impl<'a> Worker<'a> {
             blocks: Vec::new(),
             graphs: Vec::new(),
             bytes: rig.sim.get("bytes") != 0,
+            capturing: false,
             favourite: BLOCKING,
             appetite: 10,
         };
@@ -110,6 +114,7 @@ impl<'a> Worker<'a> {
             825..835 => self.with_any_block(Self::send),
             835..845 => self.receive(),
             845..847 => self.with_any_block(Self::free_sync),
+            847..857 if self.world.threads > 1 => self.warm_loop(),
             847..930 => self.rig.sim.advance(1),
             930..950 => {
                 let lane = self.random.usize(..LANES);
@@ -246,24 +251,35 @@ impl<'a> Worker<'a> {
     }
 
     /// Pushes the block, if there was memory for it.
-    fn malloc(&mut self, mut lane: usize, graph: Option<u64>) -> bool {
-        let (size, options) = (self.size(), self.options(graph.is_some()));
+    fn malloc(&mut self, lane: usize, graph: Option<u64>) -> bool {
+        let request = (self.size(), self.options(graph.is_some()));
+        self.malloc_as(request, lane, graph)
+    }
+
+    fn malloc_as(
+        &mut self,
+        (size, options): (u64, Options),
+        mut lane: usize,
+        graph: Option<u64>,
+    ) -> bool {
         let Lane { stream, device, .. } = self.lanes[lane];
         self.world.operations.fetch_add(1, Relaxed);
-        let graphs = self.rig.sim.counts().user_objects;
+        let judged = self.world.threads == 1 && graph.is_none();
+        let graphs = judged.then(|| self.rig.sim.counts().user_objects);
         let block = match self.rig.try_malloc_ex(size, stream, options) {
             Ok(block) => block,
             Err(failure) => {
                 assert_eq!(failure.status, Status::OUT_OF_MEMORY, "{failure:?}");
                 self.shadow().failed(device);
-                if self.world.threads == 1 && graph.is_none() {
+                if let Some(graphs) = graphs {
                     self.assert_no_room((size, options), device, graphs, &failure.message);
                 }
                 return false;
             }
         };
         self.shadow().allocated(block, device, graph);
-        if options.flags == Options::SYNC {
+        // A graph that wrote to a block from outside it would outlive the block.
+        if options.flags == Options::SYNC && !self.capturing {
             lane = self.any_lane();
         }
         let mut owned = Owned {
@@ -326,6 +342,19 @@ impl<'a> Worker<'a> {
         self.shadow().freeing(owned.block, owned.device);
         self.world.operations.fetch_add(1, Relaxed);
         self.rig.free(owned.block, self.stream(owned.lane));
+    }
+
+    /// One size over and over on one stream, as in a program's inner loop: the warm path, while
+    /// other threads miss, trim and register.
+    fn warm_loop(&mut self) {
+        let (lane, request) = (self.any_lane(), (self.size(), self.rig.options()));
+        for _ in 0..self.random.u8(..200) {
+            if !self.malloc_as(request, lane, None) {
+                break;
+            }
+            let owned = self.blocks.pop().unwrap();
+            self.free(owned);
+        }
     }
 
     fn free_sync(&mut self, owned: Owned) {
@@ -425,64 +454,5 @@ impl<'a> Worker<'a> {
             registered: false,
         };
         self.set_registered(lane, self.rig.registered);
-    }
-
-    /// Two branches that allocate and free, with ordinary calls on other streams in between.
-    fn capture(&mut self) {
-        let (rig, _capturing) = (self.rig, self.world.captures.read().unwrap());
-        let number = self.world.graphs.fetch_add(1, Relaxed);
-        let mut outside = std::mem::take(&mut self.blocks);
-        let (replay, ()) = rig.capture(self.stream(CAPTURED), || {
-            self.order(BRANCH, CAPTURED);
-            for _ in 0..self.random.u8(1..10) {
-                match self.random.u8(..8) {
-                    0..3 => {
-                        let lane = self.random.usize(CAPTURED..=BRANCH);
-                        self.malloc(lane, Some(number));
-                    }
-                    3..6 => self.with_any_block(Self::free),
-                    6 => self.free_older(&mut outside, number),
-                    _ => {
-                        let lane = self.random.usize(PER_THREAD..LANES);
-                        if self.malloc(lane, None) {
-                            outside.extend(self.blocks.pop());
-                        }
-                    }
-                }
-                self.check();
-            }
-            self.order(CAPTURED, BRANCH);
-        });
-        let outputs = self.blocks.drain(..).map(|owned| Owned {
-            lane: CAPTURED,
-            mark: 0,
-            ..owned
-        });
-        outside.extend(outputs);
-        self.blocks = outside;
-        self.graphs.push((number, replay));
-    }
-
-    /// Frees a block from before the capture: as its input, or on a stream beside it.
-    fn free_older(&mut self, older: &mut Vec<Owned>, graph: u64) {
-        let input = older.iter().position(|owned| owned.lane == CAPTURED);
-        let beside = older.iter().position(|owned| owned.lane > BRANCH);
-        if let Some(index) = if self.random.bool() { input } else { beside } {
-            let owned = older.swap_remove(index);
-            if owned.lane == CAPTURED {
-                self.shadow().pin(graph, owned.block);
-            }
-            self.free(owned);
-        }
-    }
-
-    fn discard_graph(&mut self) {
-        if !self.graphs.is_empty() {
-            let (number, replay) = self
-                .graphs
-                .swap_remove(self.random.usize(..self.graphs.len()));
-            self.shadow().unpin(number);
-            self.rig.discard(replay);
-        }
     }
 }

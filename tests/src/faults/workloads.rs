@@ -1,0 +1,130 @@
+//! What the pool is doing when a call fails. Between them they reach every driver function.
+
+use super::Caller;
+use crate::support::api::Outcome;
+use crate::support::*;
+
+/// Grows, moves, waits, captures and trims.
+pub fn everyday(caller: &Caller) {
+    let (rig, pool) = (caller.rig, &caller.rig.pool);
+    let [one, other, captured] = [(); 3].map(|()| rig.plain_stream());
+    let peer = rig.with_device(1, || rig.plain_stream());
+    let registered = if rig.registered {
+        vec![one, other, Stream::NULL]
+    } else {
+        vec![]
+    };
+    for &stream in &registered {
+        caller.call(|| pool.register(stream));
+    }
+
+    // Grow, with a live block that must come through it all.
+    let small = caller.malloc(KIB, Stream::NULL);
+    let [left, live, right] = [2 * PAGE, PAGE, 2 * PAGE].map(|size| caller.malloc(size, one));
+    rig.mark(live, 1, one);
+    caller.call(|| pool.enable_peer(0, 1));
+
+    // Move pages of two busy streams to a third.
+    caller.free(left, one);
+    rig.order(other, one);
+    rig.write(right, other);
+    caller.free(right, other);
+    let gathered = caller.malloc(5 * PAGE, Stream::NULL);
+
+    // Block the host on a recorded stream.
+    rig.order(peer, Stream::NULL);
+    rig.read(gathered, peer);
+    caller.call(|| pool.record_stream(gathered.address, peer));
+    caller.free(gathered, Stream::NULL);
+    let sync = caller.call(|| rig.try_malloc_ex(3 * PAGE, one, rig.options().sync()));
+    rig.write(sync, captured);
+
+    let (replay, ()) = rig.capture(captured, || {
+        rig.read(sync, captured);
+        caller.free(sync, captured);
+        caller.free(caller.malloc(PAGE, captured), captured);
+    });
+    caller.free(caller.malloc(PAGE, other), other);
+    caller.call(|| pool.trim(0, 0));
+    rig.launch(replay, captured);
+    rig.discard(replay);
+
+    rig.expect(live, 1, one);
+    rig.order(peer, one);
+    rig.read(live, peer);
+    caller.free(live, peer);
+    for &stream in &registered {
+        caller.call(|| pool.unregister(stream));
+    }
+    caller.call(|| pool.free_sync(small.address));
+    rig.sim.wait_callbacks();
+    caller.call(|| pool.set_limit(0, PAGE));
+}
+
+/// Meets a foreign context, outgrows its reservation, pads a slab and survives a reset.
+pub fn rare(caller: &Caller) {
+    let (rig, pool) = (caller.rig, &caller.rig.pool);
+    rig.cuda.context_create(0).unwrap();
+    let foreign = rig.plain_stream();
+    rig.cuda.pop_current().unwrap();
+    caller.call(|| fails_with(rig.try_malloc(KIB, foreign), Status::INVALID_CONTEXT));
+
+    let stream = rig.plain_stream();
+    for pages in [1, 3] {
+        caller.free(caller.malloc(pages * PAGE, stream), stream);
+    }
+    caller.call(|| pool.trim(0, 0));
+    for _ in 0..2 {
+        let aligned = Options::of(Kind::Fixed).aligned(MIB);
+        caller.call(|| rig.try_malloc_ex(KIB, stream, aligned));
+    }
+    caller.malloc(PAGE, stream);
+
+    rig.cuda.primary_reset(0).unwrap();
+    rig.cuda.use_device(0).unwrap();
+    let stream = rig.plain_stream();
+    caller.free(caller.malloc(PAGE, stream), stream);
+}
+
+/// What the pool calls only after another failure, or after losing a race.
+pub const CLEANING_UP: &[&str] = &["cuGetErrorName", "cuUserObjectRelease", "cuEventDestroy"];
+
+pub fn cleaning_up(caller: &Caller) {
+    let (rig, sim) = (caller.rig, &caller.rig.sim);
+    let stream = rig.plain_stream();
+    let (replay, ()) = rig.capture(stream, || {
+        caller.call(|| {
+            sim.fail("cuGraphRetainUserObject", 1, 1, Error::UNKNOWN);
+            let failure = api::refused(rig.try_malloc(PAGE, stream), Status::DRIVER);
+            failure.says(&["cuGraphRetainUserObject", "999"]);
+            Ok(())
+        });
+        rig.churn(PAGE, stream);
+    });
+    rig.launch(replay, stream);
+    rig.discard(replay);
+
+    // An event that one thread still waits on, when another sees it complete, is not used again.
+    rig.churn(PAGE, stream);
+    caller.call(|| {
+        sim.hold("cuEventSynchronize", 1);
+        std::thread::scope(|scope| {
+            let waiter = scope.spawn(|| rig.pool.trim(0, 0));
+            assert!(sim.wait_held("cuEventSynchronize", PATIENCE));
+            rig.settle();
+            rig.trim();
+            sim.release("cuEventSynchronize");
+            waiter.join().unwrap()
+        })
+    });
+}
+
+/// Turns the failure that a call should end in into its success.
+fn fails_with(outcome: Outcome<Block>, status: Status) -> Outcome {
+    let failure = outcome.unwrap_err();
+    if failure.status == status {
+        Ok(())
+    } else {
+        Err(failure)
+    }
+}

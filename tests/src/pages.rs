@@ -1,0 +1,129 @@
+//! What the pool holds of the driver: reservations, slabs, and the peers that may use them.
+
+use crate::support::api::refused;
+use crate::support::*;
+
+#[test]
+fn a_refused_reservation_is_halved_and_no_more() {
+    Setup::pages()
+        .env("CUDASIM_MAX_RESERVATION", 8 * GIB)
+        .run(|rig| {
+            rig.malloc(PAGE, rig.stream());
+            let reserved = rig.stats().reserved_bytes;
+            assert!(
+                4 * GIB - PAGE < reserved && reserved <= 8 * GIB,
+                "{reserved}"
+            );
+            assert!(reserved.is_multiple_of(PAGE) && rig.sim.calls("cuMemAddressReserve") <= 10);
+        });
+}
+
+#[test]
+fn a_slab_is_counted_as_the_driver_rounds_it() {
+    Setup::on(&[Backend::Sanitize]).ordinary().run(|rig| {
+        for size in [1, 513, MIB - 1, MIB, MIB + 1, 2 * MIB + 1] {
+            rig.malloc(size, Stream::NULL);
+            assert_eq!(rig.held(), rig.sim.counts().held_bytes, "{size}");
+        }
+    });
+}
+
+#[test]
+fn a_slab_is_padded_only_if_the_driver_misaligns_it() {
+    Setup::on(&[Backend::Sanitize]).ordinary().run(|rig| {
+        // The stand-in aligns a small allocation to 512 bytes and a large one to 2 MiB.
+        let blocks = [(KIB, 65 * KIB), (2 * MIB, 2 * MIB)].map(|(size, length)| {
+            let aligned = rig.options().aligned(64 * KIB);
+            let block = rig.try_malloc_ex(size, Stream::NULL, aligned).unwrap();
+            rig.write(block, Stream::NULL);
+            assert_eq!(
+                rig.cuda.address_range(block.address).unwrap().1 as u64,
+                length
+            );
+            block
+        });
+        assert_eq!(rig.sim.counts().allocations, 2);
+        rig.free_all(blocks, Stream::NULL);
+        rig.assert_nothing_leaks();
+    });
+}
+
+/// A program's own `cudaDeviceEnablePeerAccess` fails if the pool got there first.
+#[test]
+fn peer_access_is_left_to_the_program_until_a_slab_needs_it() {
+    Setup::on(&[Backend::Pages, Backend::Managed])
+        .devices(2)
+        .run(|rig| {
+            let stream = rig.stream();
+            rig.malloc(PAGE, stream);
+            rig.pool.enable_peer(0, 1).unwrap();
+            rig.malloc(2 * PAGE, stream);
+            assert_eq!(rig.sim.calls("cuCtxEnablePeerAccess"), 0);
+        });
+}
+
+#[test]
+fn a_peer_reaches_slabs_from_before_and_after_it_was_enabled() {
+    for before in [false, true] {
+        Setup::on(&[Backend::Fixed])
+            .devices(2)
+            .label(before)
+            .run(|rig| {
+                let older = before.then(|| rig.malloc_sync(PAGE));
+                rig.pool.enable_peer(0, 1).unwrap();
+                let block = older.unwrap_or_else(|| rig.malloc_sync(PAGE));
+                rig.write(block, rig.with_device(1, || rig.stream()));
+            });
+    }
+}
+
+#[test]
+fn a_new_peer_is_granted_each_run_of_pages_in_one_call() {
+    let setup = Setup::pages().ordinary().devices(2);
+    setup.env("VMMPOOL_RESERVATION_SIZE", 4 * PAGE).run(|rig| {
+        // Two adjacent reservations, the second with a hole in it.
+        let mut blocks = [4, 1, 1, 2]
+            .map(|pages| rig.malloc_sync(pages * PAGE))
+            .to_vec();
+        assert_eq!(blocks[0].end(), blocks[1].address);
+        rig.free(blocks.remove(2), Stream::NULL);
+        rig.trim();
+        rig.sim.reset_counts();
+        for _ in 0..2 {
+            rig.pool.enable_peer(0, 1).unwrap();
+        }
+        assert_eq!(rig.sim.calls("cuMemSetAccess"), 3);
+        let peer = rig.with_device(1, || rig.stream());
+        blocks.into_iter().for_each(|block| rig.write(block, peer));
+    });
+}
+
+#[test]
+fn a_peer_whose_grant_failed_is_granted_at_the_next_try() {
+    Setup::pages().devices(2).run(|rig| {
+        let block = rig.malloc_sync(PAGE);
+        rig.sim.fail("cuMemSetAccess", 1, 1, Error::UNKNOWN);
+        refused(rig.pool.enable_peer(0, 1), Status::DRIVER);
+        rig.pool.enable_peer(0, 1).unwrap();
+        rig.write(block, rig.with_device(1, || rig.stream()));
+    });
+}
+
+#[test]
+fn a_reset_gives_back_moved_pages_slabs_and_addresses() {
+    Setup::pages().capacity(17 * PAGE).run(|rig| {
+        let stream = rig.stream();
+        rig.try_malloc_ex(PAGE, stream, Options::of(Kind::Fixed))
+            .unwrap();
+        rig.fragment(8, 2 * PAGE, stream);
+        rig.malloc(8 * PAGE, stream);
+        assert!(rig.stats().retiring_bytes > 0);
+        rig.cuda.primary_reset(0).unwrap();
+        rig.cuda.use_device(0).unwrap();
+        rig.assert_nothing_leaks();
+        assert_eq!(
+            (rig.stats().reserved_bytes, rig.sim.counts().reserved_bytes),
+            (0, 0)
+        );
+    });
+}
