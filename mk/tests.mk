@@ -19,10 +19,12 @@ soak: lib sim
 		--config profile.release.package.vmmpool-tests.opt-level=2 -- --ignored --nocapture random::soak
 
 # Needs `cargo install cargo-mutants`. Those that the quick tests miss then face the rest.
-MUTATE = CARGO=$(CURDIR)/tests/mutant-cargo cargo-mutants mutants --timeout 600 \
-	--file 'src/order/*.rs' --file 'src/pages/*.rs' --output $(BUILD)
-mutants: lib sim
-	@mkdir -p $(BUILD)
-	export CONTRACT_TESTS=$(CURDIR)/$$($(CARGO) test --release -p vmmpool-tests --no-run 2>&1 | \
-		sed -n 's/.*Executable.*(\(.*\))/\1/p'); \
+# It works on a copy of the tests and the stand-in, so they may be rebuilt meanwhile.
+MUTANTS := $(BUILD)/mutants
+MUTATE = CARGO=$(CURDIR)/tests/mutant-cargo CONTRACT_TESTS=$(MUTANTS)/deps/tests cargo-mutants mutants \
+	--file 'src/order/*.rs' --file 'src/pages/*.rs' --gitignore true --timeout 900 --output $(MUTANTS)
+mutants: sim
+	install -D $(SIM_DRIVER) $(MUTANTS)/sim/libcuda.so.1
+	install -D "$$($(CARGO) test --release -p vmmpool-tests --no-run 2>&1 | \
+		sed -n 's/.*Executable.*(\(.*\))/\1/p')" $(MUTANTS)/deps/tests
 	$(MUTATE) || THOROUGH=1 $(MUTATE) --iterate
