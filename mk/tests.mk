@@ -15,8 +15,7 @@ test-checked: sim
 		--include-ignored --skip soak random:: locking:: graphs:: moves::
 
 soak: lib sim
-	TEST_TIMEOUT=86400 $(CARGO) test --release -p vmmpool-tests \
-		--config profile.release.package.vmmpool-tests.opt-level=2 -- --ignored --nocapture random::soak
+	TEST_TIMEOUT=86400 $(CONTRACT) --ignored --nocapture random::soak
 
 # Needs `cargo install cargo-mutants`. Those that the quick tests miss then face the rest.
 # It works on a copy of the tests and the stand-in, so they may be rebuilt meanwhile.
