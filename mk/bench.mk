@@ -3,8 +3,11 @@ TRACES ?= traces
 BENCH := $(RELEASE)/vmmpool-bench
 TORCH_PEER := $(BUILD)/bench/libtorch_peer.so
 SWEEP_TARGET := $(CURDIR)/target/sweep
+SWEEP_LIBRARY := $(SWEEP_TARGET)/release/libvmmpool.so
 
-.PHONY: bench microbench sweep bench-tool torch-peer
+.PHONY: bench microbench sweep held-out-traces test-bench bundle-bench bench-tool torch-peer sweep-library
+TESTS += test-bench
+BUNDLE_PARTS += bundle-bench
 
 bench-tool: lib sim
 	$(CARGO) build --release -p vmmpool-bench
@@ -26,7 +29,22 @@ bench: bench-tool torch-peer
 	@$(BENCH) compare --torch-peer $(TORCH_PEER) --json $(BUILD)/bench/figures.json \
 	  --chart $(BUILD)/bench/chart.svg $(ARGS) $(TRACES)
 
-sweep: bench-tool torch-peer
+sweep-library:
 	$(CARGO) build --release --features sweep --target-dir $(SWEEP_TARGET)
-	@$(BENCH) sweep --library $(SWEEP_TARGET)/release/libvmmpool.so --tuning src/pool/tuning.rs \
+
+sweep: bench-tool torch-peer sweep-library
+	@$(BENCH) sweep --library $(SWEEP_LIBRARY) --tuning src/pool/tuning.rs \
 	  --torch-peer $(TORCH_PEER) $(ARGS) $(TRACES)
+
+held-out-traces: wheel sim-runtime torch-venv
+	for workload in fsdp2-train unet-buckets graph-sampled; do \
+	  $(WITH_PACKAGE) $(TORCH_PYTHON) benches/workloads/record.py $$workload traces/held-out || exit 1; done
+
+test-bench: bench-tool torch-peer sweep-library
+	TORCH_PEER=$(TORCH_PEER) SWEEP_LIBRARY=$(SWEEP_LIBRARY) $(CARGO) test --release -p vmmpool-bench
+
+bundle-bench: bench-tool
+	mkdir -p $(BUILD)/gpu-bundle/share/traces
+	cp traces/*.trace.gz $(BUILD)/gpu-bundle/share/traces
+	cp $(BENCH) $(BUILD)/gpu-bundle/bin
+	cp benches/bundle-check $(BUILD)/gpu-bundle/checks/40-traces

@@ -130,8 +130,12 @@ pub fn main(args: &Args) -> Result<()> {
         &args.figures,
         setup.driver.counts_calls(),
     );
-    let targets = targets::judge(&rows, &args.figures);
-    report::targets(&targets);
+    // The targets are for whole traces.
+    let whole = args.events.is_none();
+    let targets = whole.then(|| targets::judge(&rows, &args.figures));
+    if let Some(lines) = &targets {
+        report::targets(lines);
+    }
     let write = |path: &PathBuf, text: String| {
         fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
     };

@@ -14,13 +14,14 @@ use vmmpool_cli::size::{self, GIB, MIB};
 use super::{Rig, Scale, Subject};
 use crate::table::{Table, median, verdict};
 
+const MISSES: u64 = 200;
+
 /// Of a series of misses.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct Cost {
     median_us: f64,
     mean_calls: f64,
     most_calls: f64,
-    median_calls: f64,
     mean_modelled_us: f64,
 }
 
@@ -44,7 +45,6 @@ fn series(rig: Rig, stream: Stream, bytes: u64, count: u64) -> Result<Cost> {
         median_us: median(times).unwrap_or(f64::NAN),
         mean_calls: calls.iter().sum::<f64>() / count as f64,
         most_calls: calls.iter().copied().fold(0.0, f64::max),
-        median_calls: median(calls).unwrap_or(f64::NAN),
         mean_modelled_us: modelled_us / count as f64,
     })
 }
@@ -105,31 +105,38 @@ pub(super) fn grow_and_move(scale: Scale) -> Result<()> {
     Ok(())
 }
 
+/// The pool has to ask once whether a stream has finished, and asks a few at each miss. So there
+/// are two figures: the dearest miss while it asks, and the usual one afterwards.
 pub(super) fn by_streams(scale: Scale) -> Result<()> {
-    let title = "200 misses of 64 MiB that grow, after other streams have each freed 4 MiB";
+    let title = "Misses of 64 MiB that grow, after other streams have each freed 4 MiB";
     let headings = [
         "Other streams",
-        "Host time, median us",
-        "Driver calls: median",
-        "mean",
+        "First 200: mean driver calls",
         "most",
+        "Next 200: mean driver calls",
+        "median host time, us",
     ];
     let mut table = Table::new(title, headings);
-    let mut flat = true;
+    let (mut bounded, mut flat) = (true, true);
     for (subject, sort) in [
         (Subject::Registered, "registered"),
         (Subject::Ordinary, "ordinary"),
     ] {
         for (busy, state) in [(false, "idle"), (true, "busy")] {
-            let mut fewest = None;
+            let (mut beside_one, mut beside_ten) = (None, None);
             for &count in scale.streams {
-                let cost = fastest(scale, || beside_streams(subject, count, busy))?;
-                flat &= busy || cost.median_calls <= *fewest.get_or_insert(cost.median_calls);
+                let first = isolate::run(|| beside_streams(subject, count, busy, 0))?;
+                let next = fastest(scale, || beside_streams(subject, count, busy, MISSES))?;
+                if !busy {
+                    flat &= next.most_calls <= *beside_one.get_or_insert(next.most_calls);
+                    bounded &= count < 10
+                        || first.most_calls <= *beside_ten.get_or_insert(first.most_calls);
+                }
                 let cells = [
-                    cost.median_us,
-                    cost.median_calls,
-                    cost.mean_calls,
-                    cost.most_calls,
+                    first.mean_calls,
+                    first.most_calls,
+                    next.mean_calls,
+                    next.median_us,
                 ];
                 table.row(
                     format!("{count} {sort}, {state}"),
@@ -140,13 +147,15 @@ pub(super) fn by_streams(scale: Scale) -> Result<()> {
     }
     println!("{table}");
     println!(
-        "The median miss makes no more calls with more idle streams: {}.\n",
+        "No miss makes more calls beside more idle streams than beside 10: {}.\n\
+         Once they are known to be idle, none makes more than beside 1: {}.\n",
+        verdict(bounded),
         verdict(flat)
     );
     Ok(())
 }
 
-fn beside_streams(subject: Subject, count: usize, busy: bool) -> Result<Cost> {
+fn beside_streams(subject: Subject, count: usize, busy: bool, skipped: u64) -> Result<Cost> {
     let rig = Rig::start(subject)?;
     let mut blocks = Vec::new();
     for _ in 0..count {
@@ -162,5 +171,7 @@ fn beside_streams(subject: Subject, count: usize, busy: bool) -> Result<Cost> {
     if !busy {
         rig.sim.finish_all();
     }
-    series(rig, rig.stream()?, 64 * MIB, 200)
+    let stream = rig.stream()?;
+    series(rig, stream, 64 * MIB, skipped)?;
+    series(rig, stream, 64 * MIB, MISSES)
 }

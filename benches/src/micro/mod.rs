@@ -58,7 +58,7 @@ const QUICK: Scale = Scale {
     repeats: 1,
     stretches: 5,
     live_blocks: &[1000, 10_000],
-    streams: &[1, 100],
+    streams: &[1, 10, 100],
 };
 
 /// What is timed.
