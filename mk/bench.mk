@@ -3,9 +3,8 @@ TRACES ?= traces
 BENCH := $(RELEASE)/vmmpool-bench
 TORCH_PEER := $(BUILD)/bench/libtorch_peer.so
 SWEEP_TARGET := $(CURDIR)/target/sweep
-SWEEP_LIBRARY := $(SWEEP_TARGET)/release/libvmmpool.so
 
-.PHONY: bench microbench sweep held-out-traces test-bench bundle-bench bench-tool torch-peer sweep-library
+.PHONY: bench microbench sweep held-out-traces test-bench bundle-bench bench-tool torch-peer
 TESTS += test-bench
 BUNDLE_PARTS += bundle-bench
 
@@ -29,19 +28,19 @@ bench: bench-tool torch-peer
 	@$(BENCH) compare --torch-peer $(TORCH_PEER) --json $(BUILD)/bench/figures.json \
 	  --chart $(BUILD)/bench/chart.svg $(ARGS) $(TRACES)
 
-sweep-library:
+sweep: bench-tool torch-peer
 	$(CARGO) build --release --features sweep --target-dir $(SWEEP_TARGET)
-
-sweep: bench-tool torch-peer sweep-library
-	@$(BENCH) sweep --library $(SWEEP_LIBRARY) --tuning src/pool/tuning.rs \
+	@$(BENCH) sweep --library $(SWEEP_TARGET)/release/libvmmpool.so --tuning src/pool/tuning.rs \
 	  --torch-peer $(TORCH_PEER) $(ARGS) $(TRACES)
 
 held-out-traces: wheel sim-runtime torch-venv
 	for workload in fsdp2-train unet-buckets graph-sampled; do \
 	  $(WITH_PACKAGE) $(TORCH_PYTHON) benches/workloads/record.py $$workload traces/held-out || exit 1; done
 
-test-bench: bench-tool torch-peer sweep-library
-	TORCH_PEER=$(TORCH_PEER) SWEEP_LIBRARY=$(SWEEP_LIBRARY) $(CARGO) test --release -p vmmpool-bench
+test-bench: bench-tool torch-peer
+	$(CARGO) build --features sweep --target-dir $(SWEEP_TARGET)
+	TORCH_PEER=$(TORCH_PEER) SWEEP_LIBRARY=$(SWEEP_TARGET)/debug/libvmmpool.so \
+	  $(CARGO) test --release -p vmmpool-bench
 
 bundle-bench: bench-tool
 	mkdir -p $(BUILD)/gpu-bundle/share/traces
