@@ -303,9 +303,11 @@ fn stack(frames: &[Rc<str>]) -> String {
             .iter()
             .any(|folder| frame.contains(folder))
     };
+    // The backward pass has no Python frames, but its node names the operation.
     let summary = frames
         .iter()
-        .find(|frame| !in_library(frame))
+        .find(|frame| frame.contains("autograd::generated::") && frame.contains("Backward"))
+        .or(frames.iter().find(|frame| !in_library(frame)))
         .or(frames.first());
     format!(
         "<details class=\"stack\"><summary><code>{}</code></summary><pre>{}</pre></details>",

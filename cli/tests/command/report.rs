@@ -158,6 +158,20 @@ fn a_rescued_job_is_told_why_pytorch_failed() {
 }
 
 #[test]
+fn a_stack_of_the_backward_pass_is_folded_to_its_operation() {
+    let folder = Folder::new();
+    let node = "torch::autograd::generated::MmBackward0::apply";
+    let frames =
+        format!("[{{'name': name, 'filename': '??'}} for name in ('unwind', '{node}', 'clone')]");
+    folder.write("job", pickle(&format!("fragmented(300, {frames})"), 4));
+    folder.vmmpool("", "report job").exits(0);
+    assert_has(
+        &folder.read("job.html"),
+        &format!("<summary><code>??:0 {node}"),
+    );
+}
+
+#[test]
 fn a_block_that_another_stream_pins_is_pending_on_the_map() {
     let folder = Folder::new();
     folder.write("job", pickle("pinned()", 4));
