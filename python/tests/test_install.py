@@ -163,4 +163,8 @@ def test_what_pytorch_disables_on_the_pluggable_route(pluggable):
     ]:
         with pytest.raises(RuntimeError, match="does not yet support"):
             feature()
-    assert torch.accelerator.memory_allocated() == 0
+    # PyTorch 2.11 answers 0, and 2.16 raises.
+    try:
+        assert torch.accelerator.memory_allocated() == 0
+    except RuntimeError as error:
+        assert "does not yet support" in str(error)
