@@ -19,11 +19,13 @@ $(PYTHON_TOOLS)/bin/ruff:
 	$(PYTHON) -m venv $(PYTHON_TOOLS)
 	$(PYTHON_TOOLS)/bin/python $(PIP_INSTALL) ruff==0.17.8 mypy==2.5.0 hatchling
 
+# mypy takes one top-level folder at a time, since scripts in two of them may share a name.
+lint-python: TYPED_FILES = $(shell find * \( -name build -o -name target -o -name tests \) -prune -o -name '*.py' -print)
 lint-python: | $(PYTHON_TOOLS)/bin/ruff
 	$(PYTHON_TOOLS)/bin/ruff check
 	$(PYTHON_TOOLS)/bin/ruff format --check
-	$(PYTHON_TOOLS)/bin/ruff check --show-files | grep '\.py$$' | grep -v '^$(CURDIR)/\(.*/\)\?tests/' \
-	  | xargs -d '\n' $(PYTHON_TOOLS)/bin/mypy
+	for part in $(sort $(foreach file,$(TYPED_FILES),$(firstword $(subst /, ,$(file))))); do \
+	  $(PYTHON_TOOLS)/bin/mypy $$(printf '%s\n' $(TYPED_FILES) | grep "^$$part/") || exit 1; done
 
 wheel: $(PYTHON_SITE)/vmmpool
 
