@@ -35,7 +35,7 @@ sweep: bench-tool torch-peer
 
 held-out-traces: wheel sim-runtime torch-venv
 	for workload in fsdp2-train unet-buckets graph-sampled; do \
-	  $(WITH_PACKAGE) $(TORCH_PYTHON) benches/workloads/record.py $$workload traces/held-out || exit 1; done
+	  $(WITH_PACKAGE) $(TORCH_PYTHON) benches/workloads/recorder.py $$workload traces/held-out || exit 1; done
 
 test-bench: bench-tool torch-peer
 	$(CARGO) build --features sweep --target-dir $(SWEEP_TARGET)

@@ -16,7 +16,7 @@ from models import WORKLOADS
 import vmmpool
 
 ORIGIN = """\
-Recorded by benches/workloads/record.py, with torch {version} on {device}.
+Recorded by benches/workloads/recorder.py, with torch {version} on {device}.
 Allocations, frees, streams and `u` lines are observed. Input shapes are drawn by the script.
 The script writes `m step`, and `s 0` where it reads a result. On the stand-in no kernel runs, and
 cuDNN's workspace sizes are the stand-in's."""
