@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from support import GIB, MIB, ROOT, python, run
 
 import vmmpool
@@ -103,6 +104,7 @@ def test_a_snapshot_larger_than_the_first_buffer():
         (lambda: vmmpool.set_limit(-1), ValueError, "negative"),
         (lambda: vmmpool.set_limit(0.5), TypeError, "limit_bytes must be an integer"),
         (lambda: vmmpool.owns("0x10"), TypeError, "address must be an integer"),
+        (lambda: vmmpool.owns(torch.tensor(1)), TypeError, "data_ptr"),
     ],
 )
 def test_bad_arguments(call, error, words):

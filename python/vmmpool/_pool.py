@@ -64,6 +64,9 @@ def set_limit(limit_bytes: int | None, *, device: int | None = None) -> None:
 
 def owns(address: int) -> bool:
     """Whether an address, such as a tensor's `data_ptr()`, lies in a live block of the pool. It starts no CUDA."""
+    # A tensor of one integer would pass for that number.
+    if hasattr(address, "data_ptr"):
+        raise TypeError("owns() takes an address: pass the tensor's data_ptr()")
     if not 0 < _integer("address", address) <= SIZE_MAX:
         return False
     status = library().pool_query(operator.index(address), None, 0)
