@@ -5,9 +5,9 @@
  * no live block. Any call that starts CUDA may fail with POOL_ERROR_NO_DRIVER, _NO_DEVICE or
  * _INVALID_SETTING, one that takes a stream with _INVALID_CONTEXT, one that reaches the driver
  * with _DRIVER, and any call in a child forked after first use with _FORKED. No call invalidates
- * a capture, except as pool_free_sync and pool_register_stream say; as in CUDA itself, a call on
- * the legacy stream must not race the start of a blocking stream's capture. After a device reset
- * that device's blocks are gone, and the pool serves again.
+ * a capture, except as pool_free_sync and pool_register_stream say. But a call must not race the
+ * start of its own stream's capture nor, as in CUDA itself, a call on the legacy stream that of a
+ * blocking stream's. After a device reset that device's blocks are gone, and the pool serves again.
  */
 
 #ifndef VMMPOOL_H
@@ -353,6 +353,11 @@ void *pool_malloc(size_t size, pool_stream_t stream);
  * block's device, and the current device's as well if that is an enabled peer. NULL is accepted.
  * A free after the driver has shut down succeeds.
  *
+ * A capturing stream may free a block from before the capture. Its uses from before the capture
+ * must then be on, or have been waited for by, this stream or the one that allocated it: a fork
+ * inside the capture is not enough. The memory returns once the graph is gone and each of those
+ * streams has had a later malloc or free, or after a `pool_free_sync`.
+ *
  * Fails with `POOL_ERROR_INVALID_POINTER` unless `ptr` starts a live block. After any other
  * failure the block is still live, and the free may be tried again.
  */
@@ -400,8 +405,9 @@ pool_status pool_free_sync(void *ptr);
 /**
  * Names one more stream whose work, up to the free, must finish before the block is reused.
  *
- * That stream must outlive the block. A default stream is read as in `pool_free`. NULL is
- * accepted as `ptr`. Fails with `POOL_ERROR_INVALID_POINTER` unless `ptr` starts a live block.
+ * That stream must outlive the block. A default stream is read as in `pool_free`, and makes the
+ * free a call on the legacy stream. NULL is accepted as `ptr`. Fails with
+ * `POOL_ERROR_INVALID_POINTER` unless `ptr` starts a live block.
  */
 pool_status pool_record_stream(void *ptr, pool_stream_t stream);
 
@@ -444,7 +450,8 @@ pool_status pool_set_limit(int device, size_t bytes);
 /**
  * Lets `peer` use all of `device`'s blocks, present and future, until `device` is reset.
  *
- * `cudaDeviceEnablePeerAccess` does not cover the pool's pages. Calling this twice is harmless.
+ * `cudaDeviceEnablePeerAccess` does not cover the pool's pages. Calling this twice is harmless,
+ * and is needed after `peer` is reset.
  * Fails with `POOL_ERROR_NOT_SUPPORTED` where `peer` cannot reach `device`.
  */
 pool_status pool_enable_peer(int device, int peer);

@@ -6,7 +6,7 @@ use crate::driver::{Context, Current, Stream, code};
 use crate::error::{Error, Result};
 use crate::fence::keep_latest;
 use crate::order::{self, Lease, Named, Route};
-use crate::pool::{Block, Pool, Release};
+use crate::pool::{Block, Pool, Release, User};
 use crate::process;
 
 thread_local! {
@@ -96,10 +96,9 @@ fn free_routed(address: u64, named: Named) -> Result<()> {
             _ => fence(route, &block, home, &mut release),
         }
     })?;
-    for &(stream, context) in &block.ties.streams {
-        // A peer's default stream went with its context.
-        if context.map_or(Ok(true), Context::is_alive)? {
-            fence(&Route::new(Named::new(stream)?, context)?, &block, false, &mut release)?;
+    for user in &block.ties.streams {
+        if let Some(route) = user.route()? {
+            fence(&route, &block, false, &mut release)?;
         }
     }
     wait_for_graphs(&block, reusing, &mut release);
@@ -122,13 +121,13 @@ fn fence(route: &Route, block: &Block, home: bool, release: &mut Release) -> Res
                 return Ok(());
             }
             // The graph may never be launched, so its end does not cover work from before it.
-            keep_latest(&mut release.waits, route.defer());
+            keep_latest(&mut release.waits, route.defer()?);
             // Nor does a fence on a stream that the capture forked to: the block's earlier work
             // is then on the stream that began it, which is most likely the block's own.
             if graph.is_some() && block.ties.born_in.is_none() && block.stream != route.stream {
                 keep_latest(
                     &mut release.waits,
-                    Route::defer_on(reachable(block.stream), block.context),
+                    Route::defer_on(reachable(block.stream), block.context)?,
                 );
             }
         }
@@ -167,13 +166,10 @@ pub fn free_sync(address: u64) -> Result<()> {
             order::synchronize(Context::primary(peer)?)?;
         }
         let mut release = Release::default();
-        for &(stream, context) in &block.ties.streams {
+        for user in &block.ties.streams {
             // A managed block may be in use on a device that is no peer.
-            if context.map_or(Ok(true), Context::is_alive)? {
-                let route = Route::new(Named::new(stream)?, context)?;
-                if route.context.device != pool.device {
-                    fence(&route, &block, false, &mut release)?;
-                }
+            if let Some(route) = user.route()?.filter(|route| route.context.device != pool.device) {
+                fence(&route, &block, false, &mut release)?;
             }
         }
         wait_for_graphs(&block, None, &mut release);
@@ -189,7 +185,8 @@ pub fn record_stream(address: u64, stream: Stream) -> Result<()> {
     let (pool, block) = locate(address)?;
     for_each_route(pool, &block, Named::new(stream)?, |route| {
         let context = stream.is_default().then_some(route.context);
-        pool.tie(&block, (reachable(stream), context), route.graph())
+        let user = User { stream: reachable(stream), context, timeline: route.timeline() };
+        pool.tie(&block, user, route.graph())
     })?;
     process::recorder().inspect(|recorder| recorder.used(address, stream));
     Ok(())

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use crate::log::log;
+use crate::pool::Tidier;
 use crate::process::{self, Process};
 use crate::sync::Lock;
 
@@ -37,7 +38,7 @@ pub fn start(process: &'static Process) {
             if !*running {
                 return;
             }
-            process.pools.iter().for_each(|pool| pool.tidy());
+            process.pools.iter().for_each(|pool| pool.tidy(Tidier::Janitor));
         }
     };
     if let Err(error) = std::thread::Builder::new().name("vmmpool".into()).spawn(rounds) {

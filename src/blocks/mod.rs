@@ -203,10 +203,6 @@ impl Heap {
         }
     }
 
-    pub fn is_stamping(&self) -> bool {
-        self.stamping
-    }
-
     /// From now on each free stamps its cells. With one stream that would be wasted time.
     #[cold]
     pub fn start_stamping(&mut self) {

@@ -2,7 +2,7 @@
 
 pub mod units;
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -42,6 +42,15 @@ struct Form<T> {
     parse: fn(&str) -> Option<T>,
     accepted: &'static str,
 }
+
+/// What turns off a setting that is not a switch.
+const OFF: [&str; 5] = ["off", "none", "no", "false", "silent"];
+
+/// 0 might mean no limit, or no memory.
+const LIMIT: Form<Size> = Form {
+    parse: |text| (SHARE.parse)(text).filter(|size| size.of(GIB) > 0),
+    accepted: "none, a size above 0 such as 512M, 2 GiB or 1.5gb, or a share of the device up to 100%, such as 80%",
+};
 
 const SHARE: Form<Size> = Form {
     parse: |text| units::size(text).filter(|size| !matches!(size, Size::Percent(p) if *p > 100.0)),
@@ -94,26 +103,42 @@ const FILTER: Form<Targets> = Form {
     accepted: "off, error, warn, info, debug or trace, or a tracing filter such as vmmpool=debug",
 };
 
+/// Quotes and carriage returns come along from environment files.
+fn word(value: &OsStr) -> String {
+    value.to_string_lossy().trim().trim_matches(['"', '\'']).trim().to_ascii_lowercase()
+}
+
 impl<T> Form<T> {
     fn read(&self, name: &str, value: Option<OsString>) -> Result<Option<T>> {
         let value = value.unwrap_or_default();
-        let value = value.to_string_lossy();
-        // Quotes and carriage returns come along from environment files.
-        let text = value.trim().trim_matches(['"', '\'']).trim().to_ascii_lowercase();
+        let text = word(&value);
         if text.is_empty() {
             return Ok(None);
         }
-        (self.parse)(&text).map(Some).ok_or_else(|| {
-            let message = format!("{name}={value:?} is not understood: give {}", self.accepted);
-            Error::new(POOL_ERROR_INVALID_SETTING, message)
-        })
+        (self.parse)(&text).map(Some).ok_or_else(|| not_understood(name, &value, self.accepted))
     }
 }
 
 /// A file's name keeps its case, and need not be UTF-8.
-fn path(value: OsString) -> Option<PathBuf> {
-    let trimmed = value.to_str().map(|text| text.trim().trim_matches(['"', '\'']).into());
-    Some(trimmed.unwrap_or(value)).filter(|name| !name.is_empty()).map(PathBuf::from)
+fn path(name: &str, value: Option<OsString>) -> Result<Option<PathBuf>> {
+    let value = value.unwrap_or_default();
+    let text = word(&value);
+    match (SWITCH.parse)(&text) {
+        Some(true) => Err(not_understood(name, &value, "the name of a file to write")),
+        Some(false) => Ok(None),
+        None if text.is_empty() || OFF.contains(&&*text) => Ok(None),
+        None => {
+            let trimmed = value.to_str().map(|text| text.trim().trim_matches(['"', '\'']).into());
+            Ok(Some(trimmed.unwrap_or(value).into()))
+        }
+    }
+}
+
+fn not_understood(name: &str, value: &OsStr, accepted: &str) -> Error {
+    Error::new(
+        POOL_ERROR_INVALID_SETTING,
+        format!("{name}={value:?} is not understood: give {accepted}"),
+    )
 }
 
 impl Settings {
@@ -122,22 +147,25 @@ impl Settings {
             ($form:ident, $name:literal) => {
                 $form.read($name, variable($name))?
             };
+            ($form:ident or off, $name:literal) => {
+                $form.read($name, variable($name).filter(|value| !OFF.contains(&&*word(value))))?
+            };
         }
         Ok(Self {
             page_size: read!(PAGE, "VMMPOOL_PAGE_SIZE"),
             reservation_size: read!(ADDRESSES, "VMMPOOL_RESERVATION_SIZE"),
-            preallocate: read!(SHARE, "VMMPOOL_PREALLOCATE"),
-            limit: read!(SHARE, "VMMPOOL_LIMIT"),
-            max_idle: read!(SHARE, "VMMPOOL_MAX_IDLE"),
-            headroom: read!(SHARE, "VMMPOOL_HEADROOM"),
-            idle_timeout: read!(DURATION, "VMMPOOL_IDLE_TIMEOUT"),
+            preallocate: read!(SHARE or off, "VMMPOOL_PREALLOCATE"),
+            limit: read!(LIMIT or off, "VMMPOOL_LIMIT"),
+            max_idle: read!(SHARE or off, "VMMPOOL_MAX_IDLE"),
+            headroom: read!(SHARE or off, "VMMPOOL_HEADROOM"),
+            idle_timeout: read!(DURATION or off, "VMMPOOL_IDLE_TIMEOUT"),
             remap: read!(WHEN, "VMMPOOL_REMAP").unwrap_or(When::Auto),
             stream_waits: read!(WHEN, "VMMPOOL_STREAM_WAITS").unwrap_or(When::Auto),
             fixed: read!(SWITCH, "VMMPOOL_FIXED").unwrap_or(false),
             sanitize: read!(SWITCH, "VMMPOOL_SANITIZE").unwrap_or(false),
-            log: read!(FILTER, "VMMPOOL_LOG"),
-            trace: variable("VMMPOOL_TRACE").and_then(path),
-            oom_snapshot: variable("VMMPOOL_OOM_SNAPSHOT").and_then(path),
+            log: read!(FILTER or off, "VMMPOOL_LOG"),
+            trace: path("VMMPOOL_TRACE", variable("VMMPOOL_TRACE"))?,
+            oom_snapshot: path("VMMPOOL_OOM_SNAPSHOT", variable("VMMPOOL_OOM_SNAPSHOT"))?,
         })
     }
 
@@ -178,6 +206,9 @@ mod tests {
             ("VMMPOOL_LIMIT", "0.8", "80%"),
             ("VMMPOOL_LIMIT", "1.0", "80%"),
             ("VMMPOOL_LIMIT", "1,5G", "1.5gb"),
+            ("VMMPOOL_LIMIT", "80", "80%"),
+            ("VMMPOOL_LIMIT", "0", "none"),
+            ("VMMPOOL_TRACE", "1", "name of a file"),
             ("VMMPOOL_LIMIT", "-1", "512M"),
             ("VMMPOOL_LIMIT", "120%", "100%"),
             ("VMMPOOL_LIMIT", "99999999999T", "512M"),
@@ -191,6 +222,26 @@ mod tests {
             let message = with(name, text).unwrap_err().to_string();
             assert!(message.contains(name) && message.contains(hint), "{message}");
         }
+    }
+
+    #[test]
+    fn a_setting_can_be_turned_off_by_name() {
+        let unset = format!("{:?}", with("", "").unwrap());
+        for name in [
+            "LIMIT",
+            "PREALLOCATE",
+            "MAX_IDLE",
+            "HEADROOM",
+            "IDLE_TIMEOUT",
+            "LOG",
+            "TRACE",
+            "OOM_SNAPSHOT",
+        ] {
+            for text in ["off", "None", "'false'"] {
+                assert_eq!(format!("{:?}", with(&format!("VMMPOOL_{name}"), text).unwrap()), unset);
+            }
+        }
+        assert_eq!(with("VMMPOOL_TRACE", "0").unwrap().trace, None);
     }
 
     #[test]

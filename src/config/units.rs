@@ -34,7 +34,6 @@ pub fn size(text: &str) -> Option<Size> {
     let (number, unit) = split(text)?;
     let scale = match unit {
         "%" => return Some(Size::Percent(number)),
-        // A bare 0.8 may mean a share of the device; it surely does not mean bytes.
         "" | "b" | "bytes" if number.fract() == 0.0 => 1,
         "k" | "kb" | "ki" | "kib" => KIB,
         "m" | "mb" | "mi" | "mib" => MIB,
@@ -43,8 +42,9 @@ pub fn size(text: &str) -> Option<Size> {
         _ => return None,
     };
     let bytes = number * scale as f64;
-    let bare_fraction = unit.is_empty() && text.contains('.');
-    (bytes < 2f64.powi(60) && !bare_fraction).then_some(Size::Bytes(bytes as u64))
+    // A bare 0.8 or 80 may be a share of the device, or gigabytes; it surely does not mean bytes.
+    let ambiguous = unit.is_empty() && (text.contains('.') || (1.0..MIB as f64).contains(&bytes));
+    (bytes < 2f64.powi(60) && !ambiguous).then_some(Size::Bytes(bytes as u64))
 }
 
 /// The unit is required: a bare number could be seconds or milliseconds.

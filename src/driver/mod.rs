@@ -2,11 +2,13 @@
 
 mod context;
 pub mod device;
+mod graph;
 pub mod memory;
 mod stream;
 mod table;
 
 pub use context::{Context, Current, Entered};
+pub use graph::{Graph, Node};
 pub use stream::{Capture, Event, Relaxed, Stream};
 pub use table::start;
 
@@ -22,4 +24,5 @@ pub mod code {
     pub const CONTEXT_IS_DESTROYED: i32 = 709;
     pub const NOT_SUPPORTED: i32 = 801;
     pub const STREAM_CAPTURE_IMPLICIT: i32 = 906;
+    pub const CAPTURED_EVENT: i32 = 907;
 }

@@ -1,24 +1,21 @@
 //! Streams, events and captures.
 
-use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use cudarc::driver::sys::{CUevent, CUstream};
 
 use super::context::not_primary;
 use super::table::{call, failure, table};
-use super::{Context, code};
+use super::{Context, Entered, code};
 use crate::error::Result;
 use crate::ffi::types::pool_stream_t;
 
 const EVENT_DISABLE_TIMING: u32 = 2;
 const MODE_RELAXED: u32 = 2;
 const STATUS_NONE: u32 = 0;
-const STATUS_ACTIVE: u32 = 1;
-const DESTRUCTOR_NOT_SYNCHRONIZED: u32 = 1;
-const MOVE_REFERENCE: u32 = 1;
+pub(super) const STATUS_ACTIVE: u32 = 1;
+const STREAM_NON_BLOCKING: u32 = 1;
 
 /// A caller's stream handle. It may be used only during the call that gave it, or while a promise
 /// (a registration, a recorded stream) keeps it alive. Default streams need a current context.
@@ -57,7 +54,7 @@ impl Stream {
         self.0 <= Self::PER_THREAD.0
     }
 
-    fn raw(self) -> CUstream {
+    pub(super) fn raw(self) -> CUstream {
         self.0 as CUstream
     }
 
@@ -92,62 +89,19 @@ impl Stream {
         }
     }
 
-    /// The capture under way, or `None` if another thread has just invalidated it.
-    pub fn graph(self) -> Result<Option<Graph>> {
-        let (mut status, mut capture, mut graph) = (STATUS_NONE, 0, null_mut());
-        let (stream, no_nodes, no_count) = (self.raw(), null_mut(), null_mut());
-        // SAFETY: the stream is alive, and each out-parameter is valid or optional.
-        unsafe {
-            call!(cuStreamGetCaptureInfo_v2(
-                stream,
-                &mut status,
-                &mut capture,
-                &mut graph,
-                no_nodes,
-                no_count
-            ))
-        }?;
-        Ok((status == STATUS_ACTIVE).then_some(Graph { capture, handle: graph }))
+    /// The id of a stream made just now.
+    pub fn newest_id(_: &Entered, _: &Relaxed) -> Result<u64> {
+        let mut handle = null_mut();
+        // SAFETY: `handle` is a valid out-parameter.
+        unsafe { call!(cuStreamCreate(&mut handle, STREAM_NON_BLOCKING)) }?;
+        let id = Self(handle as usize).id();
+        // SAFETY: nobody else has the stream.
+        unsafe { call!(cuStreamDestroy_v2(handle)) }.and(id)
     }
 
     pub fn wait(self, event: &Event) -> Result<()> {
         // SAFETY: both are alive.
         unsafe { call!(cuStreamWaitEvent(self.raw(), event.raw(), 0)) }
-    }
-}
-
-/// The graph that a stream is capturing into.
-pub struct Graph {
-    /// Unique for the life of the process.
-    pub capture: u64,
-    handle: cudarc::driver::sys::CUgraph,
-}
-
-/// Runs on a driver thread, where it may neither call CUDA nor block.
-extern "C" fn count_up(counter: *mut c_void) {
-    // SAFETY: `count_when_gone` passes a static counter.
-    unsafe { &*counter.cast::<AtomicU64>() }.fetch_add(1, Ordering::SeqCst);
-}
-
-impl Graph {
-    /// Adds one to `counter` once the graph, its clones, executables and launches are all gone.
-    /// After a failure that may happen at any time, or never.
-    pub fn count_when_gone(&self, counter: &'static AtomicU64) -> Result<()> {
-        let counter = std::ptr::from_ref(counter).cast_mut().cast();
-        let mut object = null_mut();
-        // SAFETY: the counter and, as the library is never unloaded, `count_up` last for ever.
-        // The graph is alive while its stream captures.
-        unsafe {
-            call!(cuUserObjectCreate(
-                &mut object,
-                counter,
-                count_up,
-                1,
-                DESTRUCTOR_NOT_SYNCHRONIZED
-            ))?;
-            call!(cuGraphRetainUserObject(self.handle, object, 1, MOVE_REFERENCE))
-                .inspect_err(|_| drop(call!(cuUserObjectRelease(object, 1))))
-        }
     }
 }
 

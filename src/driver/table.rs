@@ -12,15 +12,16 @@ use cudarc::driver::sys::{
 };
 use once_cell::sync::OnceCell;
 
-use super::code;
+use super::{Node, code};
 use crate::error::{Error, Result};
 use crate::ffi::types::{POOL_ERROR_NO_DEVICE, POOL_ERROR_NO_DRIVER};
 
 macro_rules! functions {
-    ($($name:ident($($argument:ty),*);)*) => {
+    ($($name:ident($($argument:ty),*);)* $(? $later:ident($($given:ty),*);)*) => {
         #[allow(non_snake_case)]
         pub struct Table {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> c_int,)*
+            $(pub $later: Option<unsafe extern "C" fn($($given),*) -> c_int>,)*
         }
 
         fn resolve(library: *mut c_void) -> Result<Table> {
@@ -31,6 +32,11 @@ macro_rules! functions {
                     // SAFETY: this is the function's signature in the driver's header.
                     unsafe { std::mem::transmute::<*mut c_void, Function>(address) }
                 },)*
+                $($later: symbol(library, concat!(stringify!($later), "\0")).ok().map(|address| {
+                    type Function = unsafe extern "C" fn($($given),*) -> c_int;
+                    // SAFETY: as above.
+                    unsafe { std::mem::transmute::<*mut c_void, Function>(address) }
+                }),)*
             })
         }
     };
@@ -73,11 +79,17 @@ functions! {
     cuStreamWaitEvent(CUstream, CUevent, c_uint);
     cuStreamGetCtx(CUstream, *mut CUcontext);
     cuStreamIsCapturing(CUstream, *mut c_uint);
-    cuStreamGetCaptureInfo_v2(CUstream, *mut c_uint, *mut u64, *mut CUgraph, *mut c_void, *mut usize);
+    cuStreamGetCaptureInfo_v2(CUstream, *mut c_uint, *mut u64, *mut CUgraph, *mut *const Node, *mut usize);
+    cuGraphNodeGetDependencies(Node, *mut Node, *mut usize);
+    cuStreamCreate(*mut CUstream, c_uint);
+    cuStreamDestroy_v2(CUstream);
     cuThreadExchangeStreamCaptureMode(*mut c_uint);
     cuUserObjectCreate(*mut CUuserObject, *mut c_void, extern "C" fn(*mut c_void), c_uint, c_uint);
     cuUserObjectRelease(CUuserObject, c_uint);
     cuGraphRetainUserObject(CUgraph, CUuserObject, c_uint, c_uint);
+    // CUDA 12.3 gave edges data, and the older forms of these fail on an edge that has any.
+    ? cuStreamGetCaptureInfo_v3(CUstream, *mut c_uint, *mut u64, *mut CUgraph, *mut *const Node, *mut *const u64, *mut usize);
+    ? cuGraphNodeGetDependencies_v2(Node, *mut Node, *mut u64, *mut usize);
 }
 
 static TABLE: OnceCell<Table> = OnceCell::new();
@@ -90,13 +102,15 @@ pub fn table() -> &'static Table {
 /// Calls a driver function, and names it in the error. Needs an `unsafe` block around it.
 macro_rules! call {
     ($name:ident($($argument:expr),*)) => {
-        match ($crate::driver::table::table().$name)($($argument),*) {
-            0 => Ok(()),
-            code => Err($crate::driver::table::failure(stringify!($name), code)),
-        }
+        $crate::driver::table::checked(stringify!($name), ($crate::driver::table::table().$name)($($argument),*))
     };
 }
 pub(super) use call;
+
+#[inline(always)]
+pub fn checked(function: &str, code: c_int) -> Result<()> {
+    if code == 0 { Ok(()) } else { Err(failure(function, code)) }
+}
 
 #[cold]
 pub fn failure(function: &str, code: c_int) -> Error {

@@ -34,6 +34,11 @@ pub unsafe extern "C" fn pool_malloc(size: usize, stream: pool_stream_t) -> *mut
 /// block's device, and the current device's as well if that is an enabled peer. NULL is accepted.
 /// A free after the driver has shut down succeeds.
 ///
+/// A capturing stream may free a block from before the capture. Its uses from before the capture
+/// must then be on, or have been waited for by, this stream or the one that allocated it: a fork
+/// inside the capture is not enough. The memory returns once the graph is gone and each of those
+/// streams has had a later malloc or free, or after a `pool_free_sync`.
+///
 /// Fails with `POOL_ERROR_INVALID_POINTER` unless `ptr` starts a live block. After any other
 /// failure the block is still live, and the free may be tried again.
 #[unsafe(no_mangle)]
@@ -100,8 +105,9 @@ pub extern "C" fn pool_free_sync(ptr: *mut c_void) -> pool_status {
 
 /// Names one more stream whose work, up to the free, must finish before the block is reused.
 ///
-/// That stream must outlive the block. A default stream is read as in `pool_free`. NULL is
-/// accepted as `ptr`. Fails with `POOL_ERROR_INVALID_POINTER` unless `ptr` starts a live block.
+/// That stream must outlive the block. A default stream is read as in `pool_free`, and makes the
+/// free a call on the legacy stream. NULL is accepted as `ptr`. Fails with
+/// `POOL_ERROR_INVALID_POINTER` unless `ptr` starts a live block.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pool_record_stream(
     ptr: *mut c_void,
@@ -152,7 +158,8 @@ pub extern "C" fn pool_set_limit(device: c_int, bytes: usize) -> pool_status {
 
 /// Lets `peer` use all of `device`'s blocks, present and future, until `device` is reset.
 ///
-/// `cudaDeviceEnablePeerAccess` does not cover the pool's pages. Calling this twice is harmless.
+/// `cudaDeviceEnablePeerAccess` does not cover the pool's pages. Calling this twice is harmless,
+/// and is needed after `peer` is reset.
 /// Fails with `POOL_ERROR_NOT_SUPPORTED` where `peer` cannot reach `device`.
 #[unsafe(no_mangle)]
 pub extern "C" fn pool_enable_peer(device: c_int, peer: c_int) -> pool_status {

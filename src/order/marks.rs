@@ -60,6 +60,12 @@ impl Marks {
         }
     }
 
+    /// Drops one mark, and gives the sequence of the newest that is left, or 0.
+    pub fn remove(&mut self, sequence: u64, context: &'static Context) -> u64 {
+        self.retain(context, |mark| mark.sequence != sequence);
+        self.0.back().map_or(0, |mark| mark.sequence)
+    }
+
     fn retain(&mut self, context: &'static Context, keep: impl Fn(&Mark) -> bool) {
         let (kept, dropped): (VecDeque<_>, VecDeque<_>) = self.0.drain(..).partition(keep);
         self.0 = kept;

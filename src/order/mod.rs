@@ -11,5 +11,5 @@ mod timeline;
 
 pub use registered::{Lease, Named, register, unregister};
 pub use route::{Route, Target};
-pub use table::{forget_context, is_complete, synchronize, timeline};
+pub use table::{Pinned, forget_context, is_complete, synchronize, timeline};
 pub use timeline::{Freed, Timeline};

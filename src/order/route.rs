@@ -3,7 +3,7 @@
 use super::registered::{self, Lease, Named};
 use super::table::{self, Key, Pinned, Place};
 use super::timeline::Freed;
-use crate::driver::{Capture, Context, Current, Entered, Stream};
+use crate::driver::{Capture, Context, Current, Entered, Graph, Relaxed, Stream};
 use crate::error::Result;
 use crate::fence::{Fence, NOBODY, TimelineId};
 
@@ -24,11 +24,37 @@ pub struct Route {
     lease: Option<Lease>,
     /// A default stream means nothing without its context, which therefore stays current.
     entered: Option<Entered>,
+    /// Whether it is a block's recorded stream, which this call did not name.
+    recorded: bool,
 }
 
 impl Route {
     /// A default stream is that of `context` if one is given, else that of the current one.
     pub fn new(named: Named, context: Option<&'static Context>) -> Result<Self> {
+        Self::if_registered(named, context)?.map_or_else(|| Self::ask_driver(named, context), Ok)
+    }
+
+    /// A block's recorded stream. Another thread may begin to capture it at any moment, and asking
+    /// for its id would then break that capture: so it comes with its timeline, where that is known.
+    pub fn recorded(
+        stream: Stream,
+        context: Option<&'static Context>,
+        timeline: Option<&Pinned>,
+    ) -> Result<Self> {
+        let named = Named::new(stream)?;
+        let known = timeline.filter(|_| !stream.is_default());
+        let route = match (Self::if_registered(named, context)?, known) {
+            (Some(route), _) => route,
+            (None, Some(timeline)) if stream.capture()? == Capture::None => {
+                let (context, target) = (timeline.context, Target::Stream(timeline.clone()));
+                Self { stream, context, target, lease: None, entered: None, recorded: true }
+            }
+            _ => Self::ask_driver(named, context)?,
+        };
+        Ok(Self { recorded: true, ..route })
+    }
+
+    fn if_registered(named: Named, context: Option<&'static Context>) -> Result<Option<Self>> {
         let Named { stream, current } = named;
         // The thread's cache spares an ordinary stream the table's lock.
         let elsewhere = stream.is_default() && context.is_some_and(|c| !current.selects(c));
@@ -37,10 +63,17 @@ impl Route {
             if let Some((timeline, lease)) = registered::find(stream, context) {
                 let entered = context.map(|context| context.enter_from(current)).transpose()?;
                 let (context, target) = (timeline.context, Target::Stream(timeline));
-                return Ok(Self { stream, context, target, lease: Some(lease), entered });
+                return Ok(Some(Self {
+                    stream,
+                    context,
+                    target,
+                    lease: Some(lease),
+                    entered,
+                    recorded: false,
+                }));
             }
         }
-        Self::ask_driver(named, context)
+        Ok(None)
     }
 
     fn default_context(
@@ -71,7 +104,7 @@ impl Route {
                 }
             },
         };
-        let route = Self { stream, context, target, lease: None, entered };
+        let route = Self { stream, context, target, lease: None, entered, recorded: false };
         if let Target::Stream(timeline) = &route.target
             && timeline.owes()
         {
@@ -115,66 +148,83 @@ impl Route {
         if !self.runs()? {
             return Ok(None);
         }
-        match &self.entered {
-            Some(entered) => timeline.record(self.stream, entered),
-            None => timeline.record(self.stream, &self.context.enter()?),
-        }
-        .map(Some)
+        let record = |entered: &Entered| match self.recorded {
+            true => timeline.record_warily(self.stream, entered),
+            false => timeline.record(self.stream, entered).map(Some),
+        };
+        self.entered.as_ref().map_or_else(|| record(&self.context.enter()?), record)
     }
 
     /// A fence for the stream's work from before the capture that keeps it from taking one.
-    pub fn defer(&self) -> Fence {
+    pub fn defer(&self) -> Result<Fence> {
         Self::defer_on(self.stream, self.context)
     }
 
     /// A fence on a stream that may not be touched, and may even be destroyed.
     ///
-    /// It goes to the timeline last met at that handle. Only a stream with that timeline's id ever
-    /// records on it, so if the handle has changed hands the fence waits, safely, for the context
-    /// to be synchronized.
-    pub fn defer_on(stream: Stream, context: &'static Context) -> Fence {
+    /// It goes to the timeline last met at that handle. Only that very stream ever records on it,
+    /// so if the handle has changed hands the fence waits, safely, for the context to be
+    /// synchronized.
+    pub fn defer_on(stream: Stream, context: &'static Context) -> Result<Fence> {
         let timeline = match stream {
             Stream::LEGACY => legacy(context),
-            _ => table::last_at(Place::of(stream, context))
-                .filter(|timeline| timeline.context.is(context))
-                .unwrap_or_else(|| timeline_of(Key::Strangers(context.id), context, None)),
+            _ => last_at(Place::of(stream, context), context)?,
         };
-        timeline.defer()
+        Ok(timeline.defer())
+    }
+
+    /// The timeline of a stream that runs its work.
+    pub fn timeline(&self) -> Option<Pinned> {
+        match &self.target {
+            Target::Stream(timeline) => Some(timeline.clone()),
+            _ => None,
+        }
     }
 }
 
-fn timeline_of(key: Key, context: &'static Context, lasting: Option<Stream>) -> Pinned {
-    table::find(key).unwrap_or_else(|| {
-        let timeline = table::vacant(context);
-        timeline.assign(Some(context), lasting);
-        table::name(timeline, key, None)
-    })
+fn new_timeline(key: Key, place: Option<Place>, context: &'static Context) -> Pinned {
+    let timeline = table::vacant(context);
+    timeline.assign(Some(context));
+    table::name(timeline, key, place)
 }
 
 fn legacy(context: &'static Context) -> Pinned {
-    timeline_of(Key::Legacy(context.id), context, Some(Stream::LEGACY))
+    let key = Key::Legacy(context.id);
+    table::find(key).unwrap_or_else(|| new_timeline(key, None, context))
 }
 
 fn ordinary(stream: Stream, known: Option<&'static Context>) -> Result<Pinned> {
-    let key = Key::Stream(stream.id()?);
-    if let Some(timeline) = table::find(key) {
+    let id = stream.id()?;
+    if let Some(timeline) = table::find(Key::Stream(id)) {
         return Ok(timeline);
     }
     let context = known.map_or_else(|| stream.context(), Ok)?;
-    let timeline = table::vacant(context);
-    timeline.assign(Some(context), None);
-    Ok(table::name(timeline, key, Some(Place::of(stream, context))))
+    let place = Place::of(stream, context);
+    Ok(table::identify(place, id, context)
+        .unwrap_or_else(|| new_timeline(Key::Stream(id), Some(place), context)))
+}
+
+fn last_at(place: Place, context: &'static Context) -> Result<Pinned> {
+    if let Some(timeline) = table::last_at(place).filter(|timeline| timeline.context.is(context)) {
+        return Ok(timeline);
+    }
+    let newer = Stream::newest_id(&context.enter()?, &Relaxed::enter()?)?;
+    Ok(new_timeline(Key::Stranger(place, newer), Some(place), context))
 }
 
 fn branch(stream: Stream, context: &'static Context) -> Result<Target> {
-    let Some(graph) = stream.graph()? else { return Ok(Target::Invalidated) };
+    let Some(graph) = Graph::of(stream)? else { return Ok(Target::Invalidated) };
     let (capture, key) = (graph.capture, Key::Branch(graph.capture, Place::of(stream, context)));
-    if let Some(timeline) = table::find(key) {
-        return Ok(Target::Branch { timeline, capture });
-    }
     let _entered = context.enter()?;
+    if let Some(timeline) = table::find(key) {
+        if timeline.continue_branch(&graph)? {
+            return Ok(Target::Branch { timeline, capture });
+        }
+        table::unname(&timeline);
+    }
     let timeline = table::vacant(context);
-    timeline.assign(None, None);
+    timeline.assign(None);
+    timeline.continue_branch(&graph)?;
     timeline.defer();
     // After a failure the counter may still rise, so that timeline is never given a name.
     graph.count_when_gone(&timeline.unpinned().completed)?;

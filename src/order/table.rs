@@ -25,8 +25,9 @@ pub enum Key {
     Stream(u64),
     /// By the context's id.
     Legacy(u64),
-    /// A context's streams that the pool first met in a capture, and so cannot identify.
-    Strangers(u64),
+    /// A stream that was first met in a capture, where it cannot be asked for its id. With it is an
+    /// id that was new just then: ids rise, so a stream at its place with a lower one is the same.
+    Stranger(Place, u64),
     /// A stream's branch of a capture, by the capture's id.
     Branch(u64, Place),
 }
@@ -174,6 +175,24 @@ pub fn find(key: Key) -> Option<Pinned> {
 pub fn last_at(place: Place) -> Option<Pinned> {
     let table = TABLE.lock();
     table.by_place.get(&place).map(|&index| table.pin(index))
+}
+
+/// Gives the stream with `id` the timeline of the stranger at its place, if it is that stranger.
+pub fn identify(place: Place, id: u64, context: &Context) -> Option<Pinned> {
+    let mut table = TABLE.lock();
+    let index = *table.by_place.get(&place)?;
+    let entry = &mut table.entries[index];
+    let same = |key: &mut Key| matches!(*key, Key::Stranger(_, newer) if id < newer);
+    let stranger = entry.key.take_if(|key| same(key) && entry.context.is(context))?;
+    entry.key = Some(Key::Stream(id));
+    table.by_key.remove(&stranger);
+    table.by_key.insert(Key::Stream(id), index);
+    Some(table.pin(index))
+}
+
+/// Makes a timeline unreachable by its name. Its fences stand.
+pub fn unname(timeline: &Pinned) {
+    TABLE.lock().unname(timeline.id as usize - 1);
 }
 
 pub fn timeline(id: TimelineId) -> &'static Timeline {

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed as Loose, Ordering::SeqCst};
 
 use super::marks::{Mark, Marks};
-use crate::driver::{Capture, Context, Entered, Relaxed, Stream};
+use crate::driver::{Capture, Context, Entered, Graph, Node, Relaxed, Stream, code};
 use crate::error::Result;
 use crate::fence::{Fence, TimelineId};
 use crate::sync::Lock;
@@ -36,9 +36,11 @@ pub struct Timeline {
 struct Inner {
     /// `None` for a graph, whose only fence is completed by its destructor.
     context: Option<&'static Context>,
-    /// The stream, while it is known to live: registered, or the legacy one.
+    /// The stream, while it is registered.
     lasting: Option<Stream>,
     marks: Marks,
+    /// Of a branch: where its stream stood in the graph at the last call.
+    tips: Vec<Node>,
 }
 
 impl Timeline {
@@ -56,9 +58,9 @@ impl Timeline {
     }
 
     /// Begins a new life, for a stream of `context` or for a graph. The timeline must be idle.
-    pub(super) fn assign(&self, context: Option<&'static Context>, lasting: Option<Stream>) {
+    pub(super) fn assign(&self, context: Option<&'static Context>) {
         let mut inner = self.inner.lock();
-        *inner = Inner { context, lasting, marks: Marks::default() };
+        *inner = Inner { context, ..Inner::default() };
         self.graph.store(context.is_none(), SeqCst);
         let start = self.issued.load(SeqCst).max(self.completed());
         self.issued.store(start, SeqCst);
@@ -100,6 +102,11 @@ impl Timeline {
         self.owed.load(SeqCst) > self.recorded.load(SeqCst).max(self.completed())
     }
 
+    /// Whether a stream's fence waits for a call on that stream.
+    pub fn is_owed(&self) -> bool {
+        self.owes() && !self.is_graph()
+    }
+
     /// Counts stamped bytes, and says whether an event is due. A lost update only delays one.
     #[inline]
     pub fn count_freed(&self, freed: Freed) -> bool {
@@ -122,18 +129,58 @@ impl Timeline {
         Ok(Fence { timeline: self.id, sequence })
     }
 
+    /// Like `record`, for a stream that the caller did not name, and that another thread may
+    /// therefore begin to capture at any moment. `None` if it has.
+    pub(super) fn record_warily(&self, stream: Stream, entered: &Entered) -> Result<Option<Fence>> {
+        let mut inner = self.inner.lock();
+        let fence = self.record_locked(&mut inner, stream, entered)?;
+        let runs = stream.capture().map(|capture| capture == Capture::None);
+        if !matches!(runs, Ok(true)) {
+            self.void(&mut inner, fence.sequence);
+        }
+        Ok(runs?.then_some(fence))
+    }
+
+    /// Drops an event that a capture may have swallowed. Its fences are owed another.
+    fn void(&self, inner: &mut Inner, sequence: u64) {
+        let Some(context) = inner.context else { return };
+        self.owed.fetch_max(sequence, SeqCst);
+        self.recorded.store(inner.marks.remove(sequence, context), SeqCst);
+    }
+
+    /// Whether a mark's event is complete, or `None` if it turns out to be void.
+    fn query(&self, mark: &Mark, relaxed: &Relaxed) -> Result<Option<bool>> {
+        match mark.event.is_complete(relaxed) {
+            Err(error) if error.is(code::CAPTURED_EVENT) => {
+                self.void(&mut self.inner.lock(), mark.sequence);
+                Ok(None)
+            }
+            result => result.map(Some),
+        }
+    }
+
+    /// Moves a branch on to where `graph` stands. False if that is not after its last call: the
+    /// handle has come back as another stream, or the stream's dependencies were set anew.
+    pub(super) fn continue_branch(&self, graph: &Graph) -> Result<bool> {
+        let mut inner = self.inner.lock();
+        let follows = graph.follows(&inner.tips)?;
+        if follows {
+            inner.tips.clone_from(&graph.tips);
+        }
+        Ok(follows)
+    }
+
     pub(super) fn keep_stream(&self, stream: Stream) {
         self.inner.lock().lasting = Some(stream);
     }
 
-    /// Fences every stamp, and never touches the handle again (but for the legacy stream's, which
-    /// lives as long as its context).
+    /// Fences every stamp, and never touches the handle again.
     pub(super) fn let_stream_go(&self) -> Result<()> {
         let sequence = self.defer().sequence;
         if self.pending_in(sequence)?.is_some() {
             self.cover(sequence)?;
         }
-        self.inner.lock().lasting.take_if(|stream| *stream != Stream::LEGACY);
+        self.inner.lock().lasting = None;
         Ok(())
     }
 
@@ -207,13 +254,12 @@ impl Timeline {
                 let Some(last) = count.checked_sub(1) else { break };
                 inner.marks.get([0, last, count / 2][round.min(2)]).cloned()
             };
-            let Some(Mark { sequence, event }) = mark else { break };
-            let done = event.is_complete(&relaxed)?;
-            drop(event);
-            if done {
-                self.complete(sequence);
-            } else {
-                below = sequence;
+            let Some(mark) = mark else { break };
+            let (sequence, done) = (mark.sequence, self.query(&mark, &relaxed)?);
+            drop(mark);
+            match done {
+                Some(true) => self.complete(sequence),
+                _ => below = sequence,
             }
         }
         Ok(())
@@ -227,15 +273,16 @@ impl Timeline {
     /// Blocks until `sequence` is complete, if it has an event. Says whether it blocked.
     pub fn wait(&self, sequence: u64) -> Result<bool> {
         let Some(context) = self.pending_in(sequence)? else { return Ok(false) };
-        let Some(Mark { sequence, event }) = self.cover(sequence)? else { return Ok(false) };
+        let Some(mark) = self.cover(sequence)? else { return Ok(false) };
         let (_entered, relaxed) = (context.enter()?, Relaxed::enter()?);
-        let blocks = !event.is_complete(&relaxed)?;
-        if blocks {
+        let Some(done) = self.query(&mark, &relaxed)? else { return Ok(false) };
+        let Mark { sequence, event } = mark;
+        if !done {
             event.synchronize(&relaxed)?;
         }
         drop(event);
         self.complete(sequence);
-        Ok(blocks)
+        Ok(!done)
     }
 
     /// Whether `order_after` can be expected to work.

@@ -177,7 +177,8 @@ impl Pages {
     /// Opens every mapping, present and future, to `peer`.
     pub fn add_peer(&mut self, peer: i32) -> Result<()> {
         if self.peers.contains(&peer) {
-            return Ok(());
+            // The peer may have been reset since, and its access to slabs went with its context.
+            return self.open_slabs();
         }
         let mut runs: Vec<Range<u64>> = Vec::new();
         for mapping in self.inside(0..u64::MAX) {

@@ -1,5 +1,7 @@
 //! Plain driver allocations, for where pages cannot be mapped.
 
+use std::ops::Range;
+
 use super::Pages;
 use crate::driver::{Context, Entered, Relaxed, memory};
 use crate::error::Result;
@@ -61,6 +63,12 @@ impl Pages {
 
     pub fn slabs(&self) -> impl Iterator<Item = u64> {
         self.slabs.keys().copied()
+    }
+
+    /// The addresses of every mapping and slab.
+    pub fn units(&self) -> impl Iterator<Item = Range<u64>> {
+        let slabs = self.slabs.iter().map(|(&start, slab)| start..slab.base + slab.size);
+        self.inside(0..u64::MAX).chain(slabs)
     }
 
     /// A program's own `cudaDeviceEnablePeerAccess` fails if the pool got there first, so the

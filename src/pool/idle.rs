@@ -1,38 +1,21 @@
 //! Giving idle memory back: on request, under a limit, and unasked.
 
-use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::device::Shape;
-use super::reclaim::{Look, Scope};
+use super::reclaim::{Look, Scope, Unit};
+use super::request::Space;
 use super::{Backing, Pool};
 use crate::driver::memory;
 use crate::error::Result;
 use crate::log::log;
 
-/// A timeout is measured in this many steps, so memory goes at most one step late.
-const STEPS: u32 = 8;
-
-/// The most bytes used in each recent step of time. What is held beyond the largest of them has
-/// been idle all along.
-#[derive(Default)]
-pub struct Recent(VecDeque<(Instant, u64)>);
-
-impl Recent {
-    /// Notes the peak since the last call, and gives the peak over `timeout` if that is known.
-    fn peak(&mut self, now: Instant, lately: u64, timeout: Duration) -> Option<u64> {
-        match self.0.back_mut() {
-            Some((_, peak)) => *peak = lately.max(*peak),
-            None => self.0.push_back((now, lately)),
-        }
-        if self.0.back().is_some_and(|&(began, _)| now - began >= timeout / STEPS) {
-            self.0.push_back((now, 0));
-        }
-        while self.0.get(1).is_some_and(|&(began, _)| now - began >= timeout) {
-            self.0.pop_front();
-        }
-        self.0.iter().map(|&(_, peak)| peak).max().filter(|_| now - self.0[0].0 >= timeout)
-    }
+/// Who gives memory back unasked.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Tidier {
+    /// It leaves slabs alone: `cuMemFree` may wait for the whole device, and a free must not.
+    Free,
+    Janitor,
 }
 
 impl Pool {
@@ -46,7 +29,8 @@ impl Pool {
         let release = || -> Result<bool> {
             let mut backing = self.backing.lock();
             self.collect(&mut backing, Look::Thorough)?;
-            self.release_down_to(&mut backing, &scope, keep)?;
+            self.release_down_to(&mut backing, &scope, keep, |_| true)?;
+            backing.refused_reservation = u64::MAX;
             // What was given back is not to be grown into again as if it were needed.
             let counts = &mut self.state.lock().counts;
             let peaks = counts.peaks();
@@ -54,10 +38,11 @@ impl Pool {
             Ok(backing.pages.held() <= keep)
         };
         let mut foreign = Ok(());
-        if release()? || (self.stall(None, &mut foreign)? && release()?) {
+        if release()? {
             return Ok(());
         }
-        foreign
+        self.stall(&self.awaited(), &mut foreign)?;
+        if release()? { Ok(()) } else { foreign }
     }
 
     pub fn set_limit(&self, bytes: u64) -> Result<()> {
@@ -80,57 +65,52 @@ impl Pool {
     }
 
     /// Gives back what the settings and the limit want gone, as far as it is finished. It waits
-    /// for nothing, not even for the pages' lock.
+    /// for no fence, and not for the pages' lock.
     #[cold]
-    pub fn tidy(&self) {
-        if let Err(error) = self.try_tidy() {
+    pub fn tidy(&self, tidier: Tidier) {
+        if let Err(error) = self.try_tidy(tidier) {
             log!(debug, device = self.device, "idle memory was not given back: {error}");
         }
     }
 
-    fn try_tidy(&self) -> Result<()> {
+    fn try_tidy(&self, tidier: Tidier) -> Result<()> {
         let Some(context) = self.living_context()? else { return Ok(()) };
         let Some(mut backing) = self.backing.try_lock() else { return Ok(()) };
-        let (shape, held) = (self.shape()?, backing.pages.held());
-        let (used, lately) = {
-            let counts = &mut self.state.lock().counts;
-            (counts.used, std::mem::take(&mut counts.peaks().lately))
-        };
-        let scope = Scope::enter(context)?;
+        let (shape, scope) = (self.shape()?, Scope::enter(context)?);
+        if tidier == Tidier::Janitor {
+            self.release_old(&mut backing, &scope)?;
+        }
+        let (held, used) = (backing.pages.held(), self.state.lock().counts.used);
         let device_free = || (shape.headroom > 0).then(memory::free_bytes).transpose();
-        let recent = self
-            .settings
-            .idle_timeout
-            .and_then(|timeout| backing.recent.peak(Instant::now(), lately, timeout));
         let for_others = device_free()?.map(|free| (held + free).saturating_sub(shape.headroom));
-        let caps = [self.limit(shape), used.saturating_add(shape.max_idle)];
-        let keep = caps.into_iter().chain(recent).chain(for_others).min().unwrap_or(held);
+        let keep = self
+            .limit(shape)
+            .min(used.saturating_add(shape.max_idle))
+            .min(for_others.unwrap_or(u64::MAX));
         if held > keep.max(used) {
             self.collect(&mut backing, Look::Thorough)?;
-            self.release_down_to(&mut backing, &scope, keep)?;
+            let may_go = |unit: Unit| !unit.is_slab || tidier == Tidier::Janitor;
+            self.release_down_to(&mut backing, &scope, keep, may_go)?;
         }
         self.allow_idle(&backing, shape, device_free()?);
         Ok(())
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_peak_counts_for_the_whole_timeout_and_little_longer() {
-        let (mut recent, start, timeout) =
-            (Recent::default(), Instant::now(), Duration::from_secs(80));
-        for second in 0..200 {
-            let lately = if second == 25 { 900 } else { 100 };
-            let peak = recent.peak(start + Duration::from_secs(second), lately, timeout);
-            match second {
-                0..80 => assert_eq!(peak, None),
-                80..=105 => assert_eq!(peak, Some(900)),
-                106..115 => {}
-                _ => assert_eq!(peak, Some(100)),
-            }
+    fn release_old(&self, backing: &mut Backing, scope: &Scope) -> Result<()> {
+        let Some(timeout) = self.settings.idle_timeout else { return Ok(()) };
+        let freed = self.state.lock().freed_lately.replace(Vec::new()).unwrap_or_default();
+        let now = Instant::now();
+        let due = backing.ages.is_due(now, timeout);
+        if due || !freed.is_empty() {
+            backing.ages.update(backing.pages.units(), freed, now);
         }
+        if due {
+            let old = backing.ages.older_than(now, timeout);
+            self.collect(backing, Look::Thorough)?;
+            self.release_if(backing, scope, &Space::ALL, u64::MAX, |unit| {
+                old.contains_key(&unit.start)
+            })?;
+        }
+        Ok(())
     }
 }

@@ -65,6 +65,9 @@ impl Pool {
                 Shown(stats.largest_free_bytes),
             )
         };
+        if self.state.lock().parked.awaits_a_call() {
+            text += " Some was freed in a capture, and returns after a call on that stream and on the one that allocated it, or after a pool_free_sync.";
+        }
         if let Some(refusal) = refusal {
             let _ = write!(text, " The driver refused: {refusal}.");
         }

@@ -4,6 +4,7 @@
 //! over a driver call. `backing` guards the pages; a miss or a trim holds it while it maps, having
 //! first claimed under `state` the addresses that it works on.
 
+mod ages;
 mod device;
 mod idle;
 mod message;
@@ -32,8 +33,10 @@ use crate::order;
 use crate::pages::{Pages, Tally};
 use crate::sync::Lock;
 use device::Shape;
+pub use idle::Tidier;
 pub use request::{Kind, Options};
 use state::State;
+pub use state::User;
 pub use survey::{Region, Survey};
 pub use warm::{Block, Release};
 
@@ -53,10 +56,10 @@ struct Backing {
     retiring: Vec<(NodeId, Fence)>,
     /// Moves that may still be made only to keep held memory down.
     move_budget: f64,
-    /// The driver has refused a reservation this large, and slabs served instead.
+    /// The driver has refused a reservation this large, and slabs serve until a trim or a shortage.
     refused_reservation: u64,
     preallocated: bool,
-    recent: idle::Recent,
+    ages: ages::Ages,
 }
 
 impl Backing {
@@ -67,7 +70,7 @@ impl Backing {
             move_budget: 0.0,
             refused_reservation: u64::MAX,
             preallocated: false,
-            recent: idle::Recent::default(),
+            ages: ages::Ages::default(),
         }
     }
 }
@@ -76,7 +79,7 @@ impl Pool {
     pub fn new(device: i32, settings: &'static Settings) -> Self {
         let tally = Arc::new(Tally::default());
         let backing = Lock::new(Backing::new(Pages::new(device, tally.clone())));
-        let state = Lock::new(State::new(device));
+        let state = Lock::new(State::new(device, settings));
         Self { device, settings, shape: OnceCell::new(), state, backing, tally }
     }
 
@@ -93,11 +96,12 @@ impl Pool {
         let mut backing = self.backing.lock();
         if self.state.lock().context.is_some_and(|still| still.is(context)) {
             log!(info, device = self.device, "the device was reset: its blocks are gone");
-            self.state.lock().forget();
+            self.state.lock().forget(self.settings);
             order::forget_context(context);
             backing.pages.forget();
             backing.retiring.clear();
             (backing.move_budget, backing.preallocated) = (0.0, false);
+            backing.refused_reservation = u64::MAX;
         }
         Ok(true)
     }

@@ -81,6 +81,12 @@ impl Parked {
         self.brief.values().chain(self.captured.values()).flat_map(Release::fences)
     }
 
+    /// Whether a block waits for a fence that a capture kept from being recorded.
+    pub fn awaits_a_call(&self) -> bool {
+        let mut fences = self.captured.values().flat_map(Release::fences);
+        fences.any(|fence| !order::is_complete(fence) && order::timeline(fence.timeline).is_owed())
+    }
+
     /// Moves on the blocks that waited for a timeline that has now `passed`. Says whether any of
     /// them now waits for another.
     pub fn advance(&mut self, heap: &mut Heap, passed: Fence) -> bool {

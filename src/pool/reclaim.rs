@@ -39,6 +39,13 @@ pub enum Look {
     Thorough,
 }
 
+/// A page or a slab.
+#[derive(Clone, Copy)]
+pub struct Unit {
+    pub start: u64,
+    pub is_slab: bool,
+}
+
 /// Queues a claimed page for its unmap.
 pub fn retire(state: &mut State, backing: &mut Backing, node: NodeId, fence: Fence) {
     state.heap.set_aside(node, blocks::State::Retiring);
@@ -199,6 +206,18 @@ impl Pool {
         spaces: &[Space],
         bytes: u64,
     ) -> Result<bool> {
+        self.release_if(backing, scope, spaces, bytes, |_| true)
+    }
+
+    /// The same, of those that `may_go`.
+    pub(super) fn release_if(
+        &self,
+        backing: &mut Backing,
+        scope: &Scope,
+        spaces: &[Space],
+        bytes: u64,
+        may_go: impl Fn(Unit) -> bool,
+    ) -> Result<bool> {
         let (mut found, mut slabs) = (0, Vec::new());
         {
             let mut state = self.state.lock();
@@ -213,13 +232,15 @@ impl Pool {
                 if let Some(size) =
                     backing.pages.slab_at(range.start).filter(|_| state.heap[run].is_whole_region())
                 {
-                    slabs.push((state.heap.carve(run, range.clone()), range.start));
-                    found += size;
+                    if may_go(Unit { start: range.start, is_slab: true }) {
+                        slabs.push((state.heap.carve(run, range.clone()), range.start));
+                        found += size;
+                    }
                     continue;
                 }
                 let pages: Vec<_> = backing.pages.inside(range).rev().collect();
                 for page in pages {
-                    if found < bytes {
+                    if found < bytes && may_go(Unit { start: page.start, is_slab: false }) {
                         found += page.end - page.start;
                         let node = state.heap.carve(run, page);
                         retire(&mut state, backing, node, Fence::DONE);
@@ -250,28 +271,29 @@ impl Pool {
         backing: &mut Backing,
         scope: &Scope,
         keep: u64,
+        may_go: impl Fn(Unit) -> bool,
     ) -> Result<()> {
         while backing.pages.held() > keep {
             let excess = backing.pages.held() - keep;
-            if !self.release(backing, scope, &Space::ALL, excess)? {
+            if !self.release_if(backing, scope, &Space::ALL, excess, &may_go)? {
                 break;
             }
         }
         Ok(())
     }
 
-    /// Blocks until idle memory's fences are complete: all of them, or those of one timeline. No
-    /// lock is held meanwhile. Says whether there was anything to wait for. Another device's
-    /// failure goes to `foreign`, as the caller may do without the memory that it holds up.
-    pub(super) fn stall(&self, only: Option<TimelineId>, foreign: &mut Result<()>) -> Result<bool> {
-        let awaited = {
-            let backing = self.backing.lock();
-            all_awaited(&self.state.lock(), &backing)
-        };
-        let mut any = false;
-        for fence in
-            awaited.into_iter().filter(|fence| only.is_none_or(|only| only == fence.timeline))
-        {
+    /// The fences that idle memory still waits for.
+    pub(super) fn awaited(&self) -> Vec<Fence> {
+        let backing = self.backing.lock();
+        let mut fences = all_awaited(&self.state.lock(), &backing);
+        fences.retain(|&fence| !order::is_complete(fence));
+        fences
+    }
+
+    /// Blocks until those of `fences` that have events are complete. No lock may be held. Another
+    /// device's failure goes to `foreign`, as the caller may do without the memory that it holds up.
+    pub(super) fn stall(&self, fences: &[Fence], foreign: &mut Result<()>) -> Result<()> {
+        for fence in fences {
             let timeline = order::timeline(fence.timeline);
             match timeline.wait(fence.sequence) {
                 Ok(true) => {
@@ -282,8 +304,7 @@ impl Pool {
                 Err(error) if self.is_foreign(timeline) => *foreign = Err(error),
                 Err(error) => return Err(error),
             }
-            any |= order::is_complete(fence);
         }
-        Ok(any)
+        Ok(())
     }
 }

@@ -1,31 +1,53 @@
 //! What a warm call touches: the heap and its counts.
 
+use std::ops::Range;
+
 use super::parked::Parked;
 use super::request::{Cut, Request};
 use crate::blocks::{Heap, Label, NodeId};
+use crate::config::Settings;
 use crate::driver::{Context, Stream};
+use crate::error::Result;
 use crate::fence::{Fence, NOBODY, TimelineId};
 use crate::hash::{self, Map};
+use crate::order::{Pinned, Route};
+
+/// A stream from `pool_record_stream`.
+#[derive(Clone)]
+pub struct User {
+    pub stream: Stream,
+    /// Of a default stream.
+    pub context: Option<&'static Context>,
+    /// Unknown if the stream was capturing.
+    pub timeline: Option<Pinned>,
+}
+
+impl User {
+    /// `None` if it is a peer's default stream, and went with its context.
+    pub fn route(&self) -> Result<Option<Route>> {
+        let lives = self.context.map_or(Ok(true), Context::is_alive)?;
+        lives
+            .then(|| Route::recorded(self.stream, self.context, self.timeline.as_ref()))
+            .transpose()
+    }
+}
 
 /// What a live block is tied to, beside the stream that will free it. Most have nothing.
 #[derive(Clone, Default)]
 pub struct Ties {
-    /// From `pool_record_stream`. A default stream comes with its context.
-    pub streams: Vec<(Stream, Option<&'static Context>)>,
+    pub streams: Vec<User>,
     /// The captures that use it, and the fences of their graphs.
     pub graphs: Vec<(u64, Fence)>,
     pub born_in: Option<u64>,
 }
 
-/// The most bytes used, over the spans that three readers care about.
+/// The most bytes used, over the spans that two readers care about.
 #[derive(Default)]
 pub struct Peaks {
     /// Since `pool_reset_peaks`.
     pub shown: u64,
     /// Since the last trim. Growth goes by it, and resetting statistics must not change that.
     pub policy: u64,
-    /// Since the janitor last took it.
-    pub lately: u64,
 }
 
 #[derive(Default)]
@@ -33,7 +55,7 @@ pub struct Counts {
     pub requested: u64,
     pub used: u64,
     pub peak_requested: u64,
-    /// Not yet in `peaks`, so that a warm call keeps one figure and not three.
+    /// Not yet in `peaks`, so that a warm call keeps one figure and not two.
     unfolded_peak: u64,
     peaks: Peaks,
     pub allocations: u64,
@@ -51,9 +73,8 @@ pub struct Counts {
 impl Counts {
     pub fn peaks(&mut self) -> &mut Peaks {
         let peak = std::mem::replace(&mut self.unfolded_peak, 0).max(self.used);
-        let Peaks { shown, policy, lately } = self.peaks;
-        self.peaks =
-            Peaks { shown: shown.max(peak), policy: policy.max(peak), lately: lately.max(peak) };
+        let Peaks { shown, policy } = self.peaks;
+        self.peaks = Peaks { shown: shown.max(peak), policy: policy.max(peak) };
         &mut self.peaks
     }
 }
@@ -72,6 +93,11 @@ pub struct State {
     pub idle_allowed: u64,
     /// The last timeline to call. When another comes, the heap starts stamping.
     caller: Option<TimelineId>,
+    first_stream: Option<TimelineId>,
+    /// Whether a second stream has called, so that registered streams' frees need events.
+    pub several_streams: bool,
+    /// With an idle timeout: what was freed since the janitor's last round.
+    pub freed_lately: Option<Vec<Range<u64>>>,
     /// The device is in the top bits, so that ids are unique in the process.
     first_id: u64,
 }
@@ -86,7 +112,7 @@ pub fn now_ns() -> u64 {
 }
 
 impl State {
-    pub fn new(device: i32) -> Self {
+    pub fn new(device: i32, settings: &Settings) -> Self {
         Self {
             heap: Heap::new(),
             context: None,
@@ -97,17 +123,21 @@ impl State {
             limit: None,
             idle_allowed: u64::MAX,
             caller: None,
+            first_stream: None,
+            several_streams: false,
+            freed_lately: settings.idle_timeout.map(|_| Vec::new()),
             first_id: ((device as u64) << 54) + 1,
         }
     }
 
     /// After a reset. The blocks count as freed.
-    pub fn forget(&mut self) {
+    pub fn forget(&mut self, settings: &Settings) {
         let mut counts = std::mem::take(&mut self.counts);
         counts.peaks().policy = 0;
         (counts.requested, counts.used, counts.retiring, counts.frees) =
             (0, 0, 0, counts.allocations);
-        *self = Self { counts, limit: self.limit, first_id: self.first_id, ..Self::new(0) };
+        *self =
+            Self { counts, limit: self.limit, first_id: self.first_id, ..Self::new(0, settings) };
     }
 
     #[inline(always)]
@@ -117,9 +147,18 @@ impl State {
 
     #[inline(always)]
     pub fn note_caller(&mut self, timeline: TimelineId) {
-        if self.caller != Some(timeline) && self.caller.replace(timeline).is_some() {
+        if self.caller != Some(timeline) && !self.several_streams {
+            self.change_caller(timeline);
+        }
+    }
+
+    #[cold]
+    fn change_caller(&mut self, timeline: TimelineId) {
+        if self.caller.replace(timeline).is_some() {
             self.heap.start_stamping();
         }
+        self.several_streams =
+            timeline != NOBODY && *self.first_stream.get_or_insert(timeline) != timeline;
     }
 
     /// Claims a free block that needs no wait.
@@ -175,6 +214,9 @@ impl State {
         self.counts.requested -= self.heap[node].label().requested;
         self.counts.used -= self.heap[node].size;
         self.counts.frees += 1;
+        if let Some(freed) = &mut self.freed_lately {
+            freed.push(self.heap[node].range());
+        }
         self.heap.vacate(node);
     }
 

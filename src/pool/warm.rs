@@ -1,7 +1,8 @@
 //! Allocating and freeing when no page has to change.
 
+use super::idle::Tidier;
 use super::request::{Options, Request};
-use super::state::{State, Ties};
+use super::state::{State, Ties, User};
 use super::{Pool, tuning};
 use crate::blocks::{Merge, NodeId};
 use crate::config::units::MIB;
@@ -111,7 +112,7 @@ impl Pool {
             return false;
         }
         state.note_caller(fence.timeline);
-        let event_due = state.heap.is_stamping() && lease.timeline.count_freed(freed(&state, node));
+        let event_due = state.several_streams && lease.timeline.count_freed(freed(&state, node));
         state.vacate(node);
         let run = state.heap.free(node, fence, Merge::Freely);
         let tidy = has_too_much_idle(&state, run);
@@ -121,7 +122,7 @@ impl Pool {
             lease.timeline.fence_stamps();
         }
         if tidy {
-            self.tidy();
+            self.tidy(Tidier::Free);
         }
         true
     }
@@ -135,7 +136,7 @@ impl Pool {
             id: label.id,
             context: state.context?,
             stream: Stream::from_number(label.stream),
-            freed: (state.heap.is_stamping() || node.flagged).then(|| freed(&state, id)),
+            freed: (state.several_streams || node.flagged).then(|| freed(&state, id)),
             ties: if node.flagged { state.ties[&id].clone() } else { Ties::default() },
         })
     }
@@ -154,24 +155,20 @@ impl Pool {
         state.check();
         drop(state);
         if tidy {
-            self.tidy();
+            self.tidy(Tidier::Free);
         }
         Ok(())
     }
 
     /// Notes one more stream that uses a block, and the capture that it is in.
-    pub fn tie(
-        &self,
-        block: &Block,
-        (stream, context): (Stream, Option<&'static Context>),
-        graph: Option<(u64, Fence)>,
-    ) -> Result<()> {
+    pub fn tie(&self, block: &Block, user: User, graph: Option<(u64, Fence)>) -> Result<()> {
         let mut state = self.state.lock();
         let node = still_live(&state, block)?;
         let ties = state.ties_of(node);
-        let id = |context: Option<&Context>| context.map(|context| context.id);
-        if !ties.streams.iter().any(|&(known, of)| known == stream && id(of) == id(context)) {
-            ties.streams.push((stream, context));
+        let key = |user: &User| (user.stream, user.context.map(|context| context.id));
+        match ties.streams.iter_mut().find(|known| key(known) == key(&user)) {
+            Some(known) => known.timeline = user.timeline.or(known.timeline.take()),
+            None => ties.streams.push(user),
         }
         if let Some(graph) = graph.filter(|graph| !ties.graphs.contains(graph)) {
             // A weight may be recorded in one graph after another, for ever.

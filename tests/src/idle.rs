@@ -74,9 +74,9 @@ fn the_cap_keeps_what_it_allows() {
 }
 
 #[test]
-fn a_free_gives_back_at_once_what_has_no_work_on_it() {
+fn a_free_gives_back_at_once_the_pages_that_have_no_work_on_them() {
     for (name, value) in [POLICIES[0], POLICIES[2]] {
-        Setup::all().env(name, value).run(|rig| {
+        Setup::pages().env(name, value).run(|rig| {
             let stream = rig.stream();
             rig.free(rig.try_malloc(4 * PAGE, stream).unwrap(), stream);
             assert_eq!(held(rig), 0);

@@ -6,7 +6,7 @@ use crate::support::*;
 #[test]
 fn sizes_are_read_as_people_type_them() {
     for (text, bytes) in [
-        ("4096", 4096),
+        ("4194304", 4 * MIB),
         ("4096B", 4096),
         ("64k", 64 * KIB),
         ("512M", 512 * MIB),
@@ -18,7 +18,7 @@ fn sizes_are_read_as_people_type_them() {
         (" 1T\r\n", 1024 * GIB),
         ("80%", 8 * GIB),
         ("12.5 %", 1280 * MIB),
-        ("0", 0),
+        ("none", u64::MAX),
         ("", u64::MAX),
     ] {
         let setup = Setup::pages()

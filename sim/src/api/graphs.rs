@@ -28,19 +28,27 @@ driver_calls! {
         status.put(lock().capture_info(stream)?.status)
     }
 
-    /// Graphs have no node handles here, so there are never any dependencies to tell.
     fn cuStreamGetCaptureInfo_v2 / cuStreamGetCaptureInfo_v2_ptsz(
         stream: u64, status: Out<i32>, id: Out<u64>, graph: Out<u64>, nodes: Out<u64>, count: Out<u64>,
     ) {
-        [nodes, count].iter().for_each(|out| out.offer(0));
-        capture_info(stream, &status, &id, &graph)
+        capture_info(stream, &status, [&id, &graph, &nodes, &count])
     }
 
     fn cuStreamGetCaptureInfo_v3 / cuStreamGetCaptureInfo_v3_ptsz(
         stream: u64, status: Out<i32>, id: Out<u64>, graph: Out<u64>, nodes: Out<u64>, edges: Out<u64>, count: Out<u64>,
     ) {
-        [nodes, edges, count].iter().for_each(|out| out.offer(0));
-        capture_info(stream, &status, &id, &graph)
+        // No edge has data here.
+        edges.offer(0);
+        capture_info(stream, &status, [&id, &graph, &nodes, &count])
+    }
+
+    fn cuGraphNodeGetDependencies(node: u64, nodes: Out<u64>, count: Out<usize>) {
+        dependencies(node, &nodes, None, &count)
+    }
+
+    fn cuGraphNodeGetDependencies_v2(node: u64, nodes: Out<u64>, edges: Out<u64>, count: Out<usize>) {
+        valid(edges.is_null() || !nodes.is_null())?;
+        dependencies(node, &nodes, Some(&edges).filter(|edges| !edges.is_null()), &count)
     }
 
     fn cuGraphGetNodes(graph: u64, nodes: Out<u64>, count: Out<usize>) {
@@ -93,9 +101,35 @@ driver_calls! {
     }
 }
 
-fn capture_info(stream: u64, status: &Out<i32>, id: &Out<u64>, graph: &Out<u64>) -> Result {
+fn capture_info(
+    stream: u64,
+    status: &Out<i32>,
+    [id, graph, nodes, count]: [&Out<u64>; 4],
+) -> Result {
     let info = lock().capture_info(stream)?;
     id.offer(info.id);
     graph.offer(info.graph);
+    nodes.offer(info.tips.0);
+    count.offer(info.tips.1);
     status.put(info.status)
+}
+
+/// With `nodes`, `count` comes in as its length. Slots that are left over are zeroed.
+fn dependencies(
+    node: u64,
+    nodes: &Out<u64>,
+    edges: Option<&Out<u64>>,
+    count: &Out<usize>,
+) -> Result {
+    let driver = lock();
+    let found = driver.dependencies(node)?;
+    if nodes.is_null() {
+        return count.put(found.len());
+    }
+    let slots = count.get()?;
+    for index in 0..slots {
+        nodes.put_at(index, found.get(index).copied().unwrap_or(0))?;
+        edges.map_or(Ok(()), |edges| edges.put_at(index, 0))?;
+    }
+    count.put(slots.min(found.len()))
 }

@@ -58,7 +58,7 @@ driver_calls! {
 fn introduced(name: &str, suffix: &str) -> i32 {
     match (name, suffix) {
         ("cuGetProcAddress", "_v2") => 12000,
-        ("cuStreamGetCaptureInfo", "_v3") => 12030,
+        ("cuStreamGetCaptureInfo", "_v3") | ("cuGraphNodeGetDependencies", "_v2") => 12030,
         ("cuCtxCreate", "_v4") | ("cuStreamGetCtx", "_v2") => 12050,
         ("cuCtxSynchronize" | "cuCtxGetDevice", "_v2") => 13000,
         _ => 0,

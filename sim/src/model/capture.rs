@@ -1,5 +1,7 @@
 //! Stream capture: recording steps, forks and joins, and everything that invalidates one.
 
+use std::collections::HashMap;
+
 use super::Driver;
 use super::graphs::{Graph, Step};
 use super::work::Work;
@@ -21,6 +23,7 @@ pub struct Mark {
     /// Counts the capture's `Step::Mark`s.
     index: usize,
     reach: Vec<u64>,
+    tips: Vec<u64>,
 }
 
 struct Branch {
@@ -30,6 +33,8 @@ struct Branch {
     is_blocking: bool,
     /// How much of each branch's work this one is ordered after.
     reach: Vec<u64>,
+    /// The nodes that its next one will depend on.
+    tips: Vec<u64>,
 }
 
 pub struct Capture {
@@ -41,6 +46,8 @@ pub struct Capture {
     branches: Vec<Branch>,
     steps: Vec<Step>,
     marks: usize,
+    /// Each node's dependencies. Nodes can be asked about only while the capture is open.
+    nodes: HashMap<u64, Vec<u64>>,
 }
 
 /// The answer of `cuStreamGetCaptureInfo`.
@@ -49,6 +56,8 @@ pub struct CaptureInfo {
     pub status: i32,
     pub id: u64,
     pub graph: u64,
+    /// The address and length of the stream's dependencies, good until its next operation.
+    pub tips: (u64, u64),
 }
 
 impl Driver {
@@ -143,29 +152,31 @@ impl Driver {
         if self.captures.iter().any(self.blocks(line)) {
             return Err(Code::STREAM_CAPTURE_IMPLICIT);
         }
-        Ok(
-            match self.streams.lines[line]
-                .capture
-                .map(|member| self.capture_of(member))
-            {
-                None => CaptureInfo::default(),
-                Some(&mut Capture {
-                    is_valid: true,
-                    id,
-                    graph,
-                    ..
-                }) => CaptureInfo {
-                    status: 1,
-                    id,
-                    graph,
-                },
-                Some(_) => CaptureInfo {
-                    status: 2,
-                    id: 0,
-                    graph: 0,
-                },
-            },
-        )
+        let Some(member) = self.streams.lines[line].capture else {
+            return Ok(CaptureInfo::default());
+        };
+        let capture = self.capture_of(member);
+        if !capture.is_valid {
+            return Ok(CaptureInfo {
+                status: 2,
+                ..CaptureInfo::default()
+            });
+        }
+        let tips = &capture.branches[member.branch].tips;
+        Ok(CaptureInfo {
+            status: 1,
+            id: capture.id,
+            graph: capture.graph,
+            tips: (tips.as_ptr() as u64, tips.len() as u64),
+        })
+    }
+
+    pub fn dependencies(&self, node: u64) -> Result<&[u64]> {
+        let found = self
+            .captures
+            .iter()
+            .find_map(|capture| capture.nodes.get(&node));
+        found.map(Vec::as_slice).ok_or(Code::INVALID_VALUE)
     }
 
     pub fn begin_capture(&mut self, stream: u64, mode: CaptureMode) -> Result {
@@ -187,6 +198,7 @@ impl Driver {
             branches,
             steps,
             marks: 0,
+            nodes: HashMap::new(),
         });
         self.enter_capture(line, id);
         Ok(())
@@ -205,12 +217,16 @@ impl Driver {
             context,
             is_blocking,
             reach: vec![0; member.branch + 1],
+            tips: Vec::new(),
         });
         *self.streams.lines[line].capture.insert(member)
     }
 
     pub(super) fn capture_work(&mut self, member: Membership, work: Work) {
+        let node = self.new_id();
         let capture = self.capture_of(member);
+        let tips = std::mem::replace(&mut capture.branches[member.branch].tips, vec![node]);
+        capture.nodes.insert(node, tips);
         capture.branches[member.branch].reach[member.branch] += 1;
         capture.steps.push(Step::Work {
             branch: member.branch,
@@ -228,6 +244,7 @@ impl Driver {
             capture: capture.id,
             index: capture.marks - 1,
             reach: capture.branches[member.branch].reach.clone(),
+            tips: capture.branches[member.branch].tips.clone(),
         }
     }
 
@@ -258,7 +275,10 @@ impl Driver {
             branch: member.branch,
             mark: mark.index,
         });
-        let reach = &mut capture.branches[member.branch].reach;
+        let Branch { reach, tips, .. } = &mut capture.branches[member.branch];
+        tips.extend(&mark.tips);
+        tips.sort_unstable();
+        tips.dedup();
         reach.resize(reach.len().max(mark.reach.len()), 0);
         for (mine, &theirs) in reach.iter_mut().zip(&mark.reach) {
             *mine = theirs.max(*mine);

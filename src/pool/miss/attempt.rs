@@ -53,7 +53,7 @@ impl Miss<'_> {
     }
 
     fn terms(&self, backing: &Backing, reach: Reach) -> Result<Terms> {
-        let Request { space, owner, .. } = self.request;
+        let Request { space, owner, align, .. } = self.request;
         let thorough = reach.growth == Growth::Full;
         let mut lanes = vec![NOBODY, owner];
         if reach.borrow && self.may_wait()? {
@@ -70,6 +70,7 @@ impl Miss<'_> {
         let stranded = (holes * page) as f64 / held.max(1) as f64;
         Ok(Terms {
             space,
+            align,
             owner,
             owner_is_graph: matches!(self.route.target, Target::Branch { .. }) && owner != NOBODY,
             lanes,
@@ -98,7 +99,7 @@ impl Miss<'_> {
         let terms = self.terms(backing, reach)?;
         let mut state = pool.state.lock();
         let planned = match request.cut {
-            Cut::Shared => plan(&state.heap, &backing.pages, request.padded(), &terms),
+            Cut::Shared => plan(&state.heap, &backing.pages, request.size, &terms),
             Cut::Whole => plan_whole(&state.heap, &request, &terms),
             Cut::Exact => Err(Obstacle::Addresses),
         };
@@ -127,7 +128,7 @@ impl Miss<'_> {
         if let Ok(true) = prepared {
             let (created, moved) = claim.pages();
             log!(debug, device = pool.device, bytes = request.requested, created, moved, "miss");
-            let node = claim.commit(&mut pool.state.lock(), backing, &request);
+            let node = claim.commit(&mut pool.state.lock(), backing);
             // The block is served. What cannot be unmapped now stays retiring.
             let _ = pool.sweep(backing);
             return Ok(Some(node));

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::fence::Fence;
 use crate::pages::Pages;
 use crate::pool::reclaim::retire;
-use crate::pool::request::{Cut, Request};
+use crate::pool::request::Request;
 use crate::pool::state::State;
 use crate::pool::{Backing, tuning};
 
@@ -92,12 +92,7 @@ impl Claim {
 
     /// Gives the block as one claimed node. What is left of the pages keeps its own fence: the
     /// wait has ordered only this stream after it.
-    pub fn commit(self, state: &mut State, backing: &mut Backing, request: &Request) -> NodeId {
-        let size = if request.cut == Cut::Whole {
-            self.window.end - self.window.start
-        } else {
-            request.size
-        };
+    pub fn commit(self, state: &mut State, backing: &mut Backing) -> NodeId {
         let (created, moved) = self.pages();
         state.counts.moves += moved as u64;
         state.counts.stream_waits += self.waits;
@@ -111,10 +106,10 @@ impl Claim {
             from.inspect(|from| retire(state, backing, from.node, from.fence));
         }
         pieces.sort_unstable_by_key(|piece| piece.range.start);
-        let (heap, start) = (&mut state.heap, self.window.start.next_multiple_of(request.align));
+        let (heap, Range { start, end }) = (&mut state.heap, self.window);
         let mut block = None;
         for Piece { mut node, range, fence } in pieces {
-            if range.end <= start || start + size <= range.start {
+            if range.end <= start || end <= range.start {
                 heap.free(node, fence, Merge::Equals);
                 continue;
             }
@@ -123,8 +118,8 @@ impl Claim {
                 node = heap.cut(below, start);
                 heap.free(below, fence, Merge::Equals);
             }
-            if start + size < range.end {
-                let above = heap.cut(node, start + size);
+            if end < range.end {
+                let above = heap.cut(node, end);
                 heap.free(above, fence, Merge::Equals);
             }
             match block {

@@ -5,6 +5,7 @@ mod borrow;
 mod carry;
 mod grow;
 mod plan;
+mod stall;
 mod supply;
 
 use super::device::Shape;
@@ -15,13 +16,9 @@ use crate::blocks::NodeId;
 use crate::config::When;
 use crate::driver::memory;
 use crate::error::{Error, Result};
-use crate::fence::NOBODY;
 use crate::order::Route;
 use attempt::{Growth, Reach};
 use supply::Moves;
-
-/// Other threads may take what a stall has freed, so it is worth repeating, but not for ever.
-const STALLS: usize = 4;
 
 struct Miss<'a> {
     pool: &'a Pool,
@@ -53,26 +50,11 @@ impl Pool {
             short: 0,
             refusal: None,
         };
-        let mut found = miss.under_lock(Miss::without_stalling)?;
-        // The caller's own stream first: another may be held up by something that waits for us.
-        let own = (request.owner != NOBODY).then_some(Some(request.owner));
-        let mut foreign = Ok(());
-        for only in own.into_iter().chain([None; STALLS]) {
-            if found.is_some() || !miss.could_fit() {
-                break;
-            }
-            if self.stall(only, &mut foreign)? {
-                found = miss.under_lock(Miss::after_stalling)?;
-            } else if only.is_none() {
-                found = miss.under_lock(Miss::after_stalling)?;
-                break;
-            }
-        }
-        if let Some(address) = found {
-            return Ok(address);
-        }
-        foreign?;
-        Err(self.out_of_memory(shape, request, miss.capacity, miss.refusal))
+        let found = match miss.under_lock(Miss::without_stalling)? {
+            None => miss.stalling()?,
+            found => found,
+        };
+        found.ok_or_else(|| self.out_of_memory(shape, request, miss.capacity, miss.refusal))
     }
 }
 
@@ -180,6 +162,7 @@ impl Miss<'_> {
     }
 
     fn after_stalling(&mut self, backing: &mut Backing) -> Result<Option<NodeId>> {
+        backing.refused_reservation = u64::MAX;
         if let Some(node) = self.trade(backing)? {
             return Ok(Some(node));
         }

@@ -1,6 +1,6 @@
 //! Planning a miss: where the block goes, and which pages come there. It changes nothing.
 //!
-//! A *window* is a range of the request's size that has only usable free blocks and holes. The
+//! A *window* is a range of the request's size and alignment that has only usable free blocks and holes. The
 //! best is the one that needs the fewest pages brought in, so a free run is extended rather than
 //! a new one begun.
 
@@ -75,7 +75,7 @@ fn is_open(node: &Node, terms: &Terms) -> bool {
         || (node.state == State::Free && terms.may_take(node.fence().timeline))
 }
 
-/// The windows that start or end with a node. Any other needs at least as many pages as one of these.
+/// The windows that start or end with a node, as nearly as their alignment allows. Any other needs at least as many pages as one of these.
 fn windows(heap: &Heap, size: u64, terms: &Terms) -> Vec<Window> {
     let most = if terms.thorough { usize::MAX } else { SEEDS };
     let free = terms.lanes.iter().flat_map(|&lane| heap.falling(lane, terms.space.0).take(most));
@@ -121,15 +121,17 @@ fn windows_of_span(
     let at = |address: u64| span.partition_point(|&id| heap[id].end() <= address);
     let (low, high) = (heap[span[0]].address, heap[span[span.len() - 1]].end());
     for (index, node) in span.iter().map(|&id| &heap[id]).enumerate() {
-        if node.address + size <= high {
-            let (start, last) = (node.address, at(node.address + size - 1));
-            let edge = pages_for(last, start + size - heap[span[last]].address);
+        let start = node.address.next_multiple_of(terms.align);
+        if start < node.end() && start + size <= high {
+            let last = at(start + size - 1);
+            let edge = pages_for(last, start + size - start.max(heap[span[last]].address));
             let (pages, waits) =
                 (before[last].0 - before[index].0 + edge, before[last + 1].1 > before[index].1);
             windows.push(Window { pages, waits, start, first: span[index] });
         }
-        if node.state == State::Free && node.end() >= low + size {
-            let (start, first) = (node.end() - size, at(node.end() - size));
+        let start = node.end().saturating_sub(size) / terms.align * terms.align;
+        if node.state == State::Free && start >= low && start + size > node.address {
+            let first = at(start);
             if heap[span[first]].state == State::Hole {
                 let edge = pages_for(first, heap[span[first]].end() - start);
                 let (pages, waits) = (
@@ -161,15 +163,17 @@ fn furnish(
             kept.push((id, part));
             continue;
         }
-        // A hole fills from the side where the window goes on.
-        let downwards = part.start > node.address;
+        // A hole fills from the side where the window goes on. A window starts and ends inside one
+        // only for an alignment of whole pages.
+        let downwards = part.start > node.address && part.end == node.end();
+        let width = if downwards { node.size } else { node.end() - part.start };
         let (needed, mut filled) = (part.end - part.start, 0);
         while filled < needed {
-            let Some((bytes, source)) = supply.next(node.size - filled) else {
+            let Some((bytes, source)) = supply.next(width - filled) else {
                 missing += needed - filled;
                 break;
             };
-            let start = if downwards { node.end() - filled - bytes } else { node.address + filled };
+            let start = if downwards { node.end() - filled - bytes } else { part.start + filled };
             fills.push(Fill { hole: id, range: start..start + bytes, source });
             filled += bytes;
         }

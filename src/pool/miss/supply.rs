@@ -22,6 +22,7 @@ pub enum Moves {
 #[derive(Clone, Debug)]
 pub struct Terms {
     pub space: Space,
+    pub align: u64,
     pub owner: TimelineId,
     /// A graph's own pages may be used where they lie, but its replays need them to stay there.
     pub owner_is_graph: bool,
