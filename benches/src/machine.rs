@@ -1,6 +1,6 @@
 //! The driver that a run is on, and the host that a time came from.
 
-use std::{fs, thread};
+use std::{env, fs, thread};
 
 use anyhow::{Result, ensure};
 use cudasim_api::Cuda;
@@ -68,8 +68,19 @@ impl Driver {
     }
 }
 
+/// Prints what the figures come from.
+pub fn introduce(driver: &Driver) {
+    println!("Every figure is from {}. Host: {}.", driver.label(), host());
+    for (name, value) in env::vars_os() {
+        let name = name.to_string_lossy();
+        if name.starts_with("VMMPOOL_") || name.starts_with("CUDASIM_") {
+            println!("Not the default settings: {name}={}", value.display());
+        }
+    }
+}
+
 /// The processor, and how busy it is.
-pub fn host() -> String {
+fn host() -> String {
     let read = |path| fs::read_to_string(path).unwrap_or_default();
     let (cpus, load) = (read("/proc/cpuinfo"), read("/proc/loadavg"));
     let model = cpus
@@ -77,7 +88,7 @@ pub fn host() -> String {
         .find_map(|line| line.strip_prefix("model name"));
     format!(
         "{}, {} cores, load {}",
-        model.map_or(std::env::consts::ARCH, |name| name
+        model.map_or(env::consts::ARCH, |name| name
             .trim_matches([' ', '\t', ':'])),
         thread::available_parallelism().map_or(1, usize::from),
         load.split(' ').next().unwrap_or_default()

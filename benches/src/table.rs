@@ -45,7 +45,7 @@ impl fmt::Display for Table {
 }
 
 pub fn verdict(holds: bool) -> String {
-    if holds { "held" } else { "MISSED" }.to_owned()
+    if holds { "met" } else { "MISSED" }.to_owned()
 }
 
 /// Of an even number, the mean of the middle two.

@@ -69,8 +69,9 @@ fn compares_the_pool_with_pytorchs_real_allocators() {
     command.args(["--torch-peer", &built("TORCH_PEER")]);
     // The caller's own settings must not reach the peers.
     command.env("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True");
-    let text = output(&mut command).unwrap();
+    let text = output(command.env("VMMPOOL_REMAP", "auto")).unwrap();
     assert!(text.starts_with("Every figure is from the stand-in driver, not a GPU"));
+    assert!(text.contains("Not the default settings: VMMPOOL_REMAP=auto"));
 
     let all = folder.figures();
     let of = |name: &str| &all["traces"][0]["figures"][name];
@@ -84,9 +85,9 @@ fn compares_the_pool_with_pytorchs_real_allocators() {
         assert!(of(name)["time"]["warm_ns"].is_f64(), "{name}");
     }
     assert_eq!(of("default")["roomy"]["counts"]["modelled_ms"], 0.176);
-    assert_eq!(row(&text, "Tight: completes")[2], "held");
+    assert_eq!(row(&text, "Tight: completes")[2], "met");
     assert_eq!(row(&text, "Held, `llama7b-fsdp`")[2], "not measured");
-    let verdict = if held > 205 * MIB { "MISSED" } else { "held" };
+    let verdict = if held > 205 * MIB { "MISSED" } else { "met" };
     assert_eq!(row(&text, "Held, median")[2], verdict);
 
     let chart = fs::read_to_string(folder.0.join("out.svg")).unwrap();
@@ -145,7 +146,7 @@ fn every_microbenchmark_runs_and_those_that_count_meet_their_targets() {
         "At most 128",
     ] {
         let line = text.lines().find(|line| line.starts_with(claim));
-        assert!(line.is_some_and(|line| line.ends_with(": held.")), "{text}");
+        assert!(line.is_some_and(|line| line.ends_with(": met.")), "{text}");
     }
     assert_eq!(row(&text, "registered")[..2], ["none", "none"]);
     assert!(row(&text, "ordinary")[1].contains("cuEventRecord"));

@@ -94,7 +94,7 @@ pub fn main(args: &Args) -> Result<()> {
         variable: None,
     };
     let (contenders, driver) = (args.contenders(&setup.driver), setup.driver.label());
-    println!("Every figure is from {driver}. Host: {}.", machine::host());
+    machine::introduce(&setup.driver);
     if let Some(events) = args.events {
         println!("Only the first {events} events of each trace are replayed.");
     }

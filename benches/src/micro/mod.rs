@@ -113,11 +113,8 @@ impl Rig {
 
 pub fn main(args: &Args) -> Result<()> {
     let scale = if args.quick { QUICK } else { FULL };
-    let driver = Driver::StandIn.label();
-    println!(
-        "Every figure is from {driver}. Host: {}.\n",
-        machine::host()
-    );
+    machine::introduce(&Driver::StandIn);
+    println!();
     for part in Part::value_variants() {
         if !args.parts.is_empty() && !args.parts.contains(part) {
             continue;
