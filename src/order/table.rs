@@ -255,7 +255,8 @@ fn of_context(context: &Context) -> Vec<Pinned> {
 
 /// Waits for all of a context's work, which completes every fence of its streams, deferred or not.
 pub fn synchronize(context: &'static Context) -> Result<()> {
-    let timelines = of_context(context);
+    // Not pinned, or none could be reused during the wait. One that is starts past its sequence.
+    let timelines: Vec<_> = TABLE.lock().entries.iter().map(|entry| &entry.slot.timeline).collect();
     let closed: Vec<_> = timelines.iter().filter_map(|t| Some((t, t.close(context)?))).collect();
     context.synchronize()?;
     closed.into_iter().for_each(|(timeline, sequence)| timeline.complete(sequence));
