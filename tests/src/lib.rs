@@ -20,6 +20,7 @@ mod order;
 mod pages;
 mod programs;
 mod random;
+mod registration;
 mod settings;
 mod statistics;
 mod streams;

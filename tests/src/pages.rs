@@ -127,3 +127,15 @@ fn a_reset_gives_back_moved_pages_slabs_and_addresses() {
         );
     });
 }
+
+#[test]
+fn the_pool_remembers_which_device_is_the_peer() {
+    Setup::pages().devices(3).run(|rig| {
+        let peer = rig.with_device(2, || rig.plain_stream());
+        rig.pool.enable_peer(0, 2).unwrap();
+        let block = rig.malloc_sync(PAGE);
+        rig.write(block, peer);
+        rig.pool.free_sync(block.address).unwrap();
+        assert!(!rig.is_busy(peer));
+    });
+}

@@ -5,13 +5,6 @@ use crate::support::*;
 /// More streams than the pool keeps apart before it takes an idle one's books for another.
 const CROWD: usize = 2200;
 
-/// What the process has from `malloc`.
-fn host_bytes() -> u64 {
-    // SAFETY: it takes no arguments and cannot fail.
-    let info = unsafe { libc::mallinfo2() };
-    (info.uordblks + info.hblkhd) as u64
-}
-
 #[track_caller]
 fn assert_host_memory_is_flat(round: impl Fn()) {
     (0..100).for_each(|_| round());
@@ -29,6 +22,24 @@ fn streams_that_come_and_go_cost_no_host_memory() {
             rig.churn(KIB, stream);
             rig.cuda.stream_synchronize(stream).unwrap();
             rig.destroy(stream);
+        });
+    });
+}
+
+#[test]
+fn streams_that_come_and_go_beside_a_sync_free_cost_no_host_memory() {
+    Setup::pages().ordinary().run(|rig| {
+        assert_host_memory_is_flat(|| {
+            let block = rig.malloc_sync(KIB);
+            rig.sim.hold("cuCtxSynchronize", 1);
+            std::thread::scope(|scope| {
+                scope.spawn(|| rig.pool.free_sync(block.address).unwrap());
+                assert!(rig.sim.wait_held("cuCtxSynchronize", PATIENCE));
+                let stream = rig.stream();
+                rig.churn(KIB, stream);
+                rig.destroy(stream);
+                rig.sim.release("cuCtxSynchronize");
+            });
         });
     });
 }
@@ -125,42 +136,6 @@ fn a_stream_that_runs_far_behind_gives_up_most_of_what_it_has_finished() {
 }
 
 #[test]
-fn a_failed_unregistration_leaves_the_stream_registered() {
-    Setup::pages().registered().limit(PAGE).run(|rig| {
-        let [one, other] = rig.streams();
-        rig.churn(2 * MIB, one);
-        rig.sim.fail("cuEventRecord", 1, 1, Error::UNKNOWN);
-        api::refused(rig.pool.unregister(one), Status::DRIVER);
-        rig.sim.reset_counts();
-        rig.churn(2 * MIB, one);
-        assert_eq!(rig.sim.calls("*"), 0);
-        rig.destroy(one);
-        rig.malloc(PAGE, other);
-    });
-}
-
-#[test]
-fn a_registration_does_not_outlive_a_reset() {
-    Setup::pages()
-        .registered()
-        .devices(2)
-        .limit(PAGE)
-        .run(|rig| {
-            let survivor = rig.with_device(1, || rig.stream());
-            let streams = [rig.stream(), rig.adopt(Stream::NULL)];
-            rig.churn(PAGE, streams[0]);
-            rig.cuda.primary_reset(0).unwrap();
-            rig.cuda.use_device(0).unwrap();
-            rig.churn(PAGE, Stream::NULL);
-            for stream in streams {
-                api::refused(rig.pool.unregister(stream), Status::INVALID_ARGUMENT);
-            }
-            rig.malloc(PAGE, rig.plain_stream());
-            rig.destroy(survivor);
-        });
-}
-
-#[test]
 fn a_sync_free_or_a_reset_completes_only_that_devices_work() {
     for reset in [false, true] {
         Setup::pages().devices(2).label(reset).run(|rig| {
@@ -176,4 +151,38 @@ fn a_sync_free_or_a_reset_completes_only_that_devices_work() {
             assert!(!rig.malloc(PAGE, other).overlaps(pending));
         });
     }
+}
+
+#[test]
+fn a_reset_leaves_another_devices_spare_events() {
+    Setup::pages().ordinary().devices(2).run(|rig| {
+        rig.with_device(1, || rig.churn(KIB, Stream::NULL));
+        rig.churn(KIB, Stream::NULL);
+        rig.trim();
+        rig.cuda.primary_reset(0).unwrap();
+        rig.sim.reset_counts();
+        rig.trim();
+        rig.with_device(1, || rig.churn(KIB, Stream::NULL));
+        assert_eq!(rig.sim.calls("cuEventCreate"), 0);
+    });
+}
+
+#[test]
+fn two_threads_own_streams_are_two_branches_of_a_capture() {
+    Setup::pages().ordinary().run(|rig| {
+        let (cuda, stream) = (&rig.cuda, Stream::PER_THREAD);
+        let [fork, join] = [(); 2].map(|()| cuda.event_create().unwrap());
+        let (replay, ()) = rig.capture(stream, || {
+            cuda.event_record(fork, stream).unwrap();
+            let mine = rig.churn(PAGE, stream);
+            on_new_thread(|| {
+                cuda.use_device(0).unwrap();
+                cuda.stream_wait_event(stream, fork).unwrap();
+                assert!(!rig.churn(PAGE, stream).overlaps(mine));
+                cuda.event_record(join, stream).unwrap();
+            });
+            cuda.stream_wait_event(stream, join).unwrap();
+        });
+        rig.launch(replay, stream);
+    });
 }

@@ -10,9 +10,16 @@ use crate::support::process::number;
 use crate::support::*;
 use worker::{CAPACITY, Worker, World};
 
-/// What must not grow with time, sampled after each of these rounds.
 const ROUNDS: usize = 20;
-const FLAT: [&str; 4] = ["host bytes", "events", "reserved bytes", "mappings"];
+/// What must not grow with time, sampled after each round, and by how many percent the mean of the
+/// second half may pass that of the first. A steady leak from nothing makes it 200.
+const FLAT: [(&str, u64); 5] = [
+    ("host bytes in use", 10),
+    ("host bytes resident", 20),
+    ("events", 20),
+    ("reserved bytes", 0),
+    ("mappings", 50),
+];
 
 fn resident_bytes() -> u64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
@@ -24,7 +31,7 @@ fn resident_bytes() -> u64 {
 }
 
 /// Runs about `operations` mallocs and frees, and gives the samples of `FLAT`.
-pub fn exercise(rig: &'static Rig, seed: u64, threads: u64, operations: u64) -> Vec<[u64; 4]> {
+pub fn exercise(rig: &'static Rig, seed: u64, threads: u64, operations: u64) -> Vec<[u64; 5]> {
     let world = World {
         rig,
         threads: threads as usize,
@@ -61,6 +68,7 @@ pub fn exercise(rig: &'static Rig, seed: u64, threads: u64, operations: u64) -> 
             }
             let counts = rig.sim.counts();
             samples.push([
+                host_bytes(),
                 resident_bytes(),
                 counts.events,
                 counts.reserved_bytes,
@@ -146,16 +154,17 @@ fn soak() {
         let operations = number("TEST_OPERATIONS", 100_000_000);
         let samples = exercise(rig, seed, 3, operations);
         println!("{operations} operations, seed {seed}");
-        let (early, late) = samples.split_at(ROUNDS / 2);
-        for (index, name) in FLAT.into_iter().enumerate() {
+        let mut grown = Vec::new();
+        for (index, (name, percent)) in FLAT.into_iter().enumerate() {
             let series: Vec<_> = samples.iter().map(|sample| sample[index]).collect();
             println!("{name}: {series:?}");
-            // They wander, but whatever leaks steadily has doubled by the second half.
-            let most_early = early.iter().map(|sample| sample[index]).max().unwrap();
-            let mean_late =
-                late.iter().map(|sample| sample[index]).sum::<u64>() / late.len() as u64;
-            assert!(mean_late <= most_early + most_early / 5, "{name} grew");
+            let (early, late) = series.split_at(ROUNDS / 2);
+            let [early, late] = [early, late].map(|half| half.iter().sum::<u64>());
+            if late * 100 > early * (100 + percent) {
+                grown.push(name);
+            }
         }
+        assert!(grown.is_empty(), "these grew: {grown:?}");
     });
     print!("{}", outputs.concat());
 }

@@ -35,3 +35,10 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
 pub fn on_new_thread<T: Send>(body: impl FnOnce() -> T + Send) -> T {
     std::thread::scope(|scope| scope.spawn(body).join().unwrap())
 }
+
+/// What the process has from `malloc`.
+pub fn host_bytes() -> u64 {
+    // SAFETY: it takes no arguments and cannot fail.
+    let info = unsafe { libc::mallinfo2() };
+    (info.uordblks + info.hblkhd) as u64
+}
