@@ -173,3 +173,41 @@ fn the_background_thread_survives_a_reset() {
             eventually("the new context's memory is released", || held(rig) == 0);
         });
 }
+
+/// `cuMemFree` may wait for the whole device. Here it is held, so a free that called it would hang.
+#[test]
+fn a_free_leaves_slabs_to_the_background_thread() {
+    Setup::on(&[Backend::Slabs, Backend::Fixed])
+        .env("VMMPOOL_MAX_IDLE", 0)
+        .run(|rig| {
+            let stream = rig.stream();
+            let block = rig.try_malloc(4 * PAGE, stream).unwrap();
+            rig.sim.hold("cuMemFree", 1);
+            rig.free(block, stream);
+            assert!(rig.sim.wait_held("cuMemFree", PATIENCE));
+            rig.sim.release("cuMemFree");
+            eventually("the slab is released", || held(rig) == 0);
+        });
+}
+
+/// Its small and its large blocks are never in use together, so it holds more than it ever uses.
+#[test]
+fn a_loop_keeps_all_the_pages_that_it_uses_within_the_timeout() {
+    Setup::pages()
+        .registered()
+        .env("VMMPOOL_IDLE_TIMEOUT", "200ms")
+        .run(|rig| {
+            let stream = rig.stream();
+            // A stretch in which this thread was kept waiting does not count.
+            eventually("two timeouts pass with no page created", || {
+                rig.sim.reset_counts();
+                for _ in 0..40 {
+                    rig.free_all(rig.malloc_many(48, MIB, stream), stream);
+                    rig.churn(2 * PAGE, stream);
+                    rig.settle();
+                    std::thread::sleep(Duration::from_millis(10));
+                }
+                rig.sim.calls("cuMemCreate") == 0
+            });
+        });
+}

@@ -7,6 +7,7 @@
 mod support;
 
 mod arguments;
+mod captured_streams;
 mod devices;
 mod faults;
 mod field_reports;

@@ -306,3 +306,25 @@ fn a_busy_stream_does_not_cost_an_event_for_each_free() {
         rig.malloc(2 * PAGE, other);
     });
 }
+
+#[test]
+fn a_stall_ends_as_soon_as_the_request_fits() {
+    Setup::caching()
+        .limit(8 * PAGE)
+        .env("VMMPOOL_STREAM_WAITS", "never")
+        .run(|rig| {
+            let streams: [Stream; 8] = rig.streams();
+            let blocks = streams.map(|stream| rig.malloc(PAGE, stream));
+            for (block, stream) in blocks.into_iter().zip(streams) {
+                rig.free(block, stream);
+            }
+            rig.malloc(PAGE, rig.stream());
+            assert_eq!(
+                streams
+                    .into_iter()
+                    .filter(|&stream| rig.is_busy(stream))
+                    .count(),
+                7
+            );
+        });
+}

@@ -139,3 +139,45 @@ fn the_pool_remembers_which_device_is_the_peer() {
         assert!(!rig.is_busy(peer));
     });
 }
+
+#[test]
+fn a_peer_enabled_again_after_its_reset_reaches_older_slabs() {
+    Setup::all().ordinary().devices(2).run(|rig| {
+        rig.pool.enable_peer(0, 1).unwrap();
+        let block = rig.malloc_sync(PAGE);
+        rig.cuda.primary_reset(1).unwrap();
+        rig.pool.enable_peer(0, 1).unwrap();
+        rig.write(block, rig.with_device(1, || rig.stream()));
+    });
+}
+
+#[test]
+fn pages_serve_again_after_a_trim_once_the_driver_has_addresses() {
+    Setup::on(&[Backend::NoAddresses]).run(|rig| {
+        let stream = rig.stream();
+        rig.churn(KIB, stream);
+        rig.sim.set("max_reservation", FOREVER);
+        rig.trim();
+        rig.malloc(4 * PAGE, stream);
+        assert_eq!(
+            (rig.sim.counts().handles, rig.sim.counts().allocations),
+            (4, 0)
+        );
+    });
+}
+
+#[test]
+fn alignment_costs_addresses_and_no_memory() {
+    Setup::pages().limit(256 * MIB).run(|rig| {
+        let stream = rig.stream();
+        for (size, alignment) in [(256 * MIB, 4 * KIB), (MIB, 512 * MIB)] {
+            let block = rig
+                .try_malloc_ex(size, stream, rig.options().aligned(alignment))
+                .unwrap();
+            rig.write(block, stream);
+            assert!(rig.held() <= size + 2 * PAGE);
+            rig.free(block, stream);
+            rig.assert_nothing_leaks();
+        }
+    });
+}

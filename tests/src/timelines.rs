@@ -6,7 +6,7 @@ use crate::support::*;
 const CROWD: usize = 2200;
 
 #[track_caller]
-fn assert_host_memory_is_flat(round: impl Fn()) {
+fn assert_host_memory_is_flat(mut round: impl FnMut()) {
     (0..100).for_each(|_| round());
     let before = host_bytes();
     (0..1000).for_each(|_| round());
@@ -44,6 +44,21 @@ fn streams_that_come_and_go_beside_a_sync_free_cost_no_host_memory() {
     });
 }
 
+/// Nothing tells the pool that a stream is gone, if its handle never comes back.
+#[test]
+fn past_a_crowd_more_idle_streams_cost_no_host_memory() {
+    Setup::pages().ordinary().run(|rig| {
+        let mut streams: Vec<_> = (0..3 * CROWD).map(|_| rig.stream()).collect();
+        let mut round = || {
+            let stream = streams.pop().unwrap();
+            rig.churn(KIB, stream);
+            rig.cuda.stream_synchronize(stream).unwrap();
+        };
+        (0..2 * CROWD).for_each(|_| round());
+        assert_host_memory_is_flat(round);
+    });
+}
+
 #[test]
 fn graphs_that_come_and_go_cost_no_host_memory() {
     Setup::pages().ordinary().run(|rig| {
@@ -77,7 +92,11 @@ fn a_crowd_of_new_streams_never_inherits_pending_memory() {
 fn a_stream_whose_books_were_taken_is_a_stranger_to_their_new_owner() {
     Setup::pages().ordinary().run(|rig| {
         let streams: Vec<_> = (0..CROWD).map(|_| rig.stream()).collect();
-        for &stream in &streams {
+        // A registered stream looks idle whatever it has freed, and must keep its books.
+        for &stream in &streams[..10] {
+            rig.pool.register(stream).unwrap();
+        }
+        for &stream in &streams[10..] {
             rig.churn(KIB, stream);
             rig.sim.finish(stream).unwrap();
         }

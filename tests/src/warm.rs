@@ -208,3 +208,22 @@ fn a_free_beside_a_page_being_moved_loses_nothing() {
         }
     }
 }
+
+#[test]
+fn preallocation_and_sync_blocks_do_not_count_as_a_second_stream() {
+    for preallocate in ["off", "1G"] {
+        Setup::pages()
+            .registered()
+            .env("VMMPOOL_PREALLOCATE", preallocate)
+            .run(|rig| {
+                let stream = rig.stream();
+                rig.malloc_sync(KIB);
+                rig.churn(4 * PAGE, stream);
+                rig.sim.reset_counts();
+                for _ in 0..100 {
+                    rig.churn(4 * PAGE, stream);
+                }
+                assert_eq!(rig.sim.calls("*"), 0);
+            });
+    }
+}

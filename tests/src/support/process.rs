@@ -37,8 +37,9 @@ pub fn library() -> PathBuf {
     env::var_os("TEST_LIBRARY").map_or_else(|| release_folder().join("libvmmpool.so"), Into::into)
 }
 
+/// The stand-in, unless a case names an altered copy in `TEST_DRIVER`.
 pub fn driver() -> PathBuf {
-    release_folder().join("sim/libcuda.so.1")
+    env::var_os("TEST_DRIVER").map_or_else(|| release_folder().join("sim/libcuda.so.1"), Into::into)
 }
 
 /// The case that this process was started for.

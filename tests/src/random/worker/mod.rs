@@ -244,7 +244,7 @@ impl<'a> Worker<'a> {
         match self.random.u8(..60) {
             0 => Options::of(Kind::Managed),
             1 => Options::of(Kind::Fixed),
-            2 | 3 => options.aligned(1 << self.random.u32(..24)),
+            2 | 3 => options.aligned(1 << self.random.u32(..30)),
             4 if !capturing => options.sync(),
             _ => options,
         }
