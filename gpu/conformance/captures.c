@@ -10,7 +10,7 @@
 enum call {
     ALLOCATE, ALLOCATE_MANAGED, FREE, MEMORY_INFO, MAP_AND_UNMAP, SYNC_OTHER, QUERY_OTHER, QUERY_EVENT, SYNC_EVENT,
     FENCE_OTHER, QUERY_OWN, SYNC_OWN, QUERY_CAPTURED, WAIT_UNCAPTURED, GET_ID, GET_CONTEXT, ASK_CONTEXT,
-    RECORD_LEGACY, PROBE_LEGACY, SYNC_CONTEXT, RECORD_CONTEXT
+    RECORD_LEGACY, PROBE_LEGACY, SYNC_CONTEXT, RECORD_CONTEXT, BRIEF_STREAM
 };
 enum { CALL = 0xff, RELAXED = 0x100, OTHER_THREAD = 0x200, BLOCKING = 0x400 };
 
@@ -58,6 +58,10 @@ static CUresult make_call(struct scene *scene) {
         MUST(cuCtxPushCurrent(scene->context));
         MUST(cuCtxGetId(scene->context, &id));
         return cuCtxPopCurrent(&scene->context);
+    case BRIEF_STREAM:
+        scene->other = new_stream(CU_STREAM_NON_BLOCKING);
+        MUST(cuStreamGetId(scene->other, &id));
+        return cuStreamDestroy(scene->other);
     case RECORD_LEGACY: return cuEventRecord(scene->uncaptured, NULL);
     case PROBE_LEGACY: return cuStreamIsCapturing(NULL, &status);
     case SYNC_CONTEXT: return cuCtxSynchronize();
@@ -108,6 +112,45 @@ static void invalidated_info(int asks_for_graph) {
     CUresult result = cuStreamGetCaptureInfo(stream, &status, &id, &graph, NULL, NULL);
     if (asks_for_graph) answer("%s id, %s graph", id ? "an" : "no", graph ? "a" : "no");
     answer("error %d, status %d", result, status);
+}
+
+enum { MOST_NODES = 8 };
+
+/* The node of a kernel launched now, which must then be the stream's only tip. */
+static CUgraphNode next_node(CUstream stream) {
+    const CUgraphNode *tips;
+    size_t count;
+    int status;
+    spin(stream, 0);
+    MUST(cuStreamGetCaptureInfo(stream, &status, NULL, NULL, &tips, &count));
+    if (count != 1) answer("%zu tips after a kernel", count);
+    return tips[0];
+}
+
+static bool leads_back(CUgraphNode from, CUgraphNode to) {
+    CUgraphNode before[MOST_NODES];
+    size_t count = 0;
+    if (from == to) return true;
+    MUST(cuGraphNodeGetDependencies(from, NULL, &count));
+    if (count > MOST_NODES) answer("%zu dependencies", count);
+    if (count) MUST(cuGraphNodeGetDependencies(from, before, &count));
+    while (count && !leads_back(before[count - 1], to)) count--;
+    return count > 0;
+}
+
+static void dependencies(UNUSED int variant) {
+    CUstream origin = new_stream(CU_STREAM_NON_BLOCKING), side = new_stream(CU_STREAM_NON_BLOCKING);
+    CUgraph graph;
+    MUST(cuStreamBeginCapture(origin, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    CUgraphNode root = next_node(origin);
+    MUST(cuStreamWaitEvent(side, mark(origin), 0));
+    CUgraphNode left = next_node(origin), right = next_node(side);
+    MUST(cuStreamWaitEvent(origin, mark(side), 0));
+    CUgraphNode joined = next_node(origin);
+    bool is_diamond = leads_back(left, root) && leads_back(right, root) && !leads_back(right, left) &&
+                      leads_back(joined, left) && leads_back(joined, right);
+    MUST(cuStreamEndCapture(origin, &graph));
+    answer_whether(is_diamond);
 }
 
 static atomic_bool is_destroyed;
@@ -171,6 +214,8 @@ const struct question capture_questions[] = {
     {RULE, "Relaxed: cuMemFree while a blocking stream captures", HARMLESS, FREE | RELAXED | BLOCKING},
     {RULE, "Relaxed: query an uncaptured event", HARMLESS, QUERY_EVENT | RELAXED},
     {RULE, "Relaxed: synchronize one on another thread", HARMLESS, SYNC_EVENT | RELAXED | OTHER_THREAD},
+    {RULE, "Relaxed: create a stream, ask its id and destroy it", HARMLESS, BRIEF_STREAM | RELAXED},
+    {RULE, "Relaxed: the same while a blocking stream captures", HARMLESS, BRIEF_STREAM | RELAXED | BLOCKING},
     {RULE, "Relaxed: query the capturing stream", FATAL, QUERY_OWN | RELAXED},
     {RULE, "Relaxed: synchronize it", FATAL, SYNC_OWN | RELAXED},
     {OPEN, "Relaxed: ask its id", FATAL, GET_ID | RELAXED},
@@ -182,6 +227,7 @@ const struct question capture_questions[] = {
     {RULE, "Relaxed: record on the legacy stream while a blocking stream captures", FATAL, RECORD_LEGACY | RELAXED | BLOCKING},
     {RULE, "Ask whether the legacy stream captures while a blocking stream does", "refused, harmless", during_capture,
      PROBE_LEGACY | BLOCKING},
+    {RULE, "Do a capture's tips and dependencies show a fork and its join?", "yes", dependencies, 0},
     {RULE, "Ask about an invalidated capture", "error 0, status 2", invalidated_info, 0},
     {OPEN, "What else does it tell?", "no id, no graph", invalidated_info, 1},
     {RULE, "When does a graph's user object end?", "after the last launch", user_object, 0},

@@ -139,6 +139,21 @@ static void reuse(int asks_for_ids) {
     answer_whether(asks_for_ids ? is_id_reused : is_handle_reused);
 }
 
+/* Also across a destroyed stream, whose handle may come back, and for a thread's own stream. */
+static void ids_rise(UNUSED int variant) {
+    unsigned long long last, id;
+    per_thread_id(&last);
+    for (int index = 0; index < 200; index++) {
+        CUstream stream = new_stream(index % 3 ? CU_STREAM_NON_BLOCKING : CU_STREAM_DEFAULT);
+        MUST(cuStreamGetId(stream, &id));
+        if (id <= last) answer_whether(false);
+        last = id;
+        if (index % 4) MUST(cuStreamDestroy(stream));
+    }
+    on_another_thread(per_thread_id, &id);
+    answer_whether(id > last);
+}
+
 static void context_event(UNUSED int variant) {
     if (!cuCtxRecordEvent) finish(SKIPPED, "needs CUDA 12.5");
     CUcontext context = use_device(0);
@@ -199,6 +214,7 @@ const struct question stream_questions[] = {
     {RULE, "Does destroying a busy stream return at once?", "yes", destroy_returns, 0},
     {OPEN, "Does a destroyed stream's handle come back?", "yes", reuse, 0},
     {RULE, "Does its id come back?", "no", reuse, 1},
+    {RULE, "Do ids rise as streams are created?", "yes", ids_rise, 0},
     {RULE, "Does cuCtxRecordEvent fence every stream without blocking?", "yes", context_event, 0},
     {OPEN, "Does cuMemFree wait for the device?", "no", free_waits, 0},
     {RULE, "With no context: does cuCtxGetCurrent succeed with NULL?", "yes", no_context, GET_CURRENT},

@@ -1,4 +1,5 @@
 /* Captures and replays. */
+#include <stdio.h>
 #include <unistd.h>
 
 #include "contract.h"
@@ -57,6 +58,32 @@ static void fork_and_join(void) {
     MUST(cuGraphLaunch(instantiate(captured), captured));
 }
 
+static void handle_comes_back(void) {
+    CUstream branches[2], captured = capturing(CU_STREAM_NON_BLOCKING);
+    CUevent joins[2];
+    CUdeviceptr blocks[2];
+    for (int index = 0; index < 2; index++) {
+        CUstream branch = branches[index] = new_stream(CU_STREAM_NON_BLOCKING);
+        MUST(cuStreamWaitEvent(branch, mark(captured), 0));
+        blocks[index] = take(8 * MIB, branch);
+        use_late(branch, blocks[index], 8 * MIB);
+        give(blocks[index], branch);
+        joins[index] = mark(branch);
+        if (cuStreamDestroy(branch)) finish(SKIPPED, "a stream cannot be destroyed inside a capture");
+    }
+    CHECK(blocks[0] != blocks[1]);
+    for (int index = 0; index < 2; index++) MUST(cuStreamWaitEvent(captured, joins[index], 0));
+    MUST(cuGraphLaunch(instantiate(captured), captured));
+    puts(branches[0] == branches[1] ? "the handle came back" : "the handle did not come back");
+}
+
+static void reuse_in_a_capture(void) {
+    CUstream captured = capturing(CU_STREAM_NON_BLOCKING);
+    for (int round = 0; round < 3; round++) scratch(captured, BLOCK);
+    CHECK(stats().held_bytes < 2 * BLOCK);
+    MUST(cuGraphLaunch(instantiate(captured), captured));
+}
+
 static void older_input(void) {
     CUstream captured = new_stream(CU_STREAM_NON_BLOCKING);
     CUdeviceptr input = take(8 * MIB, captured);
@@ -100,14 +127,16 @@ static void failed_capture(void) {
     CHECK(cuStreamQuery(captured) != CUDA_SUCCESS);
     give(block, captured);
     CHECK(cuStreamEndCapture(captured, &graph) != CUDA_SUCCESS);
-    /* The free could record no event, and the pool cannot see the program's own synchronizes. */
-    POOL(pool_free_sync((void *)take(4096, captured)));
+    /* The free could record no event. The next call on its stream does. */
+    give(take(4096, captured), captured);
     check_all_comes_back();
 }
 
 const struct check graph_checks[] = {
     {"a-graph-keeps-its-memory-until-it-is-gone", replays, BOTH},
     {"branches-of-a-capture-share-nothing", fork_and_join, ORDINARY},
+    {"a-handle-that-comes-back-is-another-branch", handle_comes_back, ORDINARY},
+    {"one-stream-of-a-capture-reuses-its-memory", reuse_in_a_capture, ORDINARY},
     {"an-input-freed-in-a-capture-is-kept", older_input, ORDINARY},
     {"a-capture-survives-trims-and-failures", survives, BOTH},
     {"a-failed-capture-loses-nothing", failed_capture, ORDINARY},
