@@ -24,8 +24,8 @@ constants! {
     /// created last. So a rare peak costs no memory, and a loop soon makes no driver call.
     moves_per_page = 1.0;
     /// Each hole strands about a page for good, so holes get dearer as they add up: a budgeted move
-    /// opens another only in a run of this many pages times the share of held memory so stranded.
-    hole_price = 8000.0;
+    /// opens another only in a run of this many pages times the share of the device so stranded.
+    hole_price = 6000.0;
     /// Past this share of the device or the limit only small pages are created, to use all of it.
     large_pages_until = 0.99;
     /// Rather than hold more than this multiple of the peak used, plus 1 GiB, a stream waits for

@@ -67,7 +67,8 @@ impl Miss<'_> {
         let crowded = backing.retiring.len() >= tuning::retiring_cap() as usize;
         let page = self.shape.page(space);
         let holes = self.pool.state.lock().heap.hole_count(space.0);
-        let stranded = (holes * page) as f64 / held.max(1) as f64;
+        let most = self.capacity.min(self.pool.limit(self.shape));
+        let stranded = (holes * page) as f64 / most.max(1) as f64;
         Ok(Terms {
             space,
             align,
@@ -79,10 +80,7 @@ impl Miss<'_> {
             long_run: (stranded * tuning::hole_price()) as u64 * page,
             moves: if crowded { Moves::None } else { reach.moves },
             room: if self.maps(backing) { self.room(backing, reach.growth) } else { 0 },
-            large_room: above(
-                self.capacity.min(self.pool.limit(self.shape)),
-                tuning::large_pages_until(),
-            ),
+            large_room: above(most, tuning::large_pages_until()),
             slack: above(self.peak(), tuning::slack()),
             thorough,
         })
