@@ -77,7 +77,7 @@ impl Miss<'_> {
             lanes,
             small_page: self.shape.small_page,
             large_page: page,
-            long_run: (stranded * tuning::hole_price()) as u64 * page,
+            long_run: ((stranded * tuning::hole_price()) as u64).saturating_mul(page),
             moves: if crowded { Moves::None } else { reach.moves },
             room: if self.maps(backing) { self.room(backing, reach.growth) } else { 0 },
             large_room: above(most, tuning::large_pages_until()),
