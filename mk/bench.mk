@@ -4,7 +4,7 @@ BENCH := $(RELEASE)/vmmpool-bench
 TORCH_PEER := $(BUILD)/bench/libtorch_peer.so
 SWEEP_TARGET := $(CURDIR)/target/sweep
 
-.PHONY: bench microbench sweep held-out-traces test-bench bundle-bench bench-tool torch-peer
+.PHONY: bench microbench sweep record-traces test-bench bundle-bench bench-tool torch-peer
 TESTS += test-bench
 BUNDLE_PARTS += bundle-bench
 
@@ -33,9 +33,8 @@ sweep: bench-tool torch-peer
 	@$(BENCH) sweep --library $(SWEEP_TARGET)/release/libvmmpool.so --tuning src/pool/tuning.rs \
 	  --torch-peer $(TORCH_PEER) $(ARGS) $(TRACES)
 
-held-out-traces: wheel sim-runtime torch-venv
-	for workload in fsdp2-train unet-buckets graph-sampled; do \
-	  $(WITH_PACKAGE) $(TORCH_PYTHON) benches/workloads/recorder.py $$workload traces/held-out || exit 1; done
+record-traces: wheel sim-runtime torch-venv
+	$(WITH_PACKAGE) $(TORCH_PYTHON) benches/workloads/recorder.py traces
 
 test-bench: bench-tool torch-peer
 	$(CARGO) build --features sweep --target-dir $(SWEEP_TARGET)

@@ -1,4 +1,4 @@
-"""Records a workload of models.py as a trace: real PyTorch, with the pool as its allocator."""
+"""Records each workload as a trace: real PyTorch, with the pool as its allocator."""
 
 from __future__ import annotations
 
@@ -6,35 +6,41 @@ import argparse
 import gzip
 import inspect
 import os
-import random
 import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
+import held_out
 import torch
-from models import WORKLOADS
+import tuned_on
+from job import Job
 
 import vmmpool
 
 ORIGIN = """\
 Recorded by benches/workloads/recorder.py, with torch {version} on {device}.
 Allocations, frees, streams and `u` lines are observed. Input shapes are drawn by the script.
-The script writes `m step`, and `s 0` where it reads a result. On the stand-in no kernel runs, and
+The script writes `m step`, and `s 0` where the host waits. On the stand-in no kernel runs, and
 cuDNN's workspace sizes are the stand-in's."""
 
 
-def record(name: str) -> bytes:
-    workload = WORKLOADS[name]
+GROUPS = {"tuned-on": tuned_on.WORKLOADS, "held-out": held_out.WORKLOADS}
+
+
+def record(workload: Callable[[Job], None]) -> bytes:
     with tempfile.NamedTemporaryFile() as file:
         os.environ["VMMPOOL_TRACE"] = file.name
         vmmpool.torch.install()
-        # The library writes each line at once, so the file's size says where a mark belongs.
-        marks = [(os.path.getsize(file.name), mark) for mark in workload(random.Random(0))]
+        job = Job(Path(file.name))
+        workload(job)
         events = Path(file.name).read_bytes()
 
     origin = ORIGIN.format(version=torch.__version__, device=torch.cuda.get_device_name())
     lines = [f"# {line}" for line in f"{inspect.getdoc(workload)}\n{origin}".splitlines() if line]
     start = 0
-    for end, mark in marks:
+    for end, mark in job.marks:
         # The library's own comment and its `d` line tell of the process, not of the workload.
         lines += [line for line in events[start:end].decode().splitlines() if line[0] not in "#d"]
         lines.append(mark)
@@ -42,15 +48,22 @@ def record(name: str) -> bytes:
     return "".join(f"{line}\n" for line in lines).encode()
 
 
+def write(workload: Callable[[Job], None], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{workload.__name__.replace('_', '-')}.trace.gz"
+    path.write_bytes(gzip.compress(record(workload), mtime=0))
+    print(f"{path}: a peak of {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("folder", type=Path, help="where WORKLOAD.trace.gz goes")
-    args = parser.parse_args()
-    args.folder.mkdir(parents=True, exist_ok=True)
-    path = args.folder / f"{args.workload}.trace.gz"
-    path.write_bytes(gzip.compress(record(args.workload), mtime=0))
-    print(f"{path}: a peak of {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB")
+    parser.add_argument("traces", type=Path, help="where the folders tuned-on and held-out go")
+    traces = parser.parse_args().traces
+    for group, workloads in GROUPS.items():
+        for workload in workloads:
+            # A process has one pool, and one trace.
+            with ProcessPoolExecutor(1, get_context("fork")) as process:
+                process.submit(write, workload, traces / group).result()
 
 
 if __name__ == "__main__":

@@ -1,29 +1,20 @@
-"""Workloads that the pool was not tuned on. Each yields the lines that the library cannot write."""
+"""The workloads of traces/tuned-on."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
 from itertools import pairwise
-from random import Random
 
 import torch
 import torch.distributed as dist
+from job import Job, update
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn import functional
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-STEP, WAIT = "m step", "s 0"
 
-
-def update(loss: Tensor, optimizer: torch.optim.Optimizer) -> None:
-    loss.backward()
-    optimizer.step()
-    optimizer.zero_grad()
-
-
-def fsdp2_train(random: Random) -> Iterator[str]:
+def fsdp2_train(job: Job) -> None:
     """A transformer of 1.4 billion weights as one of 4 ranks of real FSDP2 (`fully_shard`), on a fake
     process group: fp32 shards, bf16 compute, AdamW, batch 8 padded to a length drawn from 256 to 1536.
     """
@@ -43,15 +34,15 @@ def fsdp2_train(random: Random) -> Iterator[str]:
     model.to_empty(device="cuda")
     optimizer = torch.optim.AdamW(model.parameters())
     for _ in range(20):
-        yield STEP
-        text = torch.zeros(8, random.randint(256, 1536), dtype=torch.long, device="cuda")
+        job.step()
+        text = torch.zeros(8, job.random.randint(256, 1536), dtype=torch.long, device="cuda")
         loss = functional.cross_entropy(model(text).flatten(0, 1).float(), text.flatten())
         update(loss, optimizer)
         loss.item()
-        yield WAIT
+        job.waited()
 
 
-def unet_buckets(random: Random) -> Iterator[str]:
+def unet_buckets(job: Job) -> None:
     """A U-Net denoiser in fp16 autocast with Adam and an averaged copy, on images in buckets of aspect
     ratio and area. A second stream uploads each batch, and every tenth step the copy samples larger images.
     """
@@ -83,8 +74,8 @@ def unet_buckets(random: Random) -> Iterator[str]:
     average, optimizer = copy.deepcopy(model).requires_grad_(False), torch.optim.Adam(model.parameters())
     uploads = torch.cuda.Stream()
     for step in range(1, 61):
-        yield STEP
-        side, aspect = random.choice([128, 160, 192]), random.choice([0.5, 0.67, 0.75, 1, 1.33, 1.5, 2])
+        job.step()
+        side, aspect = job.random.choice([128, 160, 192]), job.random.choice([0.5, 0.67, 0.75, 1, 1.33, 1.5, 2])
         shape = [8 * round(side * aspect**power / 8) for power in (0.5, -0.5)]
         with torch.cuda.stream(uploads):
             images = torch.empty(32, 4, *shape).cuda(non_blocking=True)
@@ -101,10 +92,10 @@ def unet_buckets(random: Random) -> Iterator[str]:
                 with torch.autocast("cuda", torch.float16):
                     sample = sample - denoise(average, sample)
             sample.cpu()
-            yield WAIT
+            job.waited()
 
 
-def graph_sampled(random: Random) -> Iterator[str]:
+def graph_sampled(job: Job) -> None:
     """A six-layer message-passing network in fp32 with Adam, on sampled subgraphs: nodes log-normal
     (median 30,000, at most 150,000), with 4 to 16 edges each. No two steps have the same sizes.
     """
@@ -126,18 +117,14 @@ def graph_sampled(random: Random) -> Iterator[str]:
     layers = nn.ModuleList(layer() for _ in range(6))
     optimizer = torch.optim.Adam(nn.ModuleList([first, layers, last]).cuda().parameters())
     for _ in range(80):
-        yield STEP
-        count = min(int(30_000 * random.lognormvariate(0, 0.7)), 150_000)
-        edges = torch.zeros(2, int(count * random.uniform(4, 16)), dtype=torch.long, device="cuda")
+        job.step()
+        count = min(int(30_000 * job.random.lognormvariate(0, 0.7)), 150_000)
+        edges = torch.zeros(2, int(count * job.random.uniform(4, 16)), dtype=torch.long, device="cuda")
         labels = torch.zeros(count, dtype=torch.long, device="cuda")
         loss = functional.cross_entropy(classify(torch.randn(count, features, device="cuda"), *edges), labels)
         update(loss, optimizer)
         loss.item()
-        yield WAIT
+        job.waited()
 
 
-WORKLOADS: dict[str, Callable[[Random], Iterator[str]]] = {
-    "fsdp2-train": fsdp2_train,
-    "unet-buckets": unet_buckets,
-    "graph-sampled": graph_sampled,
-}
+WORKLOADS = (fsdp2_train, unet_buckets, graph_sampled)

@@ -1,0 +1,34 @@
+"""What the workloads share."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from random import Random
+
+import torch
+
+
+class Job:
+    """A workload's random shapes, and the lines of its trace that the library cannot write."""
+
+    def __init__(self, trace: Path) -> None:
+        self.random = Random(0)
+        self.marks: list[tuple[int, str]] = []
+        self._trace = trace
+
+    def step(self) -> None:
+        self._mark("m step")
+
+    def waited(self) -> None:
+        """The host has just waited for the default stream."""
+        self._mark("s 0")
+
+    def _mark(self, line: str) -> None:
+        # The library writes each line at once, so the file's size says where this one belongs.
+        self.marks.append((self._trace.stat().st_size, line))
+
+
+def update(loss: torch.Tensor, optimizer: torch.optim.Optimizer) -> None:
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
