@@ -46,13 +46,11 @@ fn worst<'a>(values: impl Iterator<Item = (&'a Row, Option<f64>)>) -> Option<(&'
     values.max_by(|a, b| a.1.total_cmp(&b.1))
 }
 
-/// The pool's sum is over every trace that it completes, even one that its peer does not.
+/// Both sums are over the traces that the pool completes, so that failing one cannot flatter it.
 fn sums(rows: &[Row], figure: impl Fn(&Row, Contender) -> Option<f64>) -> Option<(f64, f64)> {
-    let sum = |contender| {
-        let values = rows.iter().filter_map(|row| figure(row, contender));
-        values.reduce(|a, b| a + b)
-    };
-    sum(Pool).zip(sum(Expandable))
+    let both = |row| Some((figure(row, Pool)?, figure(row, Expandable).unwrap_or(0.0)));
+    let pairs = rows.iter().filter_map(both);
+    pairs.reduce(|a, b| (a.0 + b.0, a.1 + b.1))
 }
 
 fn share((ours, theirs): (f64, f64), unit: &str, most: f64) -> Option<Outcome> {
@@ -245,4 +243,25 @@ pub fn judge(rows: &[Row], wanted: &[Figure]) -> Vec<Line> {
         },
     );
     lines
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_trace_that_the_pool_fails_does_not_count_against_its_peer() {
+        let row = |name: &str| Row {
+            name: name.to_owned(),
+            peak_live: 1,
+            figures: [].into(),
+        };
+        let rows = ["both", "peer", "pool"].map(row);
+        let figure = |row: &Row, of| match (&*row.name, of) {
+            ("both" | "pool", Pool) => Some(1.0),
+            ("both" | "peer", Expandable) => Some(10.0),
+            _ => None,
+        };
+        assert_eq!(sums(&rows, figure), Some((2.0, 10.0)));
+    }
 }
