@@ -6,11 +6,12 @@ PYTHON_TOOLS := $(BUILD)/python-tools
 PYTHON_SITE := $(BUILD)/python-site
 PYTEST_SITE := $(BUILD)/python-test
 PYTORCH_CHECKS := $(BUILD)/pytorch-checks
+TORCH_PAIR := $(BUILD)/torch-pair
 # PyTorch is installed without bytecode, and an import that cannot cache any takes several times as long.
 WITH_PACKAGE = PYTHONPATH=$(PYTHON_SITE):$(PYTEST_SITE) PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX=$(BUILD)/pycache \
   TORCH_EXTENSIONS_DIR=$(BUILD)/adapters $(ON_SIM)
 
-.PHONY: wheel lint-python test-python test-python-newest example-torch pytorch-checks bundle-pytorch
+.PHONY: wheel lint-python test-python test-python-newest example-torch bench-torch pytorch-checks bundle-pytorch
 LINTS += lint-python
 TESTS += test-python
 BUNDLE_PARTS += bundle-pytorch
@@ -49,6 +50,15 @@ test-python-newest:
 
 example-torch: wheel sim-runtime torch-venv
 	@$(WITH_PACKAGE) $(TORCH_PYTHON) python/examples/transformer.py
+
+$(TORCH_PAIR): python/benchmark/pair.cpp | sim-runtime torch-venv
+	torch=$$($(TORCH_PYTHON) -c 'import importlib.util as u; print(*u.find_spec("torch").submodule_search_locations)') && \
+	$(CXX) -std=c++20 -O2 -Wall -Wextra -Werror -isystem "$$torch/include" -isystem $(RUNTIME_INCLUDE) $< -o $@ \
+	  -L"$$torch/lib" -lc10_cuda -lc10 $(RUNTIME_DIR)/libcudart.so.13 -ldl -Wl,-rpath,"$$torch/lib"
+
+bench-torch: wheel $(TORCH_PAIR)
+	@adapter=$$($(WITH_PACKAGE) $(TORCH_PYTHON) -c 'from vmmpool import _adapter; print(_adapter.build())') && \
+	$(ON_SIM) $(TORCH_PAIR) $(PYTHON_SITE)/vmmpool/libvmmpool.so.1 "$$adapter"
 
 # This part of the GPU bundle is put together apart, so that the tests can run it without the rest.
 pytorch-checks: wheel
