@@ -1,8 +1,11 @@
 """CUDA graphs, MemPool and torch.compile."""
 
+import threading
+from ctypes import byref, c_void_p
+
 import pytest
 import torch
-from support import FOREVER, GIB, MIB, block, filled, holds, in_pool, sim
+from support import FOREVER, GIB, MIB, block, filled, holds, in_pool, runtime, sim
 
 import vmmpool
 
@@ -145,3 +148,53 @@ def test_compile_reduce_overhead(full):
     assert sim.calls("cuGraphLaunch") >= 12
     assert in_pool(weight)
     assert torch.cuda.memory_reserved() == sim.held()[0]
+
+
+@pytest.mark.parametrize("stream", [torch.cuda.Stream, torch.cuda.default_stream])
+def test_another_stream_reuses_its_memory_during_a_capture(full, stream):
+    sim.set(latency=FOREVER)
+    other, graph = stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        _result = block(MIB).zero_()
+        with torch.cuda.stream(other):
+            for _ in range(10):
+                sim.write(block(GIB))
+    graph.replay()
+
+
+def test_a_block_recorded_on_a_capturing_stream_comes_back_after_the_capture(full):
+    tensor, graph = block(3 * GIB), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        _result = block(MIB).zero_()
+        tensor.record_stream(torch.cuda.current_stream())
+        del tensor
+    assert in_pool(block(3 * GIB))
+
+
+def test_a_free_on_a_new_thread_during_a_capture_starts_no_other_device(full):
+    torch.cuda.set_device(1)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        tensors, graph = [block(MIB)], torch.cuda.CUDAGraph()
+        graph.capture_begin()
+        _result = block(MIB).zero_()
+        thread = threading.Thread(target=tensors.clear)
+        thread.start()
+        thread.join()
+        graph.capture_end()
+    assert not torch._C._cuda_hasPrimaryContext(0)
+
+
+def test_running_out_does_not_break_a_capture_on_an_external_stream(full):
+    handle = c_void_p()
+    assert runtime.cudaStreamCreateWithFlags(byref(handle), 1) == 0
+    other, dead, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(dead):
+        block(100 * MIB).zero_()
+    del dead
+    with torch.cuda.stream(torch.cuda.ExternalStream(handle.value)):
+        graph.capture_begin()
+        _result = block(MIB).zero_()
+        with torch.cuda.stream(other), pytest.raises(torch.OutOfMemoryError):
+            block(5 * GIB)
+        graph.capture_end()
+    graph.replay()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import MIB, block, in_pool, python
+from support import MIB, block, in_pool, python, run
 
 import vmmpool
 from vmmpool import _adapter
@@ -67,6 +67,18 @@ def test_a_failed_build_shows_the_compilers_words_and_is_not_cached(monkeypatch,
     assert [path.suffix for path in (tmp_path / "vmmpool").iterdir()] == [".lock"]
 
 
+def test_an_adapter_too_new_for_the_loaded_libstdcxx(monkeypatch, tmp_path):
+    (tmp_path / "newer.cpp").write_text("void newer() {}")
+    (tmp_path / "versions").write_text("GLIBCXX_9.9 { global: *; };")
+    (tmp_path / "adapter.cpp").write_text("void newer(); void use() { newer(); }")
+    shared = ("c++", "-shared", "-fPIC", "-nostdlib")
+    run(*shared, "newer.cpp", "-Wl,-soname,libstdc++.so.6,--version-script=versions", "-onewer.so", cwd=tmp_path)
+    run(*shared, "adapter.cpp", "newer.so", "-oadapter.so", cwd=tmp_path)
+    monkeypatch.setattr(_adapter, "build", lambda: tmp_path / "adapter.so")
+    with pytest.raises(vmmpool.Error, match=r"GLIBCXX_9\.9.*older compiler in CXX"):
+        vmmpool.torch.install()
+
+
 def test_an_unusable_cache_folder(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "file"))
@@ -104,6 +116,21 @@ def test_values_of_the_variable(monkeypatch, capsys, value, backend, complaint):
     assert torch.cuda.get_allocator_backend() == backend
     said = capsys.readouterr().err
     assert complaint in said and bool(said) == bool(complaint)
+
+
+INSTALL_DURING_IMPORT = """
+import faulthandler, sys, threading, time, vmmpool
+faulthandler.dump_traceback_later(300, exit=True)
+threading.Thread(target=__import__, args=["torch"]).start()
+while "torch" not in sys.modules:
+    time.sleep(0.01)
+vmmpool.torch.install()
+print(sys.modules["torch"].cuda.get_allocator_backend())
+"""
+
+
+def test_installing_while_another_thread_imports_torch_with_the_variable_set():
+    assert python("-c", INSTALL_DURING_IMPORT, VMMPOOL=1).stdout == "vmmpool\n"
 
 
 def test_the_variable_never_breaks_import_torch():

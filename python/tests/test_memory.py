@@ -1,8 +1,9 @@
 """Allocation, running out, the cache and the memory fraction."""
 
+import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import byref, c_size_t, c_void_p
+from ctypes import byref, c_int, c_size_t, c_void_p
 
 import pytest
 import torch
@@ -275,3 +276,48 @@ def test_cudnn_benchmark_searches_within_the_budget(full):
     # The stand-in's algorithms want multiples of 32 MiB, up to 224.
     assert 128 * MIB <= torch.cuda.max_memory_allocated() <= 150 * MIB
     assert in_pool(convolution.weight.grad)
+
+
+def test_the_first_tensor_gives_its_thread_a_context_as_cuda_malloc_does(either_route):
+    """Programs make a tensor to start CUDA, and then call the driver, which starts nothing by itself."""
+
+    def device_of_context():
+        block(1)
+        device = c_int(-1)
+        sim.driver.cuCtxGetDevice(byref(device))
+        return device.value
+
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(device_of_context).result() == 0
+    assert device_of_context() == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_drops_tensors_while_another_thread_allocates(full):
+    """As a DataLoader's worker does when it collects garbage."""
+    tensors, done = [block(MIB), block(MIB)], threading.Event()
+    tensors[0].record_stream(torch.cuda.default_stream(1))
+
+    def churn():
+        while not done.is_set():
+            block(100 * MIB)
+            torch.cuda.empty_cache()
+
+    thread = threading.Thread(target=churn, daemon=True)
+    thread.start()
+    for _ in range(3):
+        child = multiprocessing.get_context("fork").Process(target=tensors.clear, daemon=True)
+        child.start()
+        child.join(60)
+        assert child.exitcode == 0
+    done.set()
+    thread.join()
+
+
+def test_a_free_that_cannot_be_ordered_keeps_the_block_and_ends_nothing(full):
+    tensor = block(MIB)
+    address = tensor.data_ptr()
+    tensor.record_stream(torch.cuda.default_stream(1))
+    sim.driver.cudasim_fail(b"cuEventRecord", c_size_t(1), c_size_t(1), 999)
+    del tensor
+    assert vmmpool.owns(address)

@@ -167,3 +167,26 @@ def test_history_replays_to_the_final_state():
     assert all(sum(entry["size"] for entry in segment["blocks"]) == segment["total_size"] for segment in segments)
     assert sum(segment["total_size"] for segment in segments) == torch.cuda.memory_reserved() == sim.held()[0]
     assert sum(segment["allocated_size"] for segment in segments) == torch.cuda.memory_allocated()
+
+
+def test_a_trim_behind_pytorchs_back_makes_no_false_peak():
+    block(2 * GIB)
+    vmmpool.trim()
+    with vmmpool.torch.fixed():
+        block(GIB)
+    assert torch.cuda.max_memory_reserved() == sim.held()[1]
+
+
+def test_warm_allocations_are_counted_like_the_first():
+    def once():
+        torch.cuda.reset_peak_memory_stats()
+        torch.cuda.reset_accumulated_memory_stats()
+        tensors = [block(size) for size in (1, 1000, MIB, MIB + 1, 30 * MIB)]
+        del tensors[::2]
+        return {name: value for name, value in torch.cuda.memory_stats().items() if name.startswith(("a", "req"))}
+
+    with vmmpool.torch.fixed():
+        _native = block(5 * MIB)
+    cold, misses = once(), vmmpool.stats()["misses"]
+    assert once() == cold and vmmpool.stats()["misses"] == misses
+    assert (cold["allocation.all.peak"], cold["active.all.current"], cold["allocation.small_pool.freed"]) == (6, 3, 2)

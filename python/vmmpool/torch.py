@@ -14,8 +14,8 @@ from ._library import Error, address_of, library, library_path
 
 __all__ = ["fixed", "install", "install_pluggable"]
 
-# Reentrant, since importing torch under it can come back here through VMMPOOL=1.
-_lock = threading.RLock()
+# Taken only after `import torch`, which comes back here through VMMPOOL=1, maybe on another thread.
+_lock = threading.Lock()
 _pluggable: object = None
 
 # allocator.cpp's Outcome.
@@ -25,6 +25,10 @@ _TOO_LATE = (
     "PyTorch has already started CUDA, and cannot change its allocator any more. Install vmmpool before the "
     "first use of the GPU, right after `import torch`, or run the program with VMMPOOL=1."
 )
+_OLD_LIBSTDCXX = (
+    "The compiler is newer than the libstdc++ that this Python has loaded, as is common under conda: "
+    "update that library, or name an older compiler in CXX. "
+)
 
 
 def install() -> None:
@@ -33,6 +37,8 @@ def install() -> None:
     The first call for a version of PyTorch compiles a small adapter. Raises `vmmpool.Error` if there is no C++
     compiler, if the adapter does not know this PyTorch, or if CUDA has started; PyTorch is then as it was.
     """
+    import torch  # noqa: F401
+
     from . import _adapter
 
     with _lock:
@@ -43,7 +49,10 @@ def install() -> None:
         try:
             adapter = ctypes.CDLL(str(path))
         except OSError as error:
-            raise Error(f"cannot load the PyTorch adapter: {error}. Delete {path} to have it built again.") from error
+            advice = _OLD_LIBSTDCXX if "libstdc++" in str(error) else ""
+            raise Error(
+                f"cannot load the PyTorch adapter: {error}. {advice}Delete {path} to have it built again."
+            ) from error
         reason = ctypes.c_char_p()
         outcome = adapter.vmmpool_install(ctypes.c_void_p(library()._handle), ctypes.byref(reason))
     if outcome == _STARTED:

@@ -13,13 +13,14 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use super::boundary::{guard, last_message, last_status, status};
-use super::exports::{
-    pool_enable_peer, pool_free, pool_malloc_ex, pool_query, pool_record_stream, pool_trim,
-};
+use super::exports::{pool_enable_peer, pool_free, pool_query, pool_record_stream, pool_trim};
 use super::structs;
 use super::types::*;
+use crate::api::{Kind, Options};
+use crate::driver::{Context, Current, Stream};
 use crate::error::{Error, Result};
 use crate::log::log;
+use crate::order::{Lease, Named};
 use crate::sync::Lock;
 use crate::{api, process};
 
@@ -42,13 +43,56 @@ pub unsafe extern "C-unwind" fn pool_torch_malloc(
     device: c_int,
     stream: pool_stream_t,
 ) -> *mut c_void {
-    let kind = if FIXED.get() > 0 { POOL_KIND_FIXED } else { POOL_KIND_DEVICE };
-    let options = pool_options_t { kind, flags: POOL_FLAG_DEVICE, device, ..Default::default() };
     raise_on(meet_peers(device));
     let mut block = null_mut();
-    // SAFETY: `block` and `options` are valid, and PyTorch's stream is alive.
-    raise_on(unsafe { pool_malloc_ex(&mut block, size, stream, &options, size_of_val(&options)) });
+    // SAFETY: PyTorch's stream is alive.
+    raise_on(unsafe { pool_private_torch_malloc(&mut block, size, device, stream) });
     block
+}
+
+/// Like `cudaMalloc`, this gives a context to a thread that has none: programs make a tensor to
+/// start CUDA, and then call the driver.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub unsafe extern "C" fn pool_private_torch_malloc(
+    block: &mut *mut c_void,
+    size: usize,
+    device: c_int,
+    stream: pool_stream_t,
+) -> pool_status {
+    status(|| {
+        process::get()?.pool(device)?;
+        if size > 0 && Current::get()? == Current::NONE {
+            std::mem::forget(Context::primary(device)?.enter()?);
+        }
+        let kind = if FIXED.get() > 0 { Kind::Fixed } else { Kind::Device };
+        let options = Options { kind, device: Some(device), ..Options::DEFAULT };
+        *block = api::allocate(size, Stream::new(stream), &options)? as *mut c_void;
+        Ok(())
+    })
+}
+
+/// A free block of a registered stream, or NULL if the request takes more than that. So after a
+/// success the adapter knows that no page has changed. `size` is not 0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pool_private_torch_hit(
+    size: usize,
+    device: c_int,
+    stream: pool_stream_t,
+) -> *mut c_void {
+    let hit = || {
+        let (process, named) = (process::get()?, Named::new(Stream::new(stream))?);
+        let needs_context = named.stream.is_default() && named.current == Current::NONE;
+        if FIXED.get() > 0 || needs_context || process.recorder.is_some() {
+            return Ok(None);
+        }
+        let lease = Lease::find(named).filter(|lease| lease.context.device == device);
+        Ok(lease.and_then(|lease| {
+            let pool = &process.pools[device as usize];
+            pool.allocate_leased(&lease, size as u64, named.stream, &Options::DEFAULT)
+        }))
+    };
+    guard(hit).flatten().unwrap_or(0) as *mut c_void
 }
 
 /// The pluggable route has no hook for peer access. So at a device's first allocation, it and the

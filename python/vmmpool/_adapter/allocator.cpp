@@ -1,6 +1,7 @@
 // PyTorch's allocator interface, over the router. HAS_<name> is defined for each virtual method
 // that this PyTorch declares; _adapter/__init__.py refuses a PyTorch with one that is not handled here.
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <pthread.h>
 
 #include "router.h"
 
@@ -53,7 +54,7 @@ class Allocator final : public caching::CUDAAllocator {
     // Native refuses an exabyte in words of its own.
     if (uncached() || size >= size_t{1} << 60) return native.allocate(size);
     const CUDAStream stream = c10::cuda::getCurrentCUDAStream();
-    void* pointer = router->allocate(size, stream, stream);
+    void* pointer = router->allocate(size, stream);
     return {pointer, pointer, delete_block, stream.device()};
   }
 
@@ -61,7 +62,8 @@ class Allocator final : public caching::CUDAAllocator {
 
   void* raw_alloc_with_stream(size_t size, cudaStream_t stream) override {
     if (uncached()) return native.raw_alloc_with_stream(size, stream);
-    return router->allocate(size, c10::cuda::getCurrentCUDAStream(), stream);
+    const CUDAStream current = c10::cuda::getCurrentCUDAStream();
+    return current.stream() == stream ? router->allocate(size, current) : router->allocate(size, current, stream);
   }
 
   void raw_delete(void* pointer) override {
@@ -74,7 +76,7 @@ class Allocator final : public caching::CUDAAllocator {
 
   void recordStream(const c10::DataPtr& data, CUDAStream stream) override {
     if (!data.get() || data.get_deleter() != delete_block) return;
-    if (router->ledger.record_stream(data.get(), stream)) return;
+    if (router->record_stream(data.get(), stream)) return;
     // Native ignores a block whose deleter is not its own.
     c10::DataPtr theirs(data.get(), data.get(), router->native_deleter, data.device());
     const auto keep = c10::make_scope_exit([&] { theirs.release_context(); });
@@ -82,7 +84,7 @@ class Allocator final : public caching::CUDAAllocator {
   }
 
   void* getBaseAllocation(void* pointer, size_t* size) override {
-    const auto block = router->ledger.find(pointer);
+    const auto block = router->find(pointer);
     if (!block) return native.getBaseAllocation(pointer, size);
     if (size) *size = block->used();
     return pointer;
@@ -131,19 +133,19 @@ class Allocator final : public caching::CUDAAllocator {
   DeviceStats getDeviceStats(DeviceIndex device) override {
     check(device);
     router->refresh(device);
-    return router->ledger.stats(device);
+    return router->ledger(device).stats();
   }
 
   void resetAccumulatedStats(DeviceIndex device) override {
     native.resetAccumulatedStats(device);
     router->refresh(device);
-    router->ledger.reset_accumulated(device);
+    router->ledger(device).reset_accumulated();
   }
 
   void resetPeakStats(DeviceIndex device) override {
     native.resetPeakStats(device);
     router->refresh(device);
-    router->ledger.reset_peaks(device);
+    router->ledger(device).reset_peaks();
   }
 
   caching::SnapshotInfo snapshot(MempoolId_t id, bool include_traces) override {
@@ -152,7 +154,7 @@ class Allocator final : public caching::CUDAAllocator {
     std::vector<caching::SegmentInfo> segments;
     const Origin origin = router->history.origin(caching::RecordContext::ALL);
     for (DeviceIndex device = 0; device < device_count; ++device) {
-      router->ledger.append_segments(device, segments, origin);
+      router->ledger(device).append_segments(segments, origin);
     }
     caching::SnapshotInfo info = native.snapshot(id, include_traces);
     info.segments.insert(info.segments.end(), segments.begin(), segments.end());
@@ -266,7 +268,7 @@ class Allocator final : public caching::CUDAAllocator {
   void copy_data(void* to, const void* from, size_t size) const override { native.copy_data(to, from, size); }
 
   caching::ShareableHandle shareIpcHandle(void* pointer) override {
-    TORCH_CHECK(!router->ledger.find(pointer),
+    TORCH_CHECK(!router->find(pointer),
                 "This tensor is in vmmpool's memory, which cannot be sent to another process. Make it, or a"
                 " clone() of it, under `with vmmpool.torch.fixed():`.");
     return native.shareIpcHandle(pointer);
@@ -297,14 +299,14 @@ class Allocator final : public caching::CUDAAllocator {
 
 #ifdef HAS_getContextForPointer
   Context getContextForPointer(const void* pointer) override {
-    const auto block = router->ledger.find(pointer);
+    const auto block = router->find(pointer);
     return block ? block->frames : native.getContextForPointer(pointer);
   }
 #endif
 
 #ifdef HAS_annotateMemory
   void annotateMemory(const void* pointer, const std::string& metadata) override {
-    const auto block = router->ledger.find(pointer);
+    const auto block = router->find(pointer);
     if (!block) return native.annotateMemory(pointer, metadata);
     Origin origin = router->history.origin(caching::RecordContext::ALLOC);
     origin.metadata = metadata;
@@ -314,7 +316,7 @@ class Allocator final : public caching::CUDAAllocator {
 
 #ifdef HAS_allocation_stream_info
   std::optional<c10::AllocationStreamInfo> allocation_stream_info(const void* pointer) const override {
-    const auto block = router->ledger.find(pointer);
+    const auto block = router->find(pointer);
     return block ? c10::AllocationStreamInfo{block->stream, 0, false} : native.allocation_stream_info(pointer);
   }
 #endif
@@ -361,6 +363,7 @@ extern "C" __attribute__((visibility("default"))) Outcome vmmpool_install(void* 
     const auto restore = c10::make_scope_exit([&] { native.enable(enabled); });
     if (never_caches(native)) return kNeverCaches;
     router = new Router(library, native);
+    pthread_atfork(nullptr, nullptr, [] { router->forked = router->native.initialized(); });
     auto* allocator = new Allocator;
     caching::allocator = allocator;
     c10::SetAllocator(c10::kCUDA, allocator, 255);

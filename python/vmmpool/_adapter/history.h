@@ -42,6 +42,8 @@ class History {
     enabled_ = enabled;
   }
 
+  bool enabled() const { return enabled_; }
+
   // Gathering frames may wait for Python's lock, so the caller holds no lock of its own.
   Origin origin(caching::RecordContext level) const {
     if (!enabled_) return {};

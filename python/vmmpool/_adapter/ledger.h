@@ -1,4 +1,4 @@
-// The pool's blocks and pages as PyTorch counts and draws them, summed with the native allocator's.
+// One device's pool blocks and pages as PyTorch counts and draws them, summed with the native allocator's.
 // Nothing here decides anything, or calls the native allocator, whose callbacks free tensors.
 #pragma once
 
@@ -6,7 +6,7 @@
 
 #include <algorithm>
 #include <array>
-#include <list>
+#include <map>
 #include <mutex>
 #include <optional>
 #include <vector>
@@ -25,7 +25,8 @@ struct Block {
   size_t address;
   size_t requested;
   CUDAStream stream;
-  Context frames;
+  cudaStream_t handle;  // That of `stream`.
+  Context frames = nullptr;
   std::vector<CUDAStream> recorded = {};
   bool freed = false;
 
@@ -41,22 +42,44 @@ struct Totals {
 
 class Ledger {
  public:
-  Ledger(const Pool& pool, History& history) : pool_(pool), history_(history) {}
+  Ledger(const Pool& pool, History& history, DeviceIndex device) : pool_(pool), history_(history), device_(device) {}
+
+  // What `take_plain` gives.
+  struct Taken {
+    cudaStream_t handle;
+    size_t used;
+    Totals totals;
+  };
 
   Totals add(Block block, const Origin& origin) {
     const std::lock_guard lock(mutex_);
-    Device& device = devices_[block.device()];
-    complete_within(device, block.address, block.used(), origin);
-    follow_pool(block.device(), origin);
-    history_.record(Action::ALLOC, block.device(), block.address, block.requested, block.stream, origin);
-    count(device.own.allocation, block.small(), 1);
-    count(device.own.allocated_bytes, block.small(), block.used());
-    count(device.own.active, block.small(), 1);
-    count(device.own.active_bytes, block.small(), block.used());
-    count(device.own.requested_bytes, block.small(), block.requested);
-    raise_peaks(device);
-    blocks_.emplace(block.address, std::move(block));
-    return totals(device);
+    complete_within(block.address, block.used(), origin);
+    follow_pool(origin);
+    history_.record(Action::ALLOC, device_, block.address, block.requested, block.handle, origin);
+    return enter(std::move(block));
+  }
+
+  // `add`, with no history, for a block that changed no page.
+  Totals add_hit(Block&& block) {
+    const std::lock_guard lock(mutex_);
+    if (!pending_.empty()) {
+      complete_within(block.address, block.used(), {});
+      follow_pool({});
+    }
+    return enter(std::move(block));
+  }
+
+  // `request_free` and `hand_back` at once, with no history, if the block is here and has no recorded stream.
+  std::optional<Taken> take_plain(const void* pointer) {
+    const std::lock_guard lock(mutex_);
+    const auto found = blocks_.find(reinterpret_cast<size_t>(pointer));
+    if (found == blocks_.end() || found->second.freed || !found->second.recorded.empty()) return std::nullopt;
+    const Block& block = found->second;
+    count_freed(block);
+    count_completed(block);
+    const Taken taken{block.handle, block.used(), totals()};
+    blocks_.erase(found);
+    return taken;
   }
 
   std::optional<Block> find(const void* pointer) {
@@ -80,15 +103,12 @@ class Ledger {
   // The program has let go of the block. It stays active until `hand_back`.
   Totals request_free(const Block& block, const Origin& origin) {
     const std::lock_guard lock(mutex_);
-    Device& device = devices_[block.device()];
     const auto found = blocks_.find(block.address);
     TORCH_CHECK(found != blocks_.end() && !found->second.freed, "vmmpool: a block was freed twice");
     found->second.freed = true;
-    history_.record(Action::FREE_REQUESTED, block.device(), block.address, block.requested, block.stream, origin,
-                    block.frames);
-    count(device.own.allocation, block.small(), -1);
-    count(device.own.allocated_bytes, block.small(), -block.used());
-    return totals(device);
+    history_.record(Action::FREE_REQUESTED, device_, block.address, block.requested, block.handle, origin, block.frames);
+    count_freed(block);
+    return totals();
   }
 
   // Comes before the pool's free, since another thread may have the address right after it.
@@ -97,84 +117,85 @@ class Ledger {
     const auto found = blocks_.find(reinterpret_cast<size_t>(pointer));
     Block block = std::move(found->second);
     blocks_.erase(found);
-    Device& device = devices_[block.device()];
     if (block.recorded.empty()) {
-      complete(device, block, origin);
+      complete(block, origin);
     } else {
-      device.pending.push_back(block);
-      device.pending_bytes += block.used();
+      pending_.emplace(block.address, Pending{block, ++last_turn_});
+      pending_by_turn_.emplace(last_turn_, block.address);
+      pending_bytes_ += block.used();
     }
     return block;
   }
 
-  void follow(DeviceIndex index, const Origin& origin) {
+  void follow(const Origin& origin) {
     const std::lock_guard lock(mutex_);
-    follow_pool(index, origin);
-    raise_peaks(devices_[index]);
+    follow_pool(origin);
   }
 
-  void note_native(DeviceIndex index, DeviceStats native) {
+  // The pool is looked at in the same step, so that pages it has given back make no peak with native's new ones.
+  void note_native(const DeviceStats& native, const Origin& origin) {
     const std::lock_guard lock(mutex_);
-    devices_[index].native = std::move(native);
-    raise_peaks(devices_[index]);
-  }
-
-  void count_one(DeviceIndex index, int64_t DeviceStats::*counter) {
-    const std::lock_guard lock(mutex_);
-    ++(devices_[index].own.*counter);
-  }
-
-  DeviceStats stats(DeviceIndex index) {
-    const std::lock_guard lock(mutex_);
-    const Device& device = devices_[index];
-    DeviceStats sum = device.native;
     for (const auto field : kSummed) {
       for (size_t type = 0; type < kTypes; ++type) {
-        const Stat& own = (device.own.*field)[type];
-        Stat& stat = (sum.*field)[type];
-        stat.current += own.current;
-        stat.allocated += own.allocated;
-        stat.freed += own.freed;
-        stat.peak = own.peak;
+        (own_.*field)[type].current += (native.*field)[type].current - (native_.*field)[type].current;
       }
     }
-    sum.num_device_alloc += device.own.num_device_alloc;
-    sum.num_device_free += device.own.num_device_free;
+    native_ = native;
+    follow_pool(origin);
+    raise_peaks();
+  }
+
+  void count_one(int64_t DeviceStats::*counter) {
+    const std::lock_guard lock(mutex_);
+    ++(own_.*counter);
+  }
+
+  DeviceStats stats() {
+    const std::lock_guard lock(mutex_);
+    DeviceStats sum = native_;
+    for (const auto field : kSummed) {
+      for (size_t type = 0; type < kTypes; ++type) {
+        const Stat& own = (own_.*field)[type];
+        Stat& stat = (sum.*field)[type];
+        stat.current = own.current;
+        stat.peak = own.peak;
+        stat.allocated += own.allocated;
+        stat.freed += own.freed;
+      }
+    }
+    sum.num_device_alloc += own_.num_device_alloc;
+    sum.num_device_free += own_.num_device_free;
     // Native's own two count failures that the pool then made room for.
-    sum.num_alloc_retries = device.own.num_alloc_retries;
-    sum.num_ooms = device.own.num_ooms;
+    sum.num_alloc_retries = own_.num_alloc_retries;
+    sum.num_ooms = own_.num_ooms;
     return sum;
   }
 
-  void reset_peaks(DeviceIndex index) {
+  void reset_peaks() {
     const std::lock_guard lock(mutex_);
     for (const auto field : kSummed) {
-      for (Stat& stat : devices_[index].own.*field) stat.reset_peak();
+      for (Stat& stat : own_.*field) stat.reset_peak();
     }
-    raise_peaks(devices_[index]);
   }
 
-  void reset_accumulated(DeviceIndex index) {
+  void reset_accumulated() {
     const std::lock_guard lock(mutex_);
-    DeviceStats& own = devices_[index].own;
     for (const auto field : kSummed) {
-      for (Stat& stat : own.*field) stat.reset_accumulated();
+      for (Stat& stat : own_.*field) stat.reset_accumulated();
     }
-    own.num_device_alloc = own.num_device_free = own.num_alloc_retries = own.num_ooms = 0;
+    own_.num_device_alloc = own_.num_device_free = own_.num_alloc_retries = own_.num_ooms = 0;
   }
 
   // One segment for each mapped run, filled exactly by its blocks.
-  void append_segments(DeviceIndex index, std::vector<caching::SegmentInfo>& segments, const Origin& origin) {
+  void append_segments(std::vector<caching::SegmentInfo>& segments, const Origin& origin) {
     const std::lock_guard lock(mutex_);
-    follow_pool(index, origin);
+    follow_pool(origin);
     std::map<size_t, const Block*> blocks;
-    for (const Block& block : devices_[index].pending) blocks[block.address] = &block;
-    for (const auto& [address, block] : blocks_) {
-      if (block.device() == index) blocks[address] = &block;
-    }
-    for (const Run& run : devices_[index].runs) {
+    for (const auto& [address, pending] : pending_) blocks[address] = &pending.block;
+    for (const auto& [address, block] : blocks_) blocks[address] = &block;
+    for (const Run& run : runs_) {
       caching::SegmentInfo& segment = segments.emplace_back();
-      segment.device = index;
+      segment.device = device_;
       segment.address = run.begin;
       segment.total_size = run.end - run.begin;
       segment.is_large = !run.small;
@@ -207,13 +228,9 @@ class Ledger {
     bool small;
   };
 
-  struct Device {
-    DeviceStats own;  // The pool's part, except that each peak is that of the sum with `native`.
-    DeviceStats native;
-    std::list<Block> pending;  // Freed with recorded streams, oldest first.
-    size_t pending_bytes = 0;
-    std::vector<Run> runs;
-    std::array<uint64_t, 3> layout{};  // Changes whenever the runs may have.
+  struct Pending {
+    Block block;
+    uint64_t turn;
   };
 
   enum : size_t { kAll, kSmall, kLarge, kTypes };
@@ -223,34 +240,65 @@ class Ledger {
       &DeviceStats::allocated_bytes, &DeviceStats::reserved_bytes, &DeviceStats::active_bytes,
       &DeviceStats::requested_bytes};
 
-  static void count(StatArray& stats, bool small, int64_t change) {
-    for (Stat* stat : {&stats[kAll], &stats[small ? kSmall : kLarge]}) {
-      change >= 0 ? stat->increase(change) : stat->decrease(-change);
-    }
+  static void rise(StatArray& stats, size_t type, size_t amount) {
+    stats[kAll].increase(amount);
+    stats[type].increase(amount);
   }
 
-  // The fall comes first, so that the sum shows no peak that never was.
-  static void set(StatArray& stats, int64_t small, int64_t large) {
-    const int64_t small_change = small - stats[kSmall].current, large_change = large - stats[kLarge].current;
-    const bool small_first = small_change < large_change;
-    count(stats, small_first, std::min(small_change, large_change));
-    count(stats, !small_first, std::max(small_change, large_change));
+  static void fall(StatArray& stats, size_t type, size_t amount) {
+    stats[kAll].decrease(amount);
+    stats[type].decrease(amount);
   }
 
-  static void raise_peaks(Device& device) {
-    for (const auto field : kSummed) {
-      for (size_t type = 0; type < kTypes; ++type) {
-        Stat& own = (device.own.*field)[type];
-        own.peak = std::max(own.peak, own.current + (device.native.*field)[type].current);
-      }
-    }
+  static size_t type_of(const Block& block) { return block.small() ? kSmall : kLarge; }
+
+  Totals enter(Block&& block) {
+    const size_t type = type_of(block), used = block.used();
+    rise(own_.allocation, type, 1);
+    rise(own_.allocated_bytes, type, used);
+    rise(own_.active, type, 1);
+    rise(own_.active_bytes, type, used);
+    rise(own_.requested_bytes, type, block.requested);
+    blocks_.emplace(block.address, std::move(block));
+    return totals();
   }
 
-  static Totals totals(const Device& device) {
-    const auto sum = [&](auto field) -> size_t {
-      return (device.own.*field)[kAll].current + (device.native.*field)[kAll].current;
+  void count_freed(const Block& block) {
+    const size_t type = type_of(block), used = block.used();
+    fall(own_.allocation, type, 1);
+    fall(own_.allocated_bytes, type, used);
+  }
+
+  void count_completed(const Block& block) {
+    const size_t type = type_of(block), used = block.used();
+    fall(own_.active, type, 1);
+    fall(own_.active_bytes, type, used);
+    fall(own_.requested_bytes, type, block.requested);
+  }
+
+  // Sets the pool's part. Falls come first, so that the sum shows no peak that never was.
+  void set(StatArray DeviceStats::*field, int64_t small, int64_t large) {
+    StatArray& stats = own_.*field;
+    const auto change = [&](size_t type) {
+      return (type == kSmall ? small : large) + (native_.*field)[type].current - stats[type].current;
     };
-    return {sum(&DeviceStats::allocated_bytes), sum(&DeviceStats::reserved_bytes)};
+    for (const size_t type : {kSmall, kLarge}) {
+      if (change(type) < 0) fall(stats, type, -change(type));
+    }
+    for (const size_t type : {kSmall, kLarge}) {
+      if (change(type) > 0) rise(stats, type, change(type));
+    }
+  }
+
+  void raise_peaks() {
+    for (const auto field : kSummed) {
+      for (Stat& stat : own_.*field) stat.peak = std::max(stat.peak, stat.current);
+    }
+  }
+
+  Totals totals() const {
+    return {static_cast<size_t>(own_.allocated_bytes[kAll].current),
+            static_cast<size_t>(own_.reserved_bytes[kAll].current)};
   }
 
   // The parts of `runs` that `others` does not cover. Both are in address order.
@@ -268,62 +316,59 @@ class Ledger {
     return rest;
   }
 
-  void complete(Device& device, const Block& block, const Origin& origin) {
-    history_.record(Action::FREE_COMPLETED, block.device(), block.address, block.requested, block.stream, origin,
-                    block.frames);
-    count(device.own.active, block.small(), -1);
-    count(device.own.active_bytes, block.small(), -block.used());
-    count(device.own.requested_bytes, block.small(), -block.requested);
+  void complete(const Block& block, const Origin& origin) {
+    history_.record(Action::FREE_COMPLETED, device_, block.address, block.requested, block.handle, origin, block.frames);
+    count_completed(block);
   }
 
-  template <class Predicate>
-  void complete_if(Device& device, const Origin& origin, Predicate over) {
-    device.pending.remove_if([&](const Block& block) {
-      if (!over(block)) return false;
-      complete(device, block, origin);
-      device.pending_bytes -= block.used();
-      return true;
-    });
+  void complete_pending(size_t address, const Origin& origin) {
+    const auto node = pending_.extract(address);
+    const auto& [block, turn] = node.mapped();
+    pending_by_turn_.erase(turn);
+    pending_bytes_ -= block.used();
+    complete(block, origin);
   }
 
-  void complete_within(Device& device, size_t address, size_t size, const Origin& origin) {
-    complete_if(device, origin, [&](const Block& block) {
-      return block.address < address + size && address < block.address + block.used();
-    });
+  void complete_within(size_t address, size_t size, const Origin& origin) {
+    while (true) {
+      const auto after = pending_.lower_bound(address + size);
+      if (after == pending_.begin()) return;
+      const Block& last = std::prev(after)->second.block;
+      if (last.address + last.used() <= address) return;
+      complete_pending(last.address, origin);
+    }
   }
 
   // Turns what the pool has done since the last look into events and counts.
-  void follow_pool(DeviceIndex index, const Origin& origin) {
-    Device& device = devices_[index];
+  void follow_pool(const Origin& origin) {
     pool_stats_t now;
-    pool_.check(pool_.private_torch_gauges(index, &now, sizeof now));
+    pool_.check(pool_.private_torch_gauges(device_, &now, sizeof now));
     const std::array layout = {now.held_bytes, now.mapping_calls, now.pages};
-    if (layout != device.layout) {
-      follow_runs(index, now.held_bytes, origin);
-      device.layout = layout;
+    if (layout != layout_) {
+      follow_runs(now.held_bytes, origin);
+      layout_ = layout;
     }
     // The pool tells how many bytes still wait, not which: the oldest are taken to have finished.
-    if (device.pending_bytes > now.pending_bytes) {
-      complete_if(device, origin,
-                  [&](const Block& block) { return device.pending_bytes - block.used() >= now.pending_bytes; });
+    for (auto next = pending_by_turn_.begin(); pending_bytes_ > now.pending_bytes && next != pending_by_turn_.end();) {
+      const size_t address = (next++)->second;
+      if (pending_bytes_ - pending_.at(address).block.used() >= now.pending_bytes) complete_pending(address, origin);
     }
   }
 
-  void follow_runs(DeviceIndex index, size_t held, const Origin& origin) {
-    Device& device = devices_[index];
+  void follow_runs(size_t held, const Origin& origin) {
     std::vector<Run> runs;
     const auto collect = [](uint64_t address, uint64_t bytes, bool small, void* into) {
       static_cast<std::vector<Run>*>(into)->push_back({address, address + bytes, small});
     };
-    pool_.check(pool_.private_torch_runs(index, collect, &runs));
-    for (const Run& gone : without(device.runs, runs)) {
-      complete_within(device, gone.begin, gone.end - gone.begin, origin);
-      history_.record(Action::SEGMENT_UNMAP, index, gone.begin, gone.end - gone.begin, nullptr, origin);
-      ++device.own.num_device_free;
+    pool_.check(pool_.private_torch_runs(device_, collect, &runs));
+    for (const Run& gone : without(runs_, runs)) {
+      complete_within(gone.begin, gone.end - gone.begin, origin);
+      history_.record(Action::SEGMENT_UNMAP, device_, gone.begin, gone.end - gone.begin, nullptr, origin);
+      ++own_.num_device_free;
     }
-    for (const Run& added : without(runs, device.runs)) {
-      history_.record(Action::SEGMENT_MAP, index, added.begin, added.end - added.begin, nullptr, origin);
-      ++device.own.num_device_alloc;
+    for (const Run& added : without(runs, runs_)) {
+      history_.record(Action::SEGMENT_MAP, device_, added.begin, added.end - added.begin, nullptr, origin);
+      ++own_.num_device_alloc;
     }
     size_t small_runs = 0, small_bytes = 0;
     for (const Run& run : runs) {
@@ -331,16 +376,24 @@ class Ledger {
       small_bytes += run.small ? run.end - run.begin : 0;
     }
     small_bytes = std::min(small_bytes, held);
-    set(device.own.segment, small_runs, runs.size() - small_runs);
-    set(device.own.reserved_bytes, small_bytes, held - small_bytes);
-    device.runs = std::move(runs);
+    set(&DeviceStats::segment, small_runs, runs.size() - small_runs);
+    set(&DeviceStats::reserved_bytes, small_bytes, held - small_bytes);
+    runs_ = std::move(runs);
   }
 
   const Pool& pool_;
   History& history_;
+  const DeviceIndex device_;
   std::mutex mutex_;
   ska::flat_hash_map<size_t, Block> blocks_;
-  std::array<Device, C10_COMPILE_TIME_MAX_GPUS> devices_;
+  DeviceStats own_;  // The pool's part, except that `current` and `peak` are those of the sum with `native_`.
+  DeviceStats native_;
+  std::map<size_t, Pending> pending_;  // Freed with recorded streams.
+  std::map<uint64_t, size_t> pending_by_turn_;
+  uint64_t last_turn_ = 0;
+  size_t pending_bytes_ = 0;
+  std::vector<Run> runs_;
+  std::array<uint64_t, 3> layout_{};  // Changes whenever the runs may have.
 };
 
 }  // namespace vmmpool

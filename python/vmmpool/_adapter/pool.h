@@ -11,6 +11,8 @@ extern "C" {
 using pool_private_torch_run_visitor = void (*)(uint64_t address, uint64_t bytes, bool small, void* user);
 void pool_torch_set_fraction(double fraction, int device);
 double pool_private_torch_share(int device, size_t native_bytes);
+pool_status pool_private_torch_malloc(void** block, size_t size, int device, pool_stream_t stream);
+void* pool_private_torch_hit(size_t size, int device, pool_stream_t stream);
 int pool_private_torch_fixed(int change);
 pool_status pool_private_torch_gauges(int device, pool_stats_t* out, size_t out_size);
 pool_status pool_private_torch_runs(int device, pool_private_torch_run_visitor visit, void* user);
@@ -31,7 +33,6 @@ class Pool {
   explicit Pool(void* library) : library_(library) {}
 
 #define FUNCTION(name) decltype(&pool_##name) name = reinterpret_cast<decltype(&pool_##name)>(find("pool_" #name))
-  FUNCTION(malloc_ex);
   FUNCTION(free);
   FUNCTION(stats);
   FUNCTION(record_stream);
@@ -42,6 +43,8 @@ class Pool {
   FUNCTION(last_error);
   FUNCTION(torch_set_fraction);
   FUNCTION(private_torch_share);
+  FUNCTION(private_torch_malloc);
+  FUNCTION(private_torch_hit);
   FUNCTION(private_torch_fixed);
   FUNCTION(private_torch_gauges);
   FUNCTION(private_torch_runs);

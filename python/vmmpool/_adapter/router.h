@@ -8,6 +8,7 @@
 
 #include <array>
 #include <atomic>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -19,41 +20,74 @@ namespace vmmpool {
 class Router {
  public:
   Router(void* library, caching::CUDAAllocator& native_allocator)
-      : pool(library), native(native_allocator), native_deleter(native.raw_deleter()) {}
+      : pool(library), native(native_allocator), native_deleter(native.raw_deleter()) {
+    for (size_t index = 0; index < devices_.size(); ++index) {
+      devices_[index].ledger = std::make_unique<Ledger>(pool, history, static_cast<DeviceIndex>(index));
+    }
+  }
 
   const Pool pool;
   caching::CUDAAllocator& native;
   const c10::DeleterFnPtr native_deleter;
   History history{native};
   Streams streams{pool};
-  Ledger ledger{pool, history};
   std::atomic<bool> lends_on_oom{false};  // Some MemPool was made with use_on_oom.
+  bool forked = false;                    // After CUDA had started.
 
+  Ledger& ledger(DeviceIndex device) { return *devices_[device].ledger; }
+
+  // `handle` is the stream to allocate on, and `current` the current stream of its device.
   void* allocate(size_t size, CUDAStream current, cudaStream_t handle) {
     if (size == 0) return nullptr;
     const DeviceIndex device = current.device_index();
+    if (!devices_[device].in_use) devices_[device].in_use = true;
     free_held_back();
     if (pool.private_torch_fixed(0)) return ordinary(size, device, handle);
     const auto stream = streams.route(current, handle);
     return stream ? from_pool(size, *stream) : from_native(size, device, handle);
   }
 
+  // The warm path: one lock here and one in the pool. The rest is left to the form above.
+  void* allocate(size_t size, CUDAStream current) {
+    const DeviceIndex device = current.device_index();
+    const cudaStream_t handle = current.stream();
+    const bool plain = size > 0 && streams.is_plain(current) && !streams.any_held_back() && !history.enabled() &&
+                       devices_[device].native_changes_seen == native_changes_;
+    void* pointer = plain ? pool.private_torch_hit(size, device, handle) : nullptr;
+    if (!pointer) return allocate(size, current, handle);
+    Block block{reinterpret_cast<size_t>(pointer), size, current, handle};
+    const size_t used = block.used();
+    announce_allocation(pointer, used, ledger(device).add_hit(std::move(block)), device);
+    return pointer;
+  }
+
   // False if the block is not the pool's.
   bool free(void* pointer) {
-    const auto block = ledger.find(pointer);
-    if (!block) return false;
-    const Origin origin = history.origin(caching::RecordContext::ALL);
-    const Totals totals = ledger.request_free(*block, origin);
-    if (const auto* sanitizer = c10::impl::GPUTrace::get_trace()) {
-      (*sanitizer)->trace_gpu_memory_deallocation(c10::kCUDA, block->address);
-    }
-    if (!streams.hold_back(pointer)) hand_back(pointer, origin);
-    tell_profiler(pointer, -block->used(), totals, block->device());
+    // The child has nothing to free, and another thread of its parent may have held a lock.
+    if (forked) return true;
+    const DeviceIndex device = last_device_;
+    const auto taken = history.enabled() || streams.any_scope() ? std::nullopt : ledger(device).take_plain(pointer);
+    if (!taken) return free_in_steps(pointer);
+    announce_free(pointer, taken->used, taken->totals, device);
+    if (pool.free(pointer, taken->handle) != POOL_SUCCESS) warn_not_freed(pool.last_error());
     return true;
   }
 
+  std::optional<Block> find(const void* pointer) {
+    std::optional<Block> block;
+    any_ledger([&](Ledger& ledger) { return (block = ledger.find(pointer)).has_value(); });
+    return block;
+  }
+
+  // False if the block is not the pool's.
+  bool record_stream(const void* pointer, CUDAStream stream) {
+    return any_ledger([&](Ledger& ledger) { return ledger.record_stream(pointer, stream); });
+  }
+
   void free_held_back() {
-    for (void* pointer : streams.due()) hand_back(pointer, history.origin(caching::RecordContext::ALL));
+    for (void* pointer : streams.due()) {
+      hand_back(pointer, find(pointer)->device(), history.origin(caching::RecordContext::ALL));
+    }
   }
 
   // To be called after anything that may change the native allocator's statistics.
@@ -63,13 +97,12 @@ class Router {
   void refresh(DeviceIndex device) {
     free_held_back();
     read_native(device);
-    ledger.follow(device, history.origin(caching::RecordContext::ALL));
   }
 
   void trim(DeviceIndex device) {
     free_held_back();
     pool.check(pool.trim(device, 0));
-    ledger.follow(device, history.origin(caching::RecordContext::ALL));
+    ledger(device).follow(history.origin(caching::RecordContext::ALL));
   }
 
   double fraction(DeviceIndex device) const { return devices_[device].fraction; }
@@ -87,43 +120,87 @@ class Router {
 
  private:
   struct Device {
+    std::unique_ptr<Ledger> ledger;
+    std::atomic<bool> in_use{false};
     std::atomic<double> fraction{1}, native_fraction{-1};
     std::atomic<uint64_t> native_changes_seen{0};
   };
 
   static c10::Device cuda(DeviceIndex device) { return {c10::kCUDA, device}; }
 
-  static void tell_profiler(void* pointer, int64_t change, Totals totals, DeviceIndex device) {
-    c10::reportMemoryUsageToProfiler(pointer, change, totals.allocated, totals.reserved, cuda(device));
+  static void announce_allocation(void* pointer, int64_t used, Totals totals, DeviceIndex device) {
+    last_device_ = device;
+    c10::reportMemoryUsageToProfiler(pointer, used, totals.allocated, totals.reserved, cuda(device));
+    if (const auto* sanitizer = c10::impl::GPUTrace::get_trace()) {
+      (*sanitizer)->trace_gpu_memory_allocation(c10::kCUDA, reinterpret_cast<size_t>(pointer));
+    }
+  }
+
+  // Comes before the pool's free, since another thread may have the address right after it.
+  static void announce_free(void* pointer, int64_t used, Totals totals, DeviceIndex device) {
+    c10::reportMemoryUsageToProfiler(pointer, -used, totals.allocated, totals.reserved, cuda(device));
+    if (const auto* sanitizer = c10::impl::GPUTrace::get_trace()) {
+      (*sanitizer)->trace_gpu_memory_deallocation(c10::kCUDA, reinterpret_cast<size_t>(pointer));
+    }
+  }
+
+  // A free runs in destructors, so it cannot raise.
+  static void warn_not_freed(const char* reason) {
+    TORCH_WARN_ONCE("vmmpool could not free a tensor's memory: ", reason);
+  }
+
+  // Asks the ledgers of the devices in use, this thread's last one first, until one says yes.
+  template <class Question>
+  bool any_ledger(Question ask) {
+    for (size_t step = 0; step < devices_.size(); ++step) {
+      const size_t device = (last_device_ + step) % devices_.size();
+      if (!devices_[device].in_use || !ask(*devices_[device].ledger)) continue;
+      last_device_ = static_cast<DeviceIndex>(device);
+      return true;
+    }
+    return false;
+  }
+
+  bool free_in_steps(void* pointer) {
+    const auto block = find(pointer);
+    if (!block) return false;
+    const DeviceIndex device = block->device();
+    const Origin origin = history.origin(caching::RecordContext::ALL);
+    announce_free(pointer, block->used(), ledger(device).request_free(*block, origin), device);
+    if (streams.any_scope()) {
+      std::vector<CUDAStream> users = block->recorded;
+      users.insert(users.end(), {block->stream, c10::cuda::getCurrentCUDAStream(device)});
+      if (streams.hold_back(pointer, users)) return true;
+    }
+    hand_back(pointer, device, origin);
+    return true;
   }
 
   // Returns the fraction of the device that the budget leaves to the native allocator.
   double read_native(DeviceIndex device) {
     const uint64_t changes = native_changes_;
-    DeviceStats stats = native.getDeviceStats(device);
-    const size_t reserved = stats.reserved_bytes[0].current;
-    ledger.note_native(device, std::move(stats));
+    const DeviceStats stats = native.getDeviceStats(device);
+    // This comes first, since a lower limit trims the pool.
+    const double share = pool.private_torch_share(device, stats.reserved_bytes[0].current);
+    ledger(device).note_native(stats, history.origin(caching::RecordContext::ALL));
     devices_[device].native_changes_seen = changes;
-    return pool.private_torch_share(device, reserved);
+    return share;
   }
 
   void* from_pool(size_t size, CUDAStream stream) {
     const DeviceIndex device = stream.device_index();
     TORCH_CHECK(native.initialized(), "Allocator not initialized for device ", int{device}, ": did you call init?");
     const Origin origin = history.origin(caching::RecordContext::STATE);
-    pool_options_t options{};
-    options.flags = POOL_FLAG_DEVICE;
-    options.device = device;
     void* pointer = nullptr;
     const auto ask = [&] {
       if (devices_[device].native_changes_seen != native_changes_) read_native(device);
-      return pool.malloc_ex(&pointer, size, stream, &options, sizeof options);
+      return pool.private_torch_malloc(&pointer, size, device, stream);
     };
 
     pool_status status = ask();
     // Emptying the native cache calls cudaFree, which would break a capture.
-    if (status == POOL_ERROR_OUT_OF_MEMORY && !streams.capturing()) {
-      ledger.count_one(device, &DeviceStats::num_alloc_retries);
+    if (status == POOL_ERROR_OUT_OF_MEMORY && !streams.may_be_capturing()) {
+      ledger(device).count_one(&DeviceStats::num_alloc_retries);
       if (native.getDeviceStats(device).reserved_bytes[0].current > 0) {
         native.emptyCache();
         native_changed();
@@ -139,11 +216,8 @@ class Router {
     }
     pool.check(status);
 
-    const Block block{reinterpret_cast<size_t>(pointer), size, stream, origin.frames};
-    tell_profiler(pointer, block.used(), ledger.add(block, origin), device);
-    if (const auto* sanitizer = c10::impl::GPUTrace::get_trace()) {
-      (*sanitizer)->trace_gpu_memory_allocation(c10::kCUDA, block.address);
-    }
+    const Block block{reinterpret_cast<size_t>(pointer), size, stream, stream.stream(), origin.frames};
+    announce_allocation(pointer, block.used(), ledger(device).add(block, origin), device);
     return pointer;
   }
 
@@ -163,7 +237,7 @@ class Router {
 
   void* from_native(size_t size, DeviceIndex device, cudaStream_t stream) {
     if (void* pointer = try_native(size, device, stream)) return pointer;
-    ledger.count_one(device, &DeviceStats::num_alloc_retries);
+    ledger(device).count_one(&DeviceStats::num_alloc_retries);
     trim(device);
     if (void* pointer = try_native(size, device, stream)) return pointer;
     out_of_memory(size, device, stream,
@@ -196,23 +270,22 @@ class Router {
     return last == std::string::npos ? more : settings.substr(0, last + 1) + "," + more;
   }
 
-  void hand_back(void* pointer, const Origin& origin) {
-    const Block block = ledger.hand_back(pointer, origin);
-    pool_status status = POOL_SUCCESS;
-    for (const CUDAStream stream : block.recorded) {
-      if (stream.id() == 0 && stream.device_index() != block.device()) {
-        // The pool would read that null handle as the default stream of the block's own device.
-        c10::Event event(c10::kCUDA);
-        event.record(stream);
-        event.block(block.stream);
-      } else if (status == POOL_SUCCESS) {
-        status = pool.record_stream(pointer, stream);
+  void hand_back(void* pointer, DeviceIndex device, const Origin& origin) {
+    const Block block = ledger(device).hand_back(pointer, origin);
+    try {
+      for (const CUDAStream stream : block.recorded) {
+        if (stream.id() == 0 && stream.device_index() != device) {
+          // The pool would read that null handle as the default stream of the block's own device.
+          c10::Event event(c10::kCUDA);
+          event.record(stream);
+          event.block(block.stream);
+        } else {
+          pool.check(pool.record_stream(pointer, stream));
+        }
       }
-    }
-    if (status == POOL_SUCCESS) status = pool.free(pointer, block.stream);
-    // This runs in destructors, so it cannot raise. A forked child has nothing to free.
-    if (status != POOL_SUCCESS && status != POOL_ERROR_FORKED) {
-      TORCH_WARN_ONCE("vmmpool could not free a tensor's memory: ", pool.last_error());
+      pool.check(pool.free(pointer, block.handle));
+    } catch (const c10::Error& error) {
+      warn_not_freed(error.what_without_backtrace());
     }
   }
 
@@ -220,9 +293,9 @@ class Router {
   [[noreturn]] void out_of_memory(size_t size, DeviceIndex device, cudaStream_t stream, const std::string& reason) {
     using c10::CachingAllocator::format_size;
     refresh(device);
-    ledger.count_one(device, &DeviceStats::num_ooms);
+    ledger(device).count_one(&DeviceStats::num_ooms);
     const auto [free, total] = native.getMemoryInfo(device);
-    const DeviceStats stats = ledger.stats(device);
+    const DeviceStats stats = ledger(device).stats();
     const size_t allocated = stats.allocated_bytes[0].current, reserved = stats.reserved_bytes[0].current;
     const auto allowed = static_cast<size_t>(fraction(device) * static_cast<double>(total));
     history.record(Action::OOM, device, free, size, stream, history.origin(caching::RecordContext::STATE));
@@ -238,6 +311,7 @@ class Router {
                      format_size(reserved - allocated), " is reserved by PyTorch but unallocated.", reason);
   }
 
+  static inline thread_local DeviceIndex last_device_ = 0;
   std::array<Device, C10_COMPILE_TIME_MAX_GPUS> devices_;
   std::atomic<uint64_t> native_changes_{0};
   std::mutex mutex_;

@@ -8,11 +8,13 @@
 #include <c10/cuda/CUDAStream.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <functional>
 #include <map>
 #include <mutex>
 #include <optional>
+#include <unordered_map>
 #include <vector>
 
 #include "pool.h"
@@ -29,6 +31,15 @@ inline bool is_own(CUDAStream stream) { return stream.id() == 0 || (stream.id() 
 class Streams {
  public:
   explicit Streams(const Pool& pool) : pool_(pool) {}
+
+  // Whether the stream is registered and no scope is open, so that `route` has nothing to decide.
+  bool is_plain(CUDAStream stream) const {
+    const auto id = static_cast<size_t>(stream.id());
+    return id < kIds && plain_[stream.device_index()][id];
+  }
+
+  bool any_scope() const { return any_scope_; }
+  bool any_held_back() const { return any_held_back_; }
 
   // The stream to ask the pool with, or none if the request is the native allocator's: a graph's
   // or a MemPool's, or on an ExternalStream, which may be gone by the time of the free.
@@ -50,6 +61,7 @@ class Streams {
       // A refusal only costs speed.
       own.registered = pool_.register_stream(handle) == POOL_SUCCESS;
     }
+    if (scopes_.empty()) set_plain(own.stream, own.registered);
     return own.stream;
   }
 
@@ -57,6 +69,7 @@ class Streams {
     const std::lock_guard lock(mutex_);
     for (auto& [key, own] : own_) {
       if (!own.registered) continue;
+      set_plain(own.stream, false);
       const c10::cuda::CUDAGuard guard(key.first);
       const pool_status status = pool_.unregister_stream(key.second);
       // Under a green context the default stream is out of reach, and it is never captured.
@@ -77,29 +90,39 @@ class Streams {
     any_scope_ = !scopes_.empty();
   }
 
-  bool capturing() {
+  // Asks the driver, since a MemPool's scope is no capture, and a failed capture never closes its own.
+  // An ExternalStream cannot be asked, as it may be gone.
+  bool may_be_capturing() {
     if (!any_scope_) return false;
     const std::lock_guard lock(mutex_);
-    return capturing_locked();
+    return std::any_of(scopes_.begin(), scopes_.end(),
+                       [](const Scope& scope) { return !is_own(scope.stream) || is_capturing(scope.stream); });
   }
 
-  // Keeps a free for after the capture, if one is open. Made now, it would tie the block to the graph.
-  bool hold_back(void* block) {
+  // Keeps a free for after the capture, if one of the block's streams is in one. Made now, it would
+  // tie the block to the graph. Other streams go on reusing their memory.
+  bool hold_back(void* block, const std::vector<CUDAStream>& users) {
     if (!any_scope_) return false;
+    const auto capturing = std::find_if(users.begin(), users.end(), is_capturing);
+    if (capturing == users.end()) return false;
     const std::lock_guard lock(mutex_);
-    if (!capturing_locked()) return false;
-    held_back_.push_back(block);
+    held_back_[*capturing].push_back(block);
     any_held_back_ = true;
     return true;
   }
 
-  // The frees that were held back, once no capture is open.
+  // The frees that were held back for captures that have ended.
   std::vector<void*> due() {
-    if (!any_held_back_) return {};
+    std::vector<void*> blocks;
+    if (!any_held_back_) return blocks;
     const std::lock_guard lock(mutex_);
-    if (capturing_locked()) return {};
-    any_held_back_ = false;
-    return std::exchange(held_back_, {});
+    std::erase_if(held_back_, [&](const auto& held) {
+      if (is_capturing(held.first)) return false;
+      blocks.insert(blocks.end(), held.second.begin(), held.second.end());
+      return true;
+    });
+    any_held_back_ = !held_back_.empty();
+    return blocks;
   }
 
  private:
@@ -114,22 +137,29 @@ class Streams {
     std::function<bool(cudaStream_t)> accepts;
   };
 
-  // Asks the driver, since a MemPool's scope is no capture, and a failed capture never closes its own.
-  bool capturing_locked() const {
-    return std::any_of(scopes_.begin(), scopes_.end(), [](const Scope& scope) {
-      if (scope.stream.id() == 0 || !is_own(scope.stream)) return false;
-      cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-      C10_CUDA_IGNORE_ERROR(cudaStreamIsCapturing(scope.stream.stream(), &status));
-      return status != cudaStreamCaptureStatusNone;
-    });
+  // PyTorch's own streams have ids below this. One that had not would only be slower.
+  static constexpr size_t kIds = 1024;
+
+  void set_plain(CUDAStream stream, bool plain) {
+    if (const auto id = static_cast<size_t>(stream.id()); id < kIds) plain_[stream.device_index()][id] = plain;
+  }
+
+  static bool is_capturing(CUDAStream stream) {
+    if (stream.id() == 0 || !is_own(stream)) return false;
+    // On a thread with no context, the runtime would otherwise start device 0.
+    const c10::cuda::CUDAGuard guard(stream.device_index());
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    C10_CUDA_IGNORE_ERROR(cudaStreamIsCapturing(stream.stream(), &status));
+    return status != cudaStreamCaptureStatusNone;
   }
 
   const Pool& pool_;
   std::mutex mutex_;
   std::map<std::pair<DeviceIndex, cudaStream_t>, Own> own_;
   std::vector<Scope> scopes_;
-  std::vector<void*> held_back_;
+  std::unordered_map<CUDAStream, std::vector<void*>> held_back_;
   std::atomic<bool> any_scope_{false}, any_held_back_{false};
+  std::array<std::array<std::atomic<bool>, kIds>, C10_COMPILE_TIME_MAX_GPUS> plain_{};
 };
 
 }  // namespace vmmpool
