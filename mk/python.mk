@@ -6,10 +6,10 @@ PYTHON_TOOLS := $(BUILD)/python-tools
 PYTHON_SITE := $(BUILD)/python-site
 PYTEST_SITE := $(BUILD)/python-test
 PYTORCH_CHECKS := $(BUILD)/pytorch-checks
-TORCH_PAIR := $(BUILD)/torch-pair
+TORCH_PAIR ?= $(BUILD)/torch-pair
 # PyTorch is installed without bytecode, and an import that cannot cache any takes several times as long.
 WITH_PACKAGE = PYTHONPATH=$(PYTHON_SITE):$(PYTEST_SITE) PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX=$(BUILD)/pycache \
-  TORCH_EXTENSIONS_DIR=$(BUILD)/adapters $(ON_SIM)
+  TORCH_EXTENSIONS_DIR=$(BUILD)/adapters CXX="$(CXX) -Werror" $(ON_SIM)
 
 .PHONY: wheel lint-python test-python test-python-newest example-torch bench-torch pytorch-checks bundle-pytorch
 LINTS += lint-python
@@ -40,13 +40,13 @@ $(PYTEST_SITE)/cupy: | $(PYTHON_TOOLS)/bin/ruff
 	$(PYTHON_TOOLS)/bin/python $(PIP_INSTALL) --target $(PYTEST_SITE) pytest==9.2.0 pytest-xdist==3.9.0 auditwheel
 	$(PYTHON_TOOLS)/bin/python $(PIP_INSTALL) --target $(PYTEST_SITE) --no-deps cupy-cuda13x==14.2.0
 
-test-python: pytorch-checks sim-runtime torch-venv | $(PYTEST_SITE)/cupy
-	$(WITH_PACKAGE) $(TORCH_PYTHON) -m pytest -q --numprocesses=2 --dist=worksteal $(PYTEST_FLAGS)
+test-python: pytorch-checks sim-runtime torch-venv $(TORCH_PAIR) | $(PYTEST_SITE)/cupy
+	TORCH_PAIR=$(TORCH_PAIR) $(WITH_PACKAGE) $(TORCH_PYTHON) -m pytest -q --numprocesses=2 --dist=worksteal $(PYTEST_FLAGS)
 
 test-python-newest:
 	$(PYTHON) -m venv $(BUILD)/torch-newest
 	$(BUILD)/torch-newest/bin/python $(PIP_INSTALL) --upgrade torch numpy
-	$(MAKE) test-python TORCH_VENV=$(BUILD)/torch-newest
+	$(MAKE) test-python TORCH_VENV=$(BUILD)/torch-newest TORCH_PAIR=$(BUILD)/torch-newest/torch-pair
 
 example-torch: wheel sim-runtime torch-venv
 	@$(WITH_PACKAGE) $(TORCH_PYTHON) python/examples/transformer.py

@@ -17,11 +17,12 @@ from support import GIB, sim
 import vmmpool
 
 
-def pytest_configure():
+def pytest_configure(config):
     # Some of PyTorch's modules ask for a GPU as they are imported. Asking NVML starts no CUDA.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    # Seconds that several tests would each spend.
-    importlib.import_module("torch._dynamo")
+    # Seconds that several tests would each spend. The process that only starts the workers runs none.
+    if not config.getoption("numprocesses", None):
+        importlib.import_module("torch._dynamo")
 
 
 def pytest_runtest_protocol(item):

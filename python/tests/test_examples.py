@@ -1,8 +1,12 @@
 """The examples and the GPU bundle's programs, on the stand-in."""
 
+import os
 import sys
 
 from support import ROOT, python, run
+
+import vmmpool
+from vmmpool import _adapter
 
 BUNDLE = ROOT / "build/pytorch-checks"
 
@@ -17,6 +21,11 @@ def test_ctypes_example():
         "its last byte is 42",
         "held after a trim: 0 bytes",
     ]
+
+
+def test_the_benchmark_runs():
+    rows = run(os.environ["TORCH_PAIR"], vmmpool.library_path(), _adapter.build()).stdout.splitlines()[1:]
+    assert [float(row.split()[-1]) > 0 for row in rows] == [True] * 3
 
 
 def test_the_transformer_reserves_far_less_than_by_default():

@@ -1,7 +1,6 @@
 """Choosing a route, and what the user is told when that cannot be done."""
 
 import os
-import shutil
 import sys
 from pathlib import Path
 
@@ -146,8 +145,25 @@ def test_no_caching_is_respected():
     assert result.stdout == "native\n" and "PYTORCH_NO_CUDA_MEMORY_CACHING is set" in result.stderr
 
 
+# Half of its output is there at once, and the rest only when every rank is waiting for it.
+COUNTING_COMPILER = """#!/bin/sh
+cd "$(dirname "$0")" && echo built >> builds
+for output; do :; done
+head -c 5000 "$BUILT" > "$output"
+until [ -e 0.building -a -e 1.building -a -e 2.building ]; do sleep 0.1; done
+sleep 1
+cp "$BUILT" "$output"
+"""
+
 RANK = """
-import os, torch
+import os, pathlib, sys
+
+def note_building(event, arguments):
+    if event == "open" and str(arguments[0]).endswith(".lock"):
+        pathlib.Path(__file__).with_name(os.environ["LOCAL_RANK"] + ".building").touch()
+
+sys.addaudithook(note_building)
+import torch
 torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
 torch.empty(1, device="cuda")
 try:
@@ -160,13 +176,14 @@ except torch.OutOfMemoryError:
 def test_torchrun_ranks_share_one_build_and_obey_the_configured_fraction(tmp_path):
     (tmp_path / "rank.py").write_text(RANK)
     compiler = tmp_path / "counting-compiler"
-    compiler.write_text(f'#!/bin/sh\necho built >> "{tmp_path}/builds"\nexec {shutil.which("c++")} "$@" -O0 -Werror\n')
+    compiler.write_text(COUNTING_COMPILER)
     compiler.chmod(0o755)
     # Set for the ranks alone, since torchrun itself imports torch and would build the adapter before them.
     ranks = ["--no-python", "env", "VMMPOOL=1", sys.executable, tmp_path / "rank.py"]
     result = python(
         *("-m", "torch.distributed.run", "--nproc-per-node=3", "--standalone", "--local-addr=127.0.0.1", *ranks),
         CXX=compiler,
+        BUILT=_adapter.build(),
         TORCH_EXTENSIONS_DIR=tmp_path / "a cache",
         CUDASIM_DEVICES=3,
         PYTORCH_CUDA_ALLOC_CONF="per_process_memory_fraction:0.5",

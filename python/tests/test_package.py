@@ -47,7 +47,9 @@ def test_pip_installs_from_a_git_url_and_the_package_outlives_the_checkout(tmp_p
     for command in (["init"], ["add", "."], ["commit", "--no-verify", "--no-gpg-sign", "-m", "All"]):
         run(*git, *command)
     url = f"git+{checkout.as_uri()}"
-    python("-m", "pip", "install", "--target", site, url, CARGO_TARGET_DIR=ROOT / "target", **NO_STAND_IN)
+    # Each pip build has a linker at a new path, and so compiles every crate again. The wheel's is the optimized one.
+    cargo = {"CARGO_TARGET_DIR": ROOT / "target", "CARGO_PROFILE_RELEASE_OPT_LEVEL": 0}
+    python("-m", "pip", "install", "--no-compile", "--target", site, url, **cargo, **NO_STAND_IN)
     shutil.rmtree(checkout)
     # -S: without PyTorch, or anything else that is installed.
     found = python("-S", "-c", BARE_IMPORT, cwd=site, **NO_STAND_IN).stdout.strip()
