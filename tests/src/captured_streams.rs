@@ -180,29 +180,39 @@ fn only_a_call_that_names_the_legacy_stream_touches_it() {
 
 #[test]
 fn a_recorded_stream_may_begin_to_capture_during_the_free() {
-    setup().run(|rig| {
-        let [owner, user] = rig.streams();
-        rig.pool.register(owner).unwrap();
-        // Too small for its free to earn the registered stream an event.
-        let block = rig.malloc(PAGE, owner);
-        rig.share(block, owner, user);
-        rig.sim.reset_counts();
-        rig.sim.hold("cuEventRecord", 1);
-        std::thread::scope(|scope| {
-            let freeing = scope.spawn(|| rig.free(block, owner));
-            assert!(rig.sim.wait_held("cuEventRecord", PATIENCE));
-            let (replay, ()) = rig.capture(user, || {
-                rig.sim.release("cuEventRecord");
-                freeing.join().unwrap();
-                assert_eq!(rig.sim.calls("cuStreamGetId"), 0);
-                rig.trim();
+    for known in [true, false] {
+        setup().label(known).run(|rig| {
+            let [owner, user] = rig.streams();
+            rig.pool.register(owner).unwrap();
+            // Too small for its free to earn the registered stream an event.
+            let block = rig.malloc(PAGE, owner);
+            rig.order(user, owner);
+            rig.read(block, user);
+            let record = || rig.pool.record_stream(block.address, user).unwrap();
+            if known {
+                record();
+            } else {
+                rig.discard(rig.capture(user, record).0);
+                rig.sim.wait_callbacks();
+            }
+            rig.sim.reset_counts();
+            rig.sim.hold("cuEventRecord", 1);
+            std::thread::scope(|scope| {
+                let freeing = scope.spawn(|| rig.free(block, owner));
+                assert!(rig.sim.wait_held("cuEventRecord", PATIENCE));
+                let (replay, ()) = rig.capture(user, || {
+                    rig.sim.release("cuEventRecord");
+                    freeing.join().unwrap();
+                    assert!(!known || rig.sim.calls("cuStreamGetId") == 0);
+                    rig.trim();
+                });
+                rig.discard(replay);
             });
-            rig.discard(replay);
+            assert!(!rig.churn(PAGE, owner).overlaps(block));
+            call_on(rig, user);
+            rig.malloc(ALL, owner);
         });
-        assert!(!rig.churn(PAGE, owner).overlaps(block));
-        call_on(rig, user);
-        rig.malloc(ALL, owner);
-    });
+    }
 }
 
 #[test]

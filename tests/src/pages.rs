@@ -181,3 +181,17 @@ fn alignment_costs_addresses_and_no_memory() {
         }
     });
 }
+
+#[test]
+fn after_a_reset_only_a_reservation_whose_unmap_fails_is_abandoned() {
+    Setup::pages()
+        .ordinary()
+        .env("VMMPOOL_RESERVATION_SIZE", PAGE)
+        .run(|rig| {
+            rig.malloc_many(3, PAGE, Stream::NULL);
+            rig.cuda.primary_reset(0).unwrap();
+            rig.sim.fail("cuMemUnmap", 2, 1, Error::UNKNOWN);
+            rig.trim();
+            assert_eq!(rig.sim.counts().reservations, 1);
+        });
+}

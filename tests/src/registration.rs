@@ -104,3 +104,12 @@ fn a_registration_does_not_outlive_a_reset() {
             rig.destroy(survivor);
         });
 }
+
+#[test]
+fn a_default_stream_stays_registered_while_another_device_is_current() {
+    Setup::pages().registered().devices(2).run(|rig| {
+        let block = rig.malloc(KIB, rig.adopt(Stream::NULL));
+        rig.with_device(1, || rig.free(block, Stream::NULL));
+        assert_eq!(rig.sim.calls("cuEventRecord"), 0);
+    });
+}

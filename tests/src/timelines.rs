@@ -48,6 +48,8 @@ fn streams_that_come_and_go_beside_a_sync_free_cost_no_host_memory() {
 #[test]
 fn past_a_crowd_more_idle_streams_cost_no_host_memory() {
     Setup::pages().ordinary().run(|rig| {
+        // The first books can never be taken, so the search must move on.
+        rig.pool.register(rig.stream()).unwrap();
         let mut streams: Vec<_> = (0..3 * CROWD).map(|_| rig.stream()).collect();
         let mut round = || {
             let stream = streams.pop().unwrap();
@@ -110,7 +112,9 @@ fn a_stream_whose_books_were_taken_is_a_stranger_to_their_new_owner() {
 #[test]
 fn many_busy_streams_share_a_bounded_number_of_events() {
     Setup::pages().ordinary().run(|rig| {
-        for stream in rig.streams::<100>() {
+        let streams: [Stream; 100] = rig.streams();
+        // The first has many events from before the crowd, and goes on.
+        for stream in streams.into_iter().chain([streams[0]; 20]) {
             for _ in 0..100 {
                 rig.churn(KIB, stream);
             }

@@ -5,6 +5,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::{BRANCH, CAPTURED, LANES, Owned, PER_THREAD, Worker};
 
 impl Worker<'_> {
+    /// The pool waits a moment for a living graph before each out-of-memory error, which over a
+    /// soak would be hours. So a long run has graphs in one stretch of sixteen, the first included.
+    pub(super) fn is_time_for_graphs(&self) -> bool {
+        (self.world.operations.load(Relaxed) / 25_000).is_multiple_of(16)
+    }
+
     /// Two branches that allocate and free, with ordinary calls on other streams in between.
     pub(super) fn capture(&mut self) {
         let (rig, _capturing) = (self.rig, self.world.captures.read().unwrap());

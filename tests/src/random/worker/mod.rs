@@ -143,7 +143,7 @@ impl<'a> Worker<'a> {
                     .set_limit(self.random.i32(0..2), limit)
                     .unwrap();
             }
-            983..988 if self.graphs.len() < 2 => self.capture(),
+            983..988 if self.graphs.len() < 2 && self.is_time_for_graphs() => self.capture(),
             983..992 => self.discard_graph(),
             _ => {
                 if let Some(&(_, replay)) = self.random.choice(&self.graphs) {
