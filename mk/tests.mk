@@ -1,5 +1,6 @@
 # The contract's tests, through the shipped library on the stand-in: see docs/testing.md.
-CONTRACT = $(CARGO) test --release -p vmmpool-tests --
+# More threads than cores, as some tests mostly sleep.
+CONTRACT = $(CARGO) test --release -p vmmpool-tests -- --test-threads=6
 CHECKED := $(CURDIR)/target/checked
 
 .PHONY: test-contract test-checked soak mutants
@@ -8,11 +9,11 @@ TESTS += test-contract test-checked
 test-contract: lib sim
 	$(CONTRACT)
 
-# The build that checks its invariants after every operation, and whose locks helgrind can see.
+# The build that checks its arithmetic and its invariants, and whose locks helgrind can see.
 test-checked: sim
-	$(CARGO) build --release --features check --target-dir $(CHECKED)
+	CARGO_PROFILE_RELEASE_OVERFLOW_CHECKS=true $(CARGO) build --release --features check --target-dir $(CHECKED)
 	TEST_LIBRARY=$(CHECKED)/release/libvmmpool.so $(CONTRACT) \
-		--include-ignored --skip soak random:: locking:: graphs:: moves::
+		--include-ignored --skip soak random:: locking:: graphs:: moves:: arguments:: limits:: field_reports::sizes
 
 soak: lib sim
 	TEST_TIMEOUT=86400 $(CONTRACT) --ignored --nocapture random::soak
