@@ -197,6 +197,24 @@ def test_a_warm_loop_records_no_event_and_maps_nothing(full):
     del pool
 
 
+def test_a_warm_stream_still_heeds_fixed_a_mem_pool_and_the_history(full):
+    def warm():
+        for _ in range(3):
+            assert in_pool(block(MIB))
+
+    warm()
+    with vmmpool.torch.fixed():
+        assert not in_pool(block(MIB))
+    warm()
+    with torch.cuda.use_mem_pool(_pool := torch.cuda.MemPool()):
+        assert not in_pool(block(MIB))
+    warm()
+    torch.cuda.memory._record_memory_history(context=None)
+    block(MIB)
+    actions = [event["action"] for event in torch.cuda.memory._snapshot()["device_traces"][0]]
+    assert actions[:3] == ["alloc", "free_requested", "free_completed"]
+
+
 def test_an_external_stream_may_go_before_its_tensor(full):
     handle = c_void_p()
     assert runtime.cudaStreamCreate(byref(handle)) == 0
@@ -231,9 +249,10 @@ def test_the_cache_can_be_switched_off_with_tensors_alive(full):
     assert sim.held()[0] == 0
 
 
-def test_threads_on_their_own_streams(full):
+@pytest.mark.parametrize("history", ["all", None])
+def test_threads_on_their_own_streams(full, history):
     sim.set(latency=FOREVER)
-    torch.cuda.memory._record_memory_history(stacks="python")
+    torch.cuda.memory._record_memory_history(history, stacks="python")
 
     def work(seed):
         with torch.cuda.stream(torch.cuda.Stream(seed % 2)):
