@@ -1,5 +1,6 @@
 # The library's header, the Rust linters and the unit tests.
-HEADER = $(CARGO) run --quiet --release -p vmmpool-header
+# Unoptimized: cbindgen takes far longer to optimize than to run.
+HEADER = $(CARGO) run --quiet -p vmmpool-header
 
 .PHONY: header lint-header lint-rust test-unit
 LINTS += lint-header lint-rust
