@@ -234,3 +234,18 @@ fn an_event_that_a_capture_swallowed_is_replaced() {
             });
     }
 }
+
+#[test]
+fn a_stream_that_cannot_be_waited_for_is_passed_over_for_one_that_can() {
+    Setup::pages().ordinary().limit(2 * PAGE).run(|rig| {
+        let ([lender, taker], blocking) =
+            (rig.streams(), rig.cuda.stream_create_blocking().unwrap());
+        rig.pool.register(Stream::NULL).unwrap();
+        let [barred, lent] = [Stream::NULL, lender].map(|stream| rig.malloc(PAGE, stream));
+        rig.free(barred, Stream::NULL);
+        rig.free(lent, lender);
+        rig.capture(blocking, || {
+            assert_eq!(rig.without_stall(|| rig.malloc(PAGE, taker)), lent)
+        });
+    });
+}

@@ -209,3 +209,31 @@ fn two_threads_own_streams_are_two_branches_of_a_capture() {
         rig.launch(replay, stream);
     });
 }
+
+#[test]
+fn one_miss_learns_how_far_a_busy_stream_has_come() {
+    Setup::pages().ordinary().run(|rig| {
+        let [one, other] = rig.streams();
+        rig.churn(KIB, other);
+        for (index, block) in rig.malloc_many(40, PAGE, one).into_iter().enumerate() {
+            rig.write(block, one);
+            rig.free(block, one);
+            if index == 29 {
+                rig.settle();
+            }
+        }
+        let held = rig.held();
+        rig.malloc(30 * PAGE, other);
+        assert_eq!((rig.held(), rig.stats().stream_waits), (held, 0));
+    });
+}
+
+#[test]
+fn a_failed_query_loses_no_fence() {
+    Setup::pages().ordinary().run(|rig| {
+        rig.churn(PAGE, rig.stream());
+        rig.sim.fail("cuEventQuery", 1, 1, Error::UNKNOWN);
+        api::refused(rig.pool.trim(0, 0), Status::DRIVER);
+        rig.assert_nothing_leaks();
+    });
+}
