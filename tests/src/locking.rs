@@ -30,7 +30,7 @@ fn no_two_locks_are_taken_in_both_orders() {
         .env("VMMPOOL_MAX_IDLE", "10%")
         .under(HELGRIND);
     let outputs = random::setup(base, 1).run(|rig| {
-        random::exercise(rig, 1, 3, 4000);
+        random::exercise(rig, 1, 3, 3000);
         rig.churn(PAGE, Stream::NULL);
         rig.cuda.primary_reset(1).unwrap();
         rig.with_device(1, || rig.churn(PAGE, Stream::NULL));

@@ -195,3 +195,12 @@ fn after_a_reset_only_a_reservation_whose_unmap_fails_is_abandoned() {
             assert_eq!(rig.sim.counts().reservations, 1);
         });
 }
+
+#[test]
+fn the_peak_of_pages_outlasts_them() {
+    Setup::pages().run(|rig| {
+        rig.churn(3 * PAGE, rig.stream());
+        rig.trim();
+        assert_eq!((rig.stats().pages, rig.stats().peak_pages), (0, 3));
+    });
+}

@@ -100,50 +100,70 @@ pub fn setup(base: Setup, seed: u64) -> Setup {
         .label(format!("seed {seed}"))
 }
 
-/// `TEST_SEED` and `TEST_SEEDS` choose the first seed and how many.
-fn seeds(count: u64) -> std::ops::Range<u64> {
+/// Runs `body` on each of `bases`, for each seed: `TEST_SEED` and `TEST_SEEDS` choose the first
+/// and how many. Most of a case's time is the pool's wait for graphs, so they run side by side.
+fn for_each_seed(bases: &[Setup], body: impl Fn(&'static Rig, u64) + Sync) {
     let first = number("TEST_SEED", 0);
-    first..first + number("TEST_SEEDS", count)
+    let seeds: Vec<_> = (first..first + number("TEST_SEEDS", 3)).collect();
+    let (test, body) = (std::thread::current(), &body);
+    for seeds in seeds.chunks(3) {
+        std::thread::scope(|scope| {
+            for (base, &seed) in bases
+                .iter()
+                .flat_map(|base| seeds.iter().map(move |seed| (base, seed)))
+            {
+                let run = move || drop(setup(base.clone(), seed).run(|rig| body(rig, seed)));
+                if process::current_case().is_some() {
+                    run();
+                } else {
+                    // A case finds its test by the thread's name.
+                    let thread = std::thread::Builder::new().name(test.name().unwrap().into());
+                    thread.spawn_scoped(scope, run).unwrap();
+                }
+            }
+        });
+    }
+}
+
+fn each_of(backends: &[Backend]) -> Vec<Setup> {
+    backends
+        .iter()
+        .map(|&backend| Setup::on(&[backend]))
+        .collect()
 }
 
 #[test]
 fn one_thread_agrees_with_the_model_after_every_call() {
-    for seed in seeds(3) {
-        setup(Setup::all(), seed)
-            .bytes()
-            .run(|rig| drop(exercise(rig, seed, 1, 2000)));
-    }
+    let bases: Vec<_> = each_of(Backend::ALL)
+        .into_iter()
+        .map(Setup::bytes)
+        .collect();
+    for_each_seed(&bases, |rig, seed| drop(exercise(rig, seed, 1, 2000)));
 }
 
 #[test]
 fn one_thread_agrees_with_the_model_under_every_policy() {
-    for seed in seeds(3) {
-        for (name, value) in [
-            ("VMMPOOL_REMAP", "auto"),
-            ("VMMPOOL_REMAP", "always"),
-            ("VMMPOOL_REMAP", "never"),
-            ("VMMPOOL_STREAM_WAITS", "always"),
-            ("VMMPOOL_STREAM_WAITS", "never"),
-            ("VMMPOOL_PAGE_SIZE", "2M"),
-            ("VMMPOOL_RESERVATION_SIZE", "192M"),
-            ("VMMPOOL_PREALLOCATE", "50%"),
-            ("CUDASIM_MAX_RESERVATION", "128M"),
-        ] {
-            let setup = setup(Setup::pages(), seed).env(name, value);
-            setup.run(|rig| drop(exercise(rig, seed + 500, 1, 3000)));
-        }
-    }
+    let bases = [
+        ("VMMPOOL_REMAP", "auto"),
+        ("VMMPOOL_REMAP", "always"),
+        ("VMMPOOL_REMAP", "never"),
+        ("VMMPOOL_STREAM_WAITS", "always"),
+        ("VMMPOOL_STREAM_WAITS", "never"),
+        ("VMMPOOL_PAGE_SIZE", "2M"),
+        ("VMMPOOL_RESERVATION_SIZE", "192M"),
+        ("VMMPOOL_PREALLOCATE", "50%"),
+        ("CUDASIM_MAX_RESERVATION", "128M"),
+    ]
+    .map(|(name, value)| Setup::pages().env(name, value));
+    for_each_seed(&bases, |rig, seed| drop(exercise(rig, seed + 500, 1, 3000)));
 }
 
 #[test]
 fn threads_never_race() {
-    for seed in seeds(3) {
-        let backends = Setup::on(&[Backend::Pages, Backend::Slabs, Backend::Fixed]);
-        for base in [backends, Setup::pages().env("VMMPOOL_MAX_IDLE", "10%")] {
-            setup(base, seed)
-                .run(|rig| drop(exercise(rig, seed, 4, number("TEST_OPERATIONS", 25_000))));
-        }
-    }
+    let mut bases = each_of(&[Backend::Pages, Backend::Slabs, Backend::Fixed]);
+    bases.push(Setup::pages().env("VMMPOOL_MAX_IDLE", "10%"));
+    let operations = number("TEST_OPERATIONS", 25_000);
+    for_each_seed(&bases, |rig, seed| drop(exercise(rig, seed, 4, operations)));
 }
 
 #[test]
