@@ -354,9 +354,9 @@ void *pool_malloc(size_t size, pool_stream_t stream);
  * A free after the driver has shut down succeeds.
  *
  * A capturing stream may free a block from before the capture. Its uses from before the capture
- * must then be on, or have been waited for by, this stream or the one that allocated it: a fork
- * inside the capture is not enough. The memory returns once the graph is gone and each of those
- * streams has had a later malloc or free, or after a `pool_free_sync`.
+ * must then be on this stream, or have been waited for by it. A fork inside the capture is enough
+ * only if it is from the stream that allocated the block. The memory returns once the graph is
+ * gone and both streams have had a later malloc or free, or after a `pool_free_sync`.
  *
  * Fails with `POOL_ERROR_INVALID_POINTER` unless `ptr` starts a live block. After any other
  * failure the block is still live, and the free may be tried again.
@@ -405,9 +405,9 @@ pool_status pool_free_sync(void *ptr);
 /**
  * Names one more stream whose work, up to the free, must finish before the block is reused.
  *
- * That stream must outlive the block. A default stream is read as in `pool_free`, and makes the
- * free a call on the legacy stream. NULL is accepted as `ptr`. Fails with
- * `POOL_ERROR_INVALID_POINTER` unless `ptr` starts a live block.
+ * That stream must outlive the block, and so must the graph that it is capturing during the free.
+ * A default stream is read as in `pool_free`, and makes the free a call on the legacy stream. NULL
+ * is accepted as `ptr`. Fails with `POOL_ERROR_INVALID_POINTER` unless `ptr` starts a live block.
  */
 pool_status pool_record_stream(void *ptr, pool_stream_t stream);
 
@@ -443,7 +443,8 @@ pool_status pool_trim(int device, size_t keep_bytes);
  * Sets the most bytes that the pool may hold on a device; `SIZE_MAX` means no limit.
  *
  * It replaces `VMMPOOL_LIMIT`. A limit below `held_bytes` trims what it can, as `pool_trim`
- * does, and harms no live block. Fails as `pool_trim` does; the limit is then set all the same.
+ * does, and harms no live block. Later frees give back pages down to it; managed and fixed memory
+ * needs another trim. Fails as `pool_trim` does; the limit is then set all the same.
  */
 pool_status pool_set_limit(int device, size_t bytes);
 

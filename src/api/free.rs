@@ -125,10 +125,7 @@ fn fence(route: &Route, block: &Block, home: bool, release: &mut Release) -> Res
             // Nor does a fence on a stream that the capture forked to: the block's earlier work
             // is then on the stream that began it, which is most likely the block's own.
             if graph.is_some() && block.ties.born_in.is_none() && block.stream != route.stream {
-                keep_latest(
-                    &mut release.waits,
-                    Route::defer_on(reachable(block.stream), block.context)?,
-                );
+                release.waits.extend(Route::defer_on(block.stream, block.context));
             }
         }
     }
@@ -184,8 +181,8 @@ pub fn record_stream(address: u64, stream: Stream) -> Result<()> {
     }
     let (pool, block) = locate(address)?;
     for_each_route(pool, &block, Named::new(stream)?, |route| {
-        let context = stream.is_default().then_some(route.context);
-        let user = User { stream: reachable(stream), context, timeline: route.timeline() };
+        let user =
+            User { stream: reachable(stream), context: route.context, timeline: route.timeline() };
         pool.tie(&block, user, route.graph())
     })?;
     process::recorder().inspect(|recorder| recorder.used(address, stream));

@@ -1,8 +1,10 @@
 //! What a caller's stream is at this moment, and how to fence its work.
 
+use std::sync::atomic::Ordering;
+
 use super::registered::{self, Lease, Named};
 use super::table::{self, Key, Pinned, Place};
-use super::timeline::Freed;
+use super::timeline::{Freed, Timeline};
 use crate::driver::{Capture, Context, Current, Entered, Graph, Relaxed, Stream};
 use crate::error::Result;
 use crate::fence::{Fence, NOBODY, TimelineId};
@@ -24,8 +26,8 @@ pub struct Route {
     lease: Option<Lease>,
     /// A default stream means nothing without its context, which therefore stays current.
     entered: Option<Entered>,
-    /// Whether it is a block's recorded stream, which this call did not name.
-    recorded: bool,
+    /// Set for a block's recorded stream, which this call did not name, with its timeline if known.
+    recorded: Option<Option<Pinned>>,
 }
 
 impl Route {
@@ -34,24 +36,29 @@ impl Route {
         Self::if_registered(named, context)?.map_or_else(|| Self::ask_driver(named, context), Ok)
     }
 
-    /// A block's recorded stream. Another thread may begin to capture it at any moment, and asking
-    /// for its id would then break that capture: so it comes with its timeline, where that is known.
+    /// A block's recorded stream, of `context`. Another thread may begin to capture it at any
+    /// moment, and asking for its id would then break that capture: so it comes with its timeline,
+    /// where that is known.
     pub fn recorded(
         stream: Stream,
-        context: Option<&'static Context>,
-        timeline: Option<&Pinned>,
+        context: &'static Context,
+        known: Option<&Pinned>,
     ) -> Result<Self> {
-        let named = Named::new(stream)?;
-        let known = timeline.filter(|_| !stream.is_default());
-        let route = match (Self::if_registered(named, context)?, known) {
-            (Some(route), _) => route,
-            (None, Some(timeline)) if stream.capture()? == Capture::None => {
-                let (context, target) = (timeline.context, Target::Stream(timeline.clone()));
-                Self { stream, context, target, lease: None, entered: None, recorded: true }
-            }
-            _ => Self::ask_driver(named, context)?,
+        let (named, recorded) = (Named::new(stream)?, Some(known.cloned()));
+        if stream.is_default() {
+            return Ok(Self { recorded, ..Self::new(named, Some(context))? });
+        }
+        if let Some(route) = Self::if_registered(named, None)? {
+            return Ok(Self { recorded, ..route });
+        }
+        let target = match (stream.capture()?, known) {
+            (Capture::None, Some(timeline)) => Target::Stream(timeline.clone()),
+            (Capture::None, None) => Target::Stream(ordinary(stream, Some(context))?),
+            // The block is not reused on this branch, so any timeline of its graph will do.
+            (Capture::Active, _) => branch(stream, context, |_, _| Ok(true))?,
+            (Capture::Barred, _) => Target::Invalidated,
         };
-        Ok(Self { recorded: true, ..route })
+        Ok(Self { stream, context, target, lease: None, entered: None, recorded })
     }
 
     fn if_registered(named: Named, context: Option<&'static Context>) -> Result<Option<Self>> {
@@ -69,7 +76,7 @@ impl Route {
                     target,
                     lease: Some(lease),
                     entered,
-                    recorded: false,
+                    recorded: None,
                 }));
             }
         }
@@ -100,11 +107,18 @@ impl Route {
                 capture => {
                     let context = known.map_or_else(|| Current::get()?.or_first(), Ok)?;
                     let active = capture == Capture::Active;
-                    (context, if active { branch(stream, context)? } else { Target::Invalidated })
+                    (
+                        context,
+                        if active {
+                            branch(stream, context, Timeline::continue_branch)?
+                        } else {
+                            Target::Invalidated
+                        },
+                    )
                 }
             },
         };
-        let route = Self { stream, context, target, lease: None, entered, recorded: false };
+        let route = Self { stream, context, target, lease: None, entered, recorded: None };
         if let Target::Stream(timeline) = &route.target
             && timeline.owes()
         {
@@ -149,28 +163,28 @@ impl Route {
             return Ok(None);
         }
         let record = |entered: &Entered| match self.recorded {
-            true => timeline.record_warily(self.stream, entered),
-            false => timeline.record(self.stream, entered).map(Some),
+            Some(_) => timeline.record_warily(self.stream, entered),
+            None => timeline.record(self.stream, entered).map(Some),
         };
         self.entered.as_ref().map_or_else(|| record(&self.context.enter()?), record)
     }
 
-    /// A fence for the stream's work from before the capture that keeps it from taking one.
+    /// A fence for the stream's work from before the capture that keeps it from taking one. Only
+    /// that very stream pays it, at its next call; failing that, a synchronize of the context does.
     pub fn defer(&self) -> Result<Fence> {
-        Self::defer_on(self.stream, self.context)
+        match (&self.target, &self.recorded) {
+            (Target::Stream(timeline), _) | (_, Some(Some(timeline))) => Ok(timeline.defer()),
+            _ => Ok(stranger(Place::of(self.stream, self.context), self.context)?.defer()),
+        }
     }
 
-    /// A fence on a stream that may not be touched, and may even be destroyed.
-    ///
-    /// It goes to the timeline last met at that handle. Only that very stream ever records on it,
-    /// so if the handle has changed hands the fence waits, safely, for the context to be
-    /// synchronized.
-    pub fn defer_on(stream: Stream, context: &'static Context) -> Result<Fence> {
+    /// The same for the stream last met at a handle, which is not touched and may be destroyed.
+    pub fn defer_on(stream: Stream, context: &'static Context) -> Option<Fence> {
         let timeline = match stream {
-            Stream::LEGACY => legacy(context),
-            _ => last_at(Place::of(stream, context), context)?,
+            Stream::LEGACY => Some(legacy(context)),
+            _ => table::last_at(Place::of(stream, context)),
         };
-        Ok(timeline.defer())
+        timeline.filter(|timeline| timeline.context.is(context)).map(|timeline| timeline.defer())
     }
 
     /// The timeline of a stream that runs its work.
@@ -195,32 +209,58 @@ fn legacy(context: &'static Context) -> Pinned {
 
 fn ordinary(stream: Stream, known: Option<&'static Context>) -> Result<Pinned> {
     let id = stream.id()?;
-    if let Some(timeline) = table::find(Key::Stream(id)) {
-        return Ok(timeline);
+    let timeline = match table::find(Key::Stream(id)) {
+        Some(timeline) => timeline,
+        None => {
+            let context = known.map_or_else(|| stream.context(), Ok)?;
+            new_timeline(Key::Stream(id), Some(Place::of(stream, context)), context)
+        }
+    };
+    if table::any_strangers() {
+        // If this fails the debt stays, for the next call.
+        let _ = settle(stream, id, timeline.context);
     }
-    let context = known.map_or_else(|| stream.context(), Ok)?;
-    let place = Place::of(stream, context);
-    Ok(table::identify(place, id, context)
-        .unwrap_or_else(|| new_timeline(Key::Stream(id), Some(place), context)))
+    Ok(timeline)
 }
 
-fn last_at(place: Place, context: &'static Context) -> Result<Pinned> {
-    if let Some(timeline) = table::last_at(place).filter(|timeline| timeline.context.is(context)) {
+/// The timeline for what a capturing stream owes, as it cannot be asked who it is.
+fn stranger(place: Place, context: &'static Context) -> Result<Pinned> {
+    let key = Key::Stranger(place, context.id);
+    if let Some(timeline) = table::find(key) {
         return Ok(timeline);
     }
-    let newer = Stream::newest_id(&context.enter()?, &Relaxed::enter()?)?;
-    Ok(new_timeline(Key::Stranger(place, newer), Some(place), context))
+    let newer_id = Stream::newest_id(&context.enter()?, &Relaxed::enter()?)?;
+    let timeline = table::vacant(context);
+    timeline.assign(Some(context));
+    timeline.newer_id.store(newer_id, Ordering::SeqCst);
+    Ok(table::name(timeline, key, None))
 }
 
-fn branch(stream: Stream, context: &'static Context) -> Result<Target> {
+/// Pays what was owed at a running stream's handle, unless the handle has changed hands since.
+fn settle(stream: Stream, id: u64, context: &'static Context) -> Result<()> {
+    if let Some(debt) = table::find(Key::Stranger(Place::of(stream, context), context.id)) {
+        if id < debt.newer_id.load(Ordering::SeqCst) {
+            debt.record(stream, &context.enter()?)?;
+        }
+        table::dismiss(&debt);
+    }
+    Ok(())
+}
+
+/// The stream's branch, which is a new one unless it `continues` the last at this handle.
+fn branch(
+    stream: Stream,
+    context: &'static Context,
+    continues: fn(&Timeline, &Graph) -> Result<bool>,
+) -> Result<Target> {
     let Some(graph) = Graph::of(stream)? else { return Ok(Target::Invalidated) };
     let (capture, key) = (graph.capture, Key::Branch(graph.capture, Place::of(stream, context)));
     let _entered = context.enter()?;
     if let Some(timeline) = table::find(key) {
-        if timeline.continue_branch(&graph)? {
+        if continues(&timeline, &graph)? {
             return Ok(Target::Branch { timeline, capture });
         }
-        table::unname(&timeline);
+        table::dismiss(&timeline);
     }
     let timeline = table::vacant(context);
     timeline.assign(None);

@@ -25,8 +25,7 @@ pub enum Key {
     Stream(u64),
     /// By the context's id.
     Legacy(u64),
-    /// A stream that was first met in a capture, where it cannot be asked for its id. With it is an
-    /// id that was new just then: ids rise, so a stream at its place with a lower one is the same.
+    /// What a capturing stream owes for its earlier work, with its context's id.
     Stranger(Place, u64),
     /// A stream's branch of a capture, by the capture's id.
     Branch(u64, Place),
@@ -120,6 +119,8 @@ pub(super) static TABLE: Lock<Table> = Lock::new(Table {
     registered: hash::new(),
 });
 
+static STRANGERS: AtomicUsize = AtomicUsize::new(0);
+
 impl Table {
     fn pin(&self, index: usize) -> Pinned {
         Pinned::new(self.entries[index].slot, self.entries[index].context)
@@ -139,6 +140,9 @@ impl Table {
         let entry = &mut self.entries[index];
         if let Some(key) = entry.key.take() {
             self.by_key.remove(&key);
+            if let Key::Stranger(..) = key {
+                STRANGERS.fetch_sub(1, Ordering::Relaxed);
+            }
         }
         if let Some(place) = entry.place.take() {
             self.by_place.remove(&place);
@@ -177,22 +181,17 @@ pub fn last_at(place: Place) -> Option<Pinned> {
     table.by_place.get(&place).map(|&index| table.pin(index))
 }
 
-/// Gives the stream with `id` the timeline of the stranger at its place, if it is that stranger.
-pub fn identify(place: Place, id: u64, context: &Context) -> Option<Pinned> {
-    let mut table = TABLE.lock();
-    let index = *table.by_place.get(&place)?;
-    let entry = &mut table.entries[index];
-    let same = |key: &mut Key| matches!(*key, Key::Stranger(_, newer) if id < newer);
-    let stranger = entry.key.take_if(|key| same(key) && entry.context.is(context))?;
-    entry.key = Some(Key::Stream(id));
-    table.by_key.remove(&stranger);
-    table.by_key.insert(Key::Stream(id), index);
-    Some(table.pin(index))
+/// Whether a `Key::Stranger` is worth looking for.
+#[inline]
+pub fn any_strangers() -> bool {
+    STRANGERS.load(Ordering::Relaxed) > 0
 }
 
-/// Makes a timeline unreachable by its name. Its fences stand.
-pub fn unname(timeline: &Pinned) {
-    TABLE.lock().unname(timeline.id as usize - 1);
+/// Takes a timeline's name, and lets it be reused once its fences are complete.
+pub fn dismiss(timeline: &Pinned) {
+    let (mut table, index) = (TABLE.lock(), timeline.id as usize - 1);
+    table.unname(index);
+    table.leave(index);
 }
 
 pub fn timeline(id: TimelineId) -> &'static Timeline {
@@ -241,8 +240,10 @@ pub fn name(timeline: Pinned, key: Key, place: Option<Place>) -> Pinned {
         table.entries[earlier].place = None;
         table.leave(earlier);
     }
-    if let Key::Branch(..) = key {
-        table.leave(index);
+    match key {
+        Key::Branch(..) => table.leave(index),
+        Key::Stranger(..) => _ = STRANGERS.fetch_add(1, Ordering::Relaxed),
+        Key::Stream(_) | Key::Legacy(_) => {}
     }
     timeline
 }
@@ -268,9 +269,7 @@ pub fn forget_context(context: &Context) {
     registered::forget_context(context);
     for timeline in of_context(context) {
         timeline.end(context);
-        let (mut table, index) = (TABLE.lock(), timeline.id as usize - 1);
-        table.unname(index);
-        table.leave(index);
+        dismiss(&timeline);
     }
     marks::forget_context(context);
 }

@@ -27,6 +27,9 @@ pub struct Timeline {
     /// The latest fence that was handed out when the stream could not take an event.
     owed: AtomicU64,
     unfenced_bytes: AtomicU64,
+    /// Of a stranger: the id of a stream created when it was met. Ids rise, so a stream with its
+    /// handle and a lower id is the same one.
+    pub(super) newer_id: AtomicU64,
     /// Apart from `inner`, whose lock may be held over a driver call.
     graph: AtomicBool,
     inner: Lock<Inner>,
@@ -52,6 +55,7 @@ impl Timeline {
             completed: 0.into(),
             owed: 0.into(),
             unfenced_bytes: 0.into(),
+            newer_id: 0.into(),
             graph: false.into(),
             inner: Lock::default(),
         }

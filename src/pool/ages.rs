@@ -8,6 +8,38 @@ use crate::hash::Map;
 /// Old memory is looked for this many times in a timeout, so it goes at most one step late.
 const STEPS: u32 = 8;
 
+/// Ranges that cover what was freed lately, in a fixed space: the janitor may be held up for long.
+pub struct Lately(Vec<Range<u64>>);
+
+impl Lately {
+    const MOST: usize = 4096;
+
+    pub fn new() -> Self {
+        Self(Vec::with_capacity(Self::MOST))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn note(&mut self, range: Range<u64>) {
+        if self.0.len() == Self::MOST {
+            self.0.sort_unstable_by_key(|range| range.start);
+            // The nearest are joined first, so that as few idle pages as may be look used.
+            let mut gap = 1 << 20;
+            while self.0.len() > Self::MOST / 2 {
+                self.0.dedup_by(|next, kept| {
+                    let near = next.start.saturating_sub(kept.end) <= gap;
+                    kept.end = if near { kept.end.max(next.end) } else { kept.end };
+                    near
+                });
+                gap *= 2;
+            }
+        }
+        self.0.push(range);
+    }
+}
+
 #[derive(Default)]
 pub struct Ages {
     /// By start: when a block on it was last freed, or else when it was first seen.
@@ -20,7 +52,7 @@ impl Ages {
     pub fn update(
         &mut self,
         units: impl Iterator<Item = Range<u64>>,
-        mut freed: Vec<Range<u64>>,
+        Lately(mut freed): Lately,
         now: Instant,
     ) {
         freed.sort_unstable_by_key(|range| range.start);
@@ -56,11 +88,23 @@ mod tests {
     use super::*;
 
     #[test]
+    fn any_number_of_frees_is_covered_in_a_fixed_space() {
+        let ranges = || (0..50_000u64).map(|n| (n * 7919 % 50_000) << 23).map(|at| at..at + 512);
+        let mut lately = Lately::new();
+        ranges().for_each(|range| lately.note(range));
+        assert_eq!(lately.0.capacity(), Lately::MOST);
+        let covers = |kept: &Range<u64>, range: &Range<u64>| {
+            kept.start <= range.start && range.end <= kept.end
+        };
+        assert!(ranges().all(|range| lately.0.iter().any(|kept| covers(kept, &range))));
+    }
+
+    #[test]
     fn a_free_renews_just_the_pages_that_it_touches() {
         let (mut ages, start, timeout) = (Ages::default(), Instant::now(), Duration::from_secs(9));
         let pages = || (0..6).map(|page| page * 100..page * 100 + 100);
-        ages.update(pages(), Vec::new(), start);
-        ages.update(pages(), vec![499..500, 100..201, 110..120], start + timeout / 2);
+        ages.update(pages(), Lately::new(), start);
+        ages.update(pages(), Lately(vec![499..500, 100..201, 110..120]), start + timeout / 2);
         let mut old: Vec<_> = ages.older_than(start + timeout, timeout).into_keys().collect();
         old.sort_unstable();
         assert_eq!(old, [0, 300, 500]);

@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use super::ages::Lately;
 use super::device::Shape;
 use super::reclaim::{Look, Scope, Unit};
 use super::request::Space;
@@ -98,7 +99,8 @@ impl Pool {
 
     fn release_old(&self, backing: &mut Backing, scope: &Scope) -> Result<()> {
         let Some(timeout) = self.settings.idle_timeout else { return Ok(()) };
-        let freed = self.state.lock().freed_lately.replace(Vec::new()).unwrap_or_default();
+        let fresh = Lately::new();
+        let Some(freed) = self.state.lock().freed_lately.replace(fresh) else { return Ok(()) };
         let now = Instant::now();
         let due = backing.ages.is_due(now, timeout);
         if due || !freed.is_empty() {

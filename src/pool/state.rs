@@ -1,7 +1,6 @@
 //! What a warm call touches: the heap and its counts.
 
-use std::ops::Range;
-
+use super::ages::Lately;
 use super::parked::Parked;
 use super::request::{Cut, Request};
 use crate::blocks::{Heap, Label, NodeId};
@@ -16,8 +15,7 @@ use crate::order::{Pinned, Route};
 #[derive(Clone)]
 pub struct User {
     pub stream: Stream,
-    /// Of a default stream.
-    pub context: Option<&'static Context>,
+    pub context: &'static Context,
     /// Unknown if the stream was capturing.
     pub timeline: Option<Pinned>,
 }
@@ -25,7 +23,7 @@ pub struct User {
 impl User {
     /// `None` if it is a peer's default stream, and went with its context.
     pub fn route(&self) -> Result<Option<Route>> {
-        let lives = self.context.map_or(Ok(true), Context::is_alive)?;
+        let lives = !self.stream.is_default() || self.context.is_alive()?;
         lives
             .then(|| Route::recorded(self.stream, self.context, self.timeline.as_ref()))
             .transpose()
@@ -97,7 +95,7 @@ pub struct State {
     /// Whether a second stream has called, so that registered streams' frees need events.
     pub several_streams: bool,
     /// With an idle timeout: what was freed since the janitor's last round.
-    pub freed_lately: Option<Vec<Range<u64>>>,
+    pub freed_lately: Option<Lately>,
     /// The device is in the top bits, so that ids are unique in the process.
     first_id: u64,
 }
@@ -125,7 +123,7 @@ impl State {
             caller: None,
             first_stream: None,
             several_streams: false,
-            freed_lately: settings.idle_timeout.map(|_| Vec::new()),
+            freed_lately: settings.idle_timeout.map(|_| Lately::new()),
             first_id: ((device as u64) << 54) + 1,
         }
     }
@@ -215,7 +213,7 @@ impl State {
         self.counts.used -= self.heap[node].size;
         self.counts.frees += 1;
         if let Some(freed) = &mut self.freed_lately {
-            freed.push(self.heap[node].range());
+            freed.note(self.heap[node].range());
         }
         self.heap.vacate(node);
     }

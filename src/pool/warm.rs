@@ -165,7 +165,7 @@ impl Pool {
         let mut state = self.state.lock();
         let node = still_live(&state, block)?;
         let ties = state.ties_of(node);
-        let key = |user: &User| (user.stream, user.context.map(|context| context.id));
+        let key = |user: &User| (user.stream, user.context.id);
         match ties.streams.iter_mut().find(|known| key(known) == key(&user)) {
             Some(known) => known.timeline = user.timeline.or(known.timeline.take()),
             None => ties.streams.push(user),

@@ -46,6 +46,17 @@ fn any_power_of_two_alignment_is_honoured() {
 }
 
 #[test]
+fn an_alignment_of_many_pages_pins_no_large_page() {
+    Setup::pages().run(|rig| {
+        let (stream, options) = (rig.stream(), rig.options().aligned(32 * MIB));
+        for _ in 0..20 {
+            rig.try_malloc_ex(MIB, stream, options).unwrap();
+        }
+        assert_eq!(rig.held(), 20 * SMALL_PAGE);
+    });
+}
+
+#[test]
 fn an_alignment_beyond_any_address_is_an_error() {
     Setup::all().run(|rig| {
         let stream = rig.stream();

@@ -428,9 +428,10 @@ fn a_thousand_captures_leave_nothing_behind() {
             rig.discard(replay);
             rig.settle();
         }
+        // The stream's own timeline is never polled, and so fills up to its 128 events.
         let counts = rig.sim.counts();
         assert!(
-            counts.events < 100 && counts.user_objects == 0,
+            counts.events < 128 + 8 && counts.user_objects == 0,
             "{counts:?}"
         );
         assert!(rig.stats().peak_held_bytes <= 8 * PAGE);

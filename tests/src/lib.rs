@@ -8,6 +8,7 @@ mod support;
 
 mod arguments;
 mod captured_streams;
+mod debts;
 mod devices;
 mod faults;
 mod field_reports;

@@ -168,6 +168,10 @@ fn furnish(
         let downwards = part.start > node.address && part.end == node.end();
         let width = if downwards { node.size } else { node.end() - part.start };
         let (needed, mut filled) = (part.end - part.start, 0);
+        // Others of such an alignment could not use the rest of a large page.
+        let sparse = terms.align > terms.small_page;
+        let width =
+            if sparse { width.min(needed.next_multiple_of(terms.small_page)) } else { width };
         while filled < needed {
             let Some((bytes, source)) = supply.next(width - filled) else {
                 missing += needed - filled;
