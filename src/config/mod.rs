@@ -112,7 +112,7 @@ impl<T> Form<T> {
     fn read(&self, name: &str, value: Option<OsString>) -> Result<Option<T>> {
         let value = value.unwrap_or_default();
         let text = word(&value);
-        if text.is_empty() {
+        if text.is_empty() || text == "default" {
             return Ok(None);
         }
         (self.parse)(&text).map(Some).ok_or_else(|| not_understood(name, &value, self.accepted))
@@ -126,7 +126,7 @@ fn path(name: &str, value: Option<OsString>) -> Result<Option<PathBuf>> {
     match (SWITCH.parse)(&text) {
         Some(true) => Err(not_understood(name, &value, "the name of a file to write")),
         Some(false) => Ok(None),
-        None if text.is_empty() || OFF.contains(&&*text) => Ok(None),
+        None if text.is_empty() || text == "default" || OFF.contains(&&*text) => Ok(None),
         None => {
             let trimmed = value.to_str().map(|text| text.trim().trim_matches(['"', '\'']).into());
             Ok(Some(trimmed.unwrap_or(value).into()))
@@ -242,6 +242,7 @@ mod tests {
             }
         }
         assert_eq!(with("VMMPOOL_TRACE", "0").unwrap().trace, None);
+        assert_eq!(with("VMMPOOL_PAGE_SIZE", "default").unwrap().page_size, None);
     }
 
     #[test]

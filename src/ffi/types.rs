@@ -78,6 +78,7 @@ pub struct pool_options_t {
 /// One device's statistics, over all kinds. It only ever grows at its end.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct pool_stats_t {
     /// Bytes of live blocks, as asked for.
     pub requested_bytes: u64,

@@ -69,7 +69,7 @@ impl Miss<'_> {
         let (room, page) = (self.room(backing, growth), self.shape.page(space));
         let rounded = size.next_multiple_of(self.shape.small_page);
         let bytes = match cut {
-            Cut::Shared if rounded < page && page <= room => page,
+            Cut::Shared if rounded < page && page + align - ALIGNMENT <= room => page,
             Cut::Shared => rounded,
             Cut::Whole => self.request.whole(),
             Cut::Exact => requested,
