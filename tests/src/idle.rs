@@ -193,13 +193,13 @@ fn a_free_leaves_slabs_to_the_background_thread() {
 /// Its small and its large blocks are never in use together, so it holds more than it ever uses.
 #[test]
 fn a_loop_keeps_all_the_pages_that_it_uses_within_the_timeout() {
-    Setup::pages()
+    Setup::on(&[Backend::Pages, Backend::Slabs])
         .registered()
         .env("VMMPOOL_IDLE_TIMEOUT", "200ms")
         .run(|rig| {
             let stream = rig.stream();
             // A stretch in which this thread was kept waiting does not count.
-            eventually("two timeouts pass with no page created", || {
+            eventually("two timeouts pass with no memory call", || {
                 rig.sim.reset_counts();
                 for _ in 0..40 {
                     rig.free_all(rig.malloc_many(48, MIB, stream), stream);
@@ -207,7 +207,7 @@ fn a_loop_keeps_all_the_pages_that_it_uses_within_the_timeout() {
                     rig.settle();
                     std::thread::sleep(Duration::from_millis(10));
                 }
-                rig.sim.calls("cuMemCreate") == 0
+                rig.sim.counts().memory_calls == 0
             });
         });
 }
