@@ -299,10 +299,8 @@ impl<'a> Worker<'a> {
     fn assert_no_room(&self, request: (u64, Options), device: usize, graphs: u64, message: &str) {
         self.rig.pool.trim(device as i32, 0).unwrap();
         let stats = self.rig.pool.stats(device as i32).unwrap();
-        // A slab is a large page at least, and its padding for alignment comes on top of that.
-        let least = if request.1.alignment > 0 { PAGE } else { 0 };
-        let needed = [request.0.max(least), request.1.alignment]
-            .map(|bytes| bytes.next_multiple_of(SMALL_PAGE));
+        let needed =
+            [request.0, request.1.alignment].map(|bytes| bytes.next_multiple_of(SMALL_PAGE));
         let fits = stats.held_bytes + needed[0] + needed[1] <= stats.limit_bytes.min(CAPACITY);
         // A graph whose last launch was still running may have ended meanwhile.
         self.rig.sim.wait_callbacks();
