@@ -36,19 +36,8 @@ pub fn plain(cuda: &'static Cuda) -> Calls {
     if let Some(sim) = cuda.sim() {
         sim.set("free_waits", 1);
     }
-    STATE.set(Some(State {
-        cuda,
-        users: BTreeMap::new(),
-        failure: Default::default(),
-    }));
-    Calls {
-        malloc,
-        free,
-        record_stream,
-        register_stream: None,
-        last_status,
-        last_error,
-    }
+    STATE.set(Some(State { cuda, users: BTreeMap::new(), failure: Default::default() }));
+    Calls { malloc, free, record_stream, register_stream: None, last_status, last_error }
 }
 
 /// `cuMemAllocAsync` and `cuMemFreeAsync`, for this thread, at their best: the driver keeps its
@@ -76,18 +65,9 @@ pub fn stream_ordered(cuda: &'static Cuda) -> Result<Calls> {
     unsafe {
         Error::check((cuda.raw.cuDeviceGetDefaultMemPool)(&raw mut pool, 0))?;
         let value = (&raw mut keep).cast();
-        Error::check((cuda.raw.cuMemPoolSetAttribute)(
-            pool,
-            RELEASE_THRESHOLD,
-            value,
-        ))?;
+        Error::check((cuda.raw.cuMemPoolSetAttribute)(pool, RELEASE_THRESHOLD, value))?;
     }
-    Ok(Calls {
-        malloc,
-        free,
-        record_stream,
-        ..plain(cuda)
-    })
+    Ok(Calls { malloc, free, record_stream, ..plain(cuda) })
 }
 
 fn with<T>(work: impl FnOnce(&mut State) -> T) -> T {

@@ -83,13 +83,10 @@ pub fn introduce(driver: &Driver) {
 fn host() -> String {
     let read = |path| fs::read_to_string(path).unwrap_or_default();
     let (cpus, load) = (read("/proc/cpuinfo"), read("/proc/loadavg"));
-    let model = cpus
-        .lines()
-        .find_map(|line| line.strip_prefix("model name"));
+    let model = cpus.lines().find_map(|line| line.strip_prefix("model name"));
     format!(
         "{}, {} cores, load {}",
-        model.map_or(env::consts::ARCH, |name| name
-            .trim_matches([' ', '\t', ':'])),
+        model.map_or(env::consts::ARCH, |name| name.trim_matches([' ', '\t', ':'])),
         thread::available_parallelism().map_or(1, usize::from),
         load.split(' ').next().unwrap_or_default()
     )

@@ -34,13 +34,8 @@ pub struct Args {
 
 /// The `name = number;` lines of the file's `constants!` block.
 fn constants(source: &str) -> Result<Vec<(&str, f64)>> {
-    let (_, block) = source
-        .split_once("\nconstants! {")
-        .context("it has no constants! block")?;
-    let lines = block
-        .lines()
-        .take_while(|line| !line.starts_with('}'))
-        .map(str::trim);
+    let (_, block) = source.split_once("\nconstants! {").context("it has no constants! block")?;
+    let lines = block.lines().take_while(|line| !line.starts_with('}')).map(str::trim);
     let definitions = lines.filter(|line| !line.is_empty() && !line.starts_with("//"));
     let parse = |line| {
         let (name, rest) = str::split_once(line, '=')?;
@@ -60,9 +55,7 @@ fn around(default: f64) -> Vec<f64> {
     let steps_a_unit = if default >= 8.0 { 0.5 } else { 10_000.0 };
     let scaled = |factor: f64| origin + (default - origin) * factor;
     let values = [0.5, 0.75, 1.5, 2.0].map(scaled);
-    values
-        .map(|value| (value * steps_a_unit).round() / steps_a_unit)
-        .to_vec()
+    values.map(|value| (value * steps_a_unit).round() / steps_a_unit).to_vec()
 }
 
 /// Each change to try, as a constant's name and its value.
@@ -73,18 +66,12 @@ fn trials<'a>(constants: &[(&'a str, f64)], vary: &[String]) -> Result<Vec<(&'a 
         let (asked, list) = choice.split_once('=').unwrap_or((choice, ""));
         let is_asked = |(name, _): &&(&str, f64)| name.eq_ignore_ascii_case(asked.trim());
         let Some(&(name, default)) = constants.iter().find(is_asked) else {
-            bail!(
-                "there is no constant `{asked}`; there are {}",
-                all.join(", ")
-            );
+            bail!("there is no constant `{asked}`; there are {}", all.join(", "));
         };
         let mut values = match list {
             "" => around(default),
-            _ => (list
-                .split(',')
-                .map(|value| value.trim().parse())
-                .collect::<Result<_, _>>())
-            .with_context(|| format!("`{list}` is not a list of numbers"))?,
+            _ => (list.split(',').map(|value| value.trim().parse()).collect::<Result<_, _>>())
+                .with_context(|| format!("`{list}` is not a list of numbers"))?,
         };
         values.push(default);
         values.sort_by(f64::total_cmp);
@@ -128,21 +115,15 @@ pub fn main(args: &Args) -> Result<()> {
                     let variable = format!("VMMPOOL_TUNE_{}", name.to_uppercase());
                     setup.variable = Some((variable, value.to_string()));
                     let changed = measure(&setup, &workload, &both[..1], &figures, 0);
-                    row.figures.extend(
-                        changed
-                            .with_context(|| format!("{name} = {value}"))?
-                            .figures,
-                    );
+                    row.figures
+                        .extend(changed.with_context(|| format!("{name} = {value}"))?.figures);
                 }
                 rows.push(row);
             }
         }
     }
 
-    let judged: Vec<_> = results
-        .iter()
-        .map(|rows| targets::judge(rows, &figures))
-        .collect();
+    let judged: Vec<_> = results.iter().map(|rows| targets::judge(rows, &figures)).collect();
     let measured = |column: &usize| judged.iter().any(|lines| lines[*column].outcome.is_some());
     let first = judged.first().context("there is no constant to sweep")?;
     let columns: Vec<_> = (0..first.len()).filter(measured).collect();
@@ -154,11 +135,7 @@ pub fn main(args: &Args) -> Result<()> {
             Some(found) => format!("{}{}", found.value, if found.holds { "" } else { " !" }),
             None => "-".to_owned(),
         });
-        let note = if constants.contains(trial) {
-            " (default)"
-        } else {
-            ""
-        };
+        let note = if constants.contains(trial) { " (default)" } else { "" };
         table.row(format!("{name} = {value}{note}"), cells);
     }
     println!("{table}");

@@ -16,17 +16,15 @@ impl Table {
     }
 
     pub fn row(&mut self, name: impl ToString, cells: impl IntoIterator<Item = String>) {
-        self.rows
-            .push([name.to_string()].into_iter().chain(cells).collect());
+        self.rows.push([name.to_string()].into_iter().chain(cells).collect());
     }
 }
 
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let width = |column: usize| self.rows.iter().map(move |row| row[column].chars().count());
-        let widths: Vec<_> = (0..self.rows[0].len())
-            .map(|column| width(column).max().unwrap_or(0))
-            .collect();
+        let widths: Vec<_> =
+            (0..self.rows[0].len()).map(|column| width(column).max().unwrap_or(0)).collect();
         writeln!(f, "## {}\n", self.title)?;
         for (index, row) in self.rows.iter().enumerate() {
             for (cell, width) in row.iter().zip(&widths) {

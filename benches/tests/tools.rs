@@ -108,10 +108,7 @@ fn on_a_gpu_it_adds_cudas_allocators_and_counts_by_free_memory() {
     let of = |all: &Value, name: &str| all["traces"][0]["figures"][name].clone();
     for figure in ["/roomy/held_bytes", "/smallest_bytes"] {
         let (asked, counted) = (of(&all, "pool"), of(&counted, "pool"));
-        assert_eq!(
-            asked.pointer(figure).unwrap(),
-            counted.pointer(figure).unwrap()
-        );
+        assert_eq!(asked.pointer(figure).unwrap(), counted.pointer(figure).unwrap());
         assert_eq!(*of(&all, "malloc").pointer(figure).unwrap(), 200 * MIB);
     }
     assert!(of(&all, "malloc-async")["time"]["all_ns"].is_f64());
@@ -122,9 +119,7 @@ fn a_sweep_changes_the_library() {
     let folder = Folder::new("sweep");
     let sweep = |library: &Path| {
         let mut command = folder.bench("sweep --vary page_mib=2,64 . --library");
-        command
-            .arg(library)
-            .args(["--torch-peer", &built("TORCH_PEER")]);
+        command.arg(library).args(["--torch-peer", &built("TORCH_PEER")]);
         let tuning = concat!(env!("CARGO_MANIFEST_DIR"), "/../src/pool/tuning.rs");
         output(command.args(["--tuning", tuning]))
     };
@@ -139,12 +134,7 @@ fn a_sweep_changes_the_library() {
 #[test]
 fn every_microbenchmark_runs_and_those_that_count_meet_their_targets() {
     let text = output(&mut Folder::new("micro").bench("micro --quick")).unwrap();
-    for claim in [
-        "The most blocks cost",
-        "No miss makes",
-        "Once they are known",
-        "At most 128",
-    ] {
+    for claim in ["The most blocks cost", "No miss makes", "Once they are known", "At most 128"] {
         let line = text.lines().find(|line| line.starts_with(claim));
         assert!(line.is_some_and(|line| line.ends_with(": met.")), "{text}");
     }

@@ -13,12 +13,8 @@ use crate::{exercise, replay_command};
 const PAIRS: u8 = 8;
 const KEPT_BYTES: u64 = 24 * MIB;
 const HOLE_BYTES: u64 = 96 * MIB;
-const METHOD: Method = Method {
-    capacity: None,
-    device: None,
-    streams: Streams::Registered,
-    lag: replay::LAG,
-};
+const METHOD: Method =
+    Method { capacity: None, device: None, streams: Streams::Registered, lag: replay::LAG };
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,10 +25,7 @@ pub struct Args {
 pub fn main(args: Args) -> Result<ExitCode> {
     let gpu = isolate::run(|| {
         let cuda = replay::gpu()?;
-        ensure!(
-            cuda.sim().is_none(),
-            "the driver on the loader's path is the stand-in"
-        );
+        ensure!(cuda.sim().is_none(), "the driver on the loader's path is the stand-in");
         Ok((cuda.device_name(0)?, cuda.mem_info()?.0 as u64))
     });
     match &gpu {
@@ -42,20 +35,14 @@ pub fn main(args: Args) -> Result<ExitCode> {
 
     println!("\n1. A request larger than any hole, with no room to grow\n");
     let device_bytes = u64::from(PAIRS) * (KEPT_BYTES + HOLE_BYTES);
-    let target = if gpu.is_ok() {
-        Target::Gpu
-    } else {
-        Target::StandIn(device_bytes)
-    };
+    let target = if gpu.is_ok() { Target::Gpu } else { Target::StandIn(device_bytes) };
     print!("{}", isolate::run(|| fragmented(target))?);
 
     println!("\n2. Model workloads, through the C interface\n");
     let (mut on_gpu, mut on_stand_in) = (Vec::new(), Vec::new());
     for path in args.traces {
         let fits = |free| -> Result<bool> {
-            Ok(input::read(&path)?
-                .iter()
-                .all(|trace| replay::tight_device(trace.peak().0) < free))
+            Ok(input::read(&path)?.iter().all(|trace| replay::tight_device(trace.peak().0) < free))
         };
         match &gpu {
             Ok((_, free)) if fits(*free)? => on_gpu.push(path),
@@ -71,14 +58,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
             println!("\nThese need more memory than the GPU has free:\n");
         }
         let (quick, tight, json) = (true, false, false);
-        let args = replay_command::Args {
-            files,
-            method: METHOD,
-            quick,
-            tight,
-            gpu: use_gpu,
-            json,
-        };
+        let args = replay_command::Args { files, method: METHOD, quick, tight, gpu: use_gpu, json };
         status = replay_command::main(args)?;
     }
     Ok(status)
@@ -89,20 +69,10 @@ fn fragmented(target: Target) -> Result<String> {
     if let Some(sim) = cuda.sim() {
         sim.set("bytes", 1);
     }
-    let exercise::Outcome {
-        before,
-        after,
-        request_bytes,
-        checked_bytes,
-    } = exercise::close_holes(&cuda, &mut pool, PAIRS, KEPT_BYTES, HOLE_BYTES)?;
-    ensure!(
-        before.largest_free_bytes < request_bytes,
-        "the pool was not fragmented"
-    );
-    ensure!(
-        after.moves > before.moves,
-        "the request was served without moving a page"
-    );
+    let exercise::Outcome { before, after, request_bytes, checked_bytes } =
+        exercise::close_holes(&cuda, &mut pool, PAIRS, KEPT_BYTES, HOLE_BYTES)?;
+    ensure!(before.largest_free_bytes < request_bytes, "the pool was not fragmented");
+    ensure!(after.moves > before.moves, "the request was served without moving a page");
     Ok(format!(
         "   The pool holds all it may, {}: {} live, and {} free in {} holes of at most {}.\n   \
          An allocator that cannot move pages has no place for {}.\n   \

@@ -16,20 +16,14 @@ use crate::EXIT_NO;
 use crate::exercise::{self, Filled};
 
 #[derive(clap::Args)]
-#[command(
-    after_help = "Exit status: 0 if the pool works on every GPU, 1 if it does not or \
-    there is none, 2 on an error."
-)]
+#[command(after_help = "Exit status: 0 if the pool works on every GPU, 1 if it does not or \
+    there is none, 2 on an error.")]
 pub struct Args {}
 
 pub fn main(Args {}: Args) -> Result<ExitCode> {
     line(
         "library",
-        format_args!(
-            "{} at {}",
-            Pool::load()?.version(),
-            locate::library()?.display()
-        ),
+        format_args!("{} at {}", Pool::load()?.version(), locate::library()?.display()),
     )?;
     // A child each, so that a crash in a driver is reported too.
     let healthy = match isolate::run(driver) {
@@ -43,21 +37,12 @@ pub fn main(Args {}: Args) -> Result<ExitCode> {
         }
         Err(error) => {
             line("problem", format_args!("{error:#}"))?;
-            line(
-                "stand-in",
-                "replay and report need no GPU. This is what they run on:",
-            )?;
-            passed(isolate::run(|| {
-                examine(&replay::stand_in(80 * GIB, replay::LAG)?, 0, true)
-            }))?;
+            line("stand-in", "replay and report need no GPU. This is what they run on:")?;
+            passed(isolate::run(|| examine(&replay::stand_in(80 * GIB, replay::LAG)?, 0, true)))?;
             false
         }
     };
-    Ok(if healthy {
-        ExitCode::SUCCESS
-    } else {
-        ExitCode::from(EXIT_NO)
-    })
+    Ok(if healthy { ExitCode::SUCCESS } else { ExitCode::from(EXIT_NO) })
 }
 
 fn line(label: &str, text: impl std::fmt::Display) -> io::Result<()> {
@@ -75,15 +60,8 @@ fn passed(result: Result<()>) -> io::Result<bool> {
 fn driver() -> Result<i32> {
     let cuda = Cuda::load().context("there is no usable CUDA driver (12.0 or later)")?;
     let version = cuda.driver_version()?;
-    let which = if cuda.sim().is_some() {
-        " (the stand-in, not a GPU)"
-    } else {
-        ""
-    };
-    line(
-        "driver",
-        format_args!("CUDA {}.{}{which}", version / 1000, version % 1000 / 10),
-    )?;
+    let which = if cuda.sim().is_some() { " (the stand-in, not a GPU)" } else { "" };
+    line("driver", format_args!("CUDA {}.{}{which}", version / 1000, version % 1000 / 10))?;
     cuda.init()
         .map_err(|error| anyhow!("the driver does not start: {}", cuda.error_name(error)))?;
     let devices = cuda.device_count()?;
@@ -101,29 +79,16 @@ fn examine(cuda: &Cuda, device: i32, show_settings: bool) -> Result<()> {
     }
     cuda.use_device(device)?;
     let (free, total) = cuda.mem_info()?;
-    let (name, free, total) = (
-        cuda.device_name(device)?,
-        show(free as u64),
-        show(total as u64),
-    );
-    line(
-        &format!("device {device}"),
-        format_args!("{name}, {total}, {free} free"),
-    )?;
+    let (name, free, total) = (cuda.device_name(device)?, show(free as u64), show(total as u64));
+    line(&format!("device {device}"), format_args!("{name}, {total}, {free} free"))?;
 
     let mut pool = Pool::load()?;
     pool.device = device;
     let first = Filled::new(cuda, &mut pool, Stream::NULL, 4096, 1)?;
     let mut snapshot = pool.snapshot()?;
-    let named = files
-        .into_iter()
-        .flatten()
-        .filter(|(_, file)| !file.is_empty());
+    let named = files.into_iter().flatten().filter(|(_, file)| !file.is_empty());
     snapshot.settings.extend(named);
-    let described = snapshot
-        .devices
-        .first()
-        .context("the pool does not list the device")?;
+    let described = snapshot.devices.first().context("the pool does not list the device")?;
     line("  back end", &described.backend)?;
     if described.backend == "pages" {
         line("  page", show(described.page_bytes))?;
@@ -136,10 +101,7 @@ fn examine(cuda: &Cuda, device: i32, show_settings: bool) -> Result<()> {
     }
     if show_settings {
         for (index, (name, value)) in snapshot.settings.iter().enumerate() {
-            line(
-                if index == 0 { "settings" } else { "" },
-                format_args!("{name:<25} {value}"),
-            )?;
+            line(if index == 0 { "settings" } else { "" }, format_args!("{name:<25} {value}"))?;
         }
     }
     tested.map(drop)

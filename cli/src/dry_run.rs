@@ -58,9 +58,7 @@ impl Outcome {
 
     /// The most physical memory held: by the driver's count, where there is one.
     pub fn held_bytes(&self) -> u64 {
-        self.run
-            .driver
-            .map_or(self.stats.peak_held_bytes, |driver| driver.peak_held_bytes)
+        self.run.driver.map_or(self.stats.peak_held_bytes, |driver| driver.peak_held_bytes)
     }
 }
 
@@ -69,18 +67,12 @@ impl Method {
     pub fn select(&self, mut traces: Vec<Trace>) -> Result<Vec<Trace>> {
         let devices: Vec<_> = traces.iter().map(|trace| trace.device).collect();
         traces.retain(|trace| self.device.is_none_or(|device| device == trace.device));
-        anyhow::ensure!(
-            !traces.is_empty(),
-            "--device must be one of the file's: {devices:?}"
-        );
+        anyhow::ensure!(!traces.is_empty(), "--device must be one of the file's: {devices:?}");
         Ok(traces)
     }
 
     pub fn stand_in(&self, trace: &Trace) -> Target {
-        Target::StandIn(
-            self.capacity
-                .unwrap_or_else(|| replay::default_device(trace)),
-        )
+        Target::StandIn(self.capacity.unwrap_or_else(|| replay::default_device(trace)))
     }
 
     pub fn run(&self, trace: &Trace, target: Target) -> Result<Outcome> {
@@ -123,19 +115,10 @@ impl Method {
         let failure = run.failed_at.map(|_| pool.last_error());
         let mut stats = pool.stats()?;
         // The pool cannot know that a block which it must not reuse yet has stopped counting.
-        if trace
-            .events
-            .iter()
-            .any(|event| matches!(event, Event::Release(_)))
-        {
+        if trace.events.iter().any(|event| matches!(event, Event::Release(_))) {
             (stats.requested_bytes, stats.peak_requested_bytes) = (requested, peak_requested);
         }
-        Ok(Outcome {
-            run,
-            stats,
-            capacity_bytes,
-            failure,
-        })
+        Ok(Outcome { run, stats, capacity_bytes, failure })
     }
 
     pub fn start(&self, target: Target) -> Result<(Cuda, Pool)> {
@@ -151,11 +134,7 @@ impl Method {
     /// The smallest device that fits, given how the job did on another.
     pub fn smallest_device(&self, trace: &Trace, known: &Outcome) -> Result<Option<u64>> {
         let peak = trace.peak().0;
-        let guess = if known.fits() {
-            known.held_bytes()
-        } else {
-            replay::tight_device(peak)
-        };
+        let guess = if known.fits() { known.held_bytes() } else { replay::tight_device(peak) };
         let fits = |capacity| Ok(self.run(trace, Target::StandIn(capacity))?.fits());
         let found = replay::smallest_device(peak, guess, fits)?;
         let seen = known.fits().then_some(known.capacity_bytes);

@@ -42,23 +42,12 @@ pub fn close_holes(
     for block in kept {
         block.check_and_free(cuda, pool, stream)?;
     }
-    Ok(Outcome {
-        before,
-        after,
-        request_bytes,
-        checked_bytes,
-    })
+    Ok(Outcome { before, after, request_bytes, checked_bytes })
 }
 
 fn allocate(pool: &mut Pool, stream: Stream, bytes: u64) -> Result<u64> {
-    pool.allocate(
-        &Block {
-            bytes,
-            ..Block::default()
-        },
-        Some(stream),
-    )?
-    .with_context(|| pool.last_error())
+    pool.allocate(&Block { bytes, ..Block::default() }, Some(stream))?
+        .with_context(|| pool.last_error())
 }
 
 /// A block with one value in every byte.
@@ -78,21 +67,13 @@ impl Filled {
     ) -> Result<Self> {
         let address = allocate(pool, stream, bytes)?;
         cuda.memset_async(address, value, bytes as usize, stream)?;
-        Ok(Self {
-            address,
-            bytes,
-            value,
-        })
+        Ok(Self { address, bytes, value })
     }
 
     pub fn check_and_free(self, cuda: &Cuda, pool: &mut Pool, stream: Stream) -> Result<()> {
         let bytes = cuda.download(self.address, self.bytes as usize, stream)?;
         let changed = bytes.iter().filter(|&&byte| byte != self.value).count();
-        ensure!(
-            changed == 0,
-            "{changed} bytes of the block at {:#x} changed",
-            self.address
-        );
+        ensure!(changed == 0, "{changed} bytes of the block at {:#x} changed", self.address);
         pool.free(self.address, Some(stream))
     }
 }

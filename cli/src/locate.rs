@@ -22,17 +22,12 @@ pub fn stand_in() -> Result<PathBuf> {
 
 fn first_of(places: &[&str]) -> Result<PathBuf> {
     let executable = env::current_exe()?;
-    let folder = executable
-        .parent()
-        .context("the executable is in no folder")?;
-    places
-        .iter()
-        .find_map(|place| folder.join(place).canonicalize().ok())
-        .with_context(|| {
-            format!(
-                "cannot find {} from {}: run `make cli`, or install vmmpool again",
-                places.join(" or "),
-                folder.display()
-            )
-        })
+    let folder = executable.parent().context("the executable is in no folder")?;
+    places.iter().find_map(|place| folder.join(place).canonicalize().ok()).with_context(|| {
+        format!(
+            "cannot find {} from {}: run `make cli`, or install vmmpool again",
+            places.join(" or "),
+            folder.display()
+        )
+    })
 }

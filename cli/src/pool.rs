@@ -100,16 +100,12 @@ impl Pool {
 
     pub fn version(&self) -> String {
         // SAFETY: the version is a static C string.
-        unsafe { CStr::from_ptr((self.version)()) }
-            .to_string_lossy()
-            .into_owned()
+        unsafe { CStr::from_ptr((self.version)()) }.to_string_lossy().into_owned()
     }
 
     pub fn last_error(&self) -> String {
         // SAFETY: the message is a C string that stays until this thread's next failure.
-        unsafe { CStr::from_ptr((self.last_error)()) }
-            .to_string_lossy()
-            .into_owned()
+        unsafe { CStr::from_ptr((self.last_error)()) }.to_string_lossy().into_owned()
     }
 
     fn check(&self, status: Status) -> Result<()> {
@@ -122,31 +118,16 @@ impl Pool {
 
 impl Allocator for Pool {
     fn allocate(&mut self, block: &Block, stream: Option<Stream>) -> Result<Option<u64>> {
-        let &Block {
-            bytes,
-            kind,
-            alignment,
-            tag,
-            ..
-        } = block;
+        let &Block { bytes, kind, alignment, tag, .. } = block;
         let mut address = 0;
         let status = match stream {
             Some(stream) if (kind, alignment, tag) == (Kind::Device, 0, 0) => {
                 address = (self.malloc)(bytes as usize, stream);
-                if address == 0 && bytes != 0 {
-                    (self.last_status)()
-                } else {
-                    0
-                }
+                if address == 0 && bytes != 0 { (self.last_status)() } else { 0 }
             }
             _ => {
                 let flags = if stream.is_none() { FLAG_SYNC } else { 0 };
-                let options = Options {
-                    alignment,
-                    tag,
-                    kind: kind as u32,
-                    flags,
-                };
+                let options = Options { alignment, tag, kind: kind as u32, flags };
                 let (stream, size) = (stream.unwrap_or(Stream::NULL), size_of::<Options>());
                 // SAFETY: `address` is writable, and `options` readable for the size given.
                 unsafe {

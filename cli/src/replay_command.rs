@@ -96,12 +96,10 @@ impl Args {
     fn file(&self, path: &Path) -> Result<Vec<Row>> {
         let traces = input::read(path)?;
         let several = traces.len() > 1;
-        let rows = self.method.select(traces).and_then(|traces| {
-            traces
-                .iter()
-                .map(|trace| self.row(path, trace, several))
-                .collect()
-        });
+        let rows = self
+            .method
+            .select(traces)
+            .and_then(|traces| traces.iter().map(|trace| self.row(path, trace, several)).collect());
         rows.with_context(|| path.display().to_string())
     }
 
@@ -118,27 +116,15 @@ impl Args {
         } else {
             self.method.smallest_device(trace, &outcome)?
         };
-        let refusals = trace
-            .events
-            .iter()
-            .filter(|event| matches!(event, Event::Refused(_)));
+        let refusals = trace.events.iter().filter(|event| matches!(event, Event::Refused(_)));
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let name = name.trim_end_matches(".gz").trim_end_matches(".trace");
         let (fits, held_bytes) = (outcome.fits(), outcome.held_bytes());
-        let Outcome {
-            run,
-            stats,
-            capacity_bytes,
-            failure,
-        } = outcome;
+        let Outcome { run, stats, capacity_bytes, failure } = outcome;
         Ok(Row {
             file: path.display().to_string(),
             device: trace.device,
-            ran_on: if run.driver.is_some() {
-                "stand-in"
-            } else {
-                "gpu"
-            },
+            ran_on: if run.driver.is_some() { "stand-in" } else { "gpu" },
             capacity_bytes,
             fits,
             failure,
@@ -151,11 +137,7 @@ impl Args {
             operation_ns: run.operation_ns,
             stats,
             driver: run.driver,
-            name: if several {
-                format!("{name}, device {}", trace.device)
-            } else {
-                name.into()
-            },
+            name: if several { format!("{name}, device {}", trace.device) } else { name.into() },
             held_bytes,
         })
     }
@@ -164,11 +146,7 @@ impl Args {
 impl Row {
     fn cells(&self) -> Vec<(&'static str, Option<String>)> {
         let against_live = |bytes: u64| {
-            format!(
-                "{} {:.3}x",
-                show(bytes),
-                bytes as f64 / self.peak_live_bytes.max(1) as f64
-            )
+            format!("{} {:.3}x", show(bytes), bytes as f64 / self.peak_live_bytes.max(1) as f64)
         };
         let driver = self.driver.as_ref();
         vec![
@@ -177,33 +155,12 @@ impl Row {
             ("fits", Some(if self.fits { "yes" } else { "NO" }.into())),
             ("live", Some(show(self.peak_live_bytes))),
             ("held", self.fits.then(|| against_live(self.held_bytes))),
-            (
-                "smallest device",
-                self.smallest_device_bytes.map(against_live),
-            ),
-            (
-                "PyTorch reserved",
-                self.pytorch_peak_reserved_bytes.map(against_live),
-            ),
+            ("smallest device", self.smallest_device_bytes.map(against_live)),
+            ("PyTorch reserved", self.pytorch_peak_reserved_bytes.map(against_live)),
             ("moves", Some(self.stats.moves.to_string())),
-            (
-                "stalls",
-                Some(
-                    driver
-                        .map_or(self.stats.host_stalls, |d| d.host_stalls)
-                        .to_string(),
-                ),
-            ),
-            (
-                "driver ms",
-                driver.map(|driver| format!("{:.0}", driver.modelled_ms)),
-            ),
-            (
-                "last step",
-                driver
-                    .and_then(|d| d.last_step_memory_calls)
-                    .map(|n| n.to_string()),
-            ),
+            ("stalls", Some(driver.map_or(self.stats.host_stalls, |d| d.host_stalls).to_string())),
+            ("driver ms", driver.map(|driver| format!("{:.0}", driver.modelled_ms))),
+            ("last step", driver.and_then(|d| d.last_step_memory_calls).map(|n| n.to_string())),
             ("ns/op", Some(self.operation_ns.to_string())),
         ]
     }

@@ -19,14 +19,8 @@ const SOCKET_VARIABLE: &str = "_VMMPOOL_RUN_SOCKET";
 const UNREACHED: &str = include_str!("../../interpose/unreached.txt");
 
 /// What schedulers and people send a job.
-const PASSED_ON: [c_int; 6] = [
-    libc::SIGHUP,
-    libc::SIGINT,
-    libc::SIGQUIT,
-    libc::SIGTERM,
-    libc::SIGUSR1,
-    libc::SIGUSR2,
-];
+const PASSED_ON: [c_int; 6] =
+    [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGUSR1, libc::SIGUSR2];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -42,11 +36,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
     preload(&mut command, &locate::beside(PRELOAD)?)?;
 
     // An abstract socket leaves no file behind, however this process ends.
-    let name = format!(
-        "vmmpool-run-{}-{}",
-        process::id(),
-        UNIX_EPOCH.elapsed()?.as_nanos()
-    );
+    let name = format!("vmmpool-run-{}-{}", process::id(), UNIX_EPOCH.elapsed()?.as_nanos());
     let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name)?)
         .context("cannot listen for the program's first allocation")?;
     socket.set_nonblocking(true)?;
@@ -58,18 +48,11 @@ pub fn main(args: Args) -> Result<ExitCode> {
         Err(error) => {
             eprintln!("vmmpool: cannot run {}: {error}", program.display());
             // A shell's codes.
-            return Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound {
-                127
-            } else {
-                126
-            }));
+            return Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }));
         }
     };
     if socket.recv(&mut [0]).is_err() {
-        eprint!(
-            "vmmpool: {} never reached the pool.\n{UNREACHED}",
-            program.display()
-        );
+        eprint!("vmmpool: {} never reached the pool.\n{UNREACHED}", program.display());
     }
     Ok(end_like(status))
 }
@@ -86,25 +69,15 @@ fn preload(command: &mut Command, library: &Path) -> Result<()> {
     let mut entry = library.as_os_str();
     // LD_PRELOAD is split at spaces, and the search path is not.
     if let Some(folder) = library.parent().filter(|_| has(b' ')) {
-        command.env(
-            "LD_LIBRARY_PATH",
-            list([inherited("LD_LIBRARY_PATH"), Some(folder.into())]),
-        );
+        command.env("LD_LIBRARY_PATH", list([inherited("LD_LIBRARY_PATH"), Some(folder.into())]));
         entry = OsStr::new(PRELOAD);
     }
-    command.env(
-        "LD_PRELOAD",
-        list([Some(entry.into()), inherited("LD_PRELOAD")]),
-    );
+    command.env("LD_PRELOAD", list([Some(entry.into()), inherited("LD_PRELOAD")]));
     Ok(())
 }
 
 fn list(entries: [Option<OsString>; 2]) -> OsString {
-    entries
-        .into_iter()
-        .flatten()
-        .collect::<Vec<_>>()
-        .join(OsStr::new(":"))
+    entries.into_iter().flatten().collect::<Vec<_>>().join(OsStr::new(":"))
 }
 
 fn signal_set(signals: impl IntoIterator<Item = c_int>) -> libc::sigset_t {

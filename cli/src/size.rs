@@ -17,12 +17,7 @@ pub fn parse(text: &str) -> Result<u64, String> {
         "t" | "tb" | "ti" | "tib" => Some(40),
         _ => None,
     };
-    let bytes = number
-        .trim()
-        .parse::<f64>()
-        .ok()
-        .zip(shift)
-        .map(|(n, s)| n * (1u64 << s) as f64);
+    let bytes = number.trim().parse::<f64>().ok().zip(shift).map(|(n, s)| n * (1u64 << s) as f64);
     match bytes {
         Some(bytes) if (MIB as f64..=MAX_DEVICE as f64).contains(&bytes) => Ok(bytes as u64),
         Some(_) => Err("a size is from 1 MiB to 2 TiB: give its unit, as in 24G".into()),

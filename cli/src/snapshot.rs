@@ -81,10 +81,7 @@ impl Snapshot {
             version: Option<serde_json::Value>,
         }
         let header: Header = serde_json::from_slice(json).context("this is not valid JSON")?;
-        ensure!(
-            header.format.as_deref() == Some(FORMAT),
-            "this JSON is not a pool snapshot"
-        );
+        ensure!(header.format.as_deref() == Some(FORMAT), "this JSON is not a pool snapshot");
         ensure!(
             header.version == Some(VERSION.into()),
             "this vmmpool reads only version {VERSION} of the snapshot format"
@@ -93,10 +90,7 @@ impl Snapshot {
         for device in &snapshot.devices {
             let ranges = device.regions.iter().flat_map(|region| &region.ranges);
             let bytes: u128 = ranges.map(|range| u128::from(range.bytes)).sum();
-            ensure!(
-                bytes <= 1 << 60,
-                "a device's ranges may add up to at most 2^60 bytes"
-            );
+            ensure!(bytes <= 1 << 60, "a device's ranges may add up to at most 2^60 bytes");
         }
         Ok(snapshot)
     }

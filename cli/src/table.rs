@@ -10,21 +10,12 @@ pub fn print(out: &mut impl Write, rows: &[Vec<(&str, Option<String>)>]) -> io::
         if rows.iter().all(|row| row[column].1.is_none()) {
             continue;
         }
-        let cells = rows
-            .iter()
-            .map(|row| row[column].1.as_deref().unwrap_or("-"));
+        let cells = rows.iter().map(|row| row[column].1.as_deref().unwrap_or("-"));
         let cells: Vec<_> = [rows[0][column].0].into_iter().chain(cells).collect();
-        let width = cells
-            .iter()
-            .map(|cell| cell.chars().count())
-            .max()
-            .unwrap_or(0);
+        let width = cells.iter().map(|cell| cell.chars().count()).max().unwrap_or(0);
         for (line, cell) in lines.iter_mut().zip(cells) {
-            *line += &if column == 0 {
-                format!("{cell:width$}")
-            } else {
-                format!("  {cell:>width$}")
-            };
+            *line +=
+                &if column == 0 { format!("{cell:width$}") } else { format!("  {cell:>width$}") };
         }
     }
     lines.iter().try_for_each(|line| writeln!(out, "{line}"))

@@ -82,20 +82,15 @@ impl Trace {
     /// there on is one that the job died of; it survived the earlier ones.
     pub fn fatal_from(&self) -> usize {
         let allocates = |event: &Event| matches!(event, Event::Allocate(_));
-        self.events
-            .iter()
-            .rposition(allocates)
-            .map_or(0, |at| at + 1)
+        self.events.iter().rposition(allocates).map_or(0, |at| at + 1)
     }
 
     /// The last request that the job died of, and its event's index.
     pub fn fatal_request(&self) -> Option<(&Block, usize)> {
-        (self.fatal_from()..self.events.len())
-            .rev()
-            .find_map(|at| match self.events[at] {
-                Event::Refused(block) => Some((self.block(block), at)),
-                _ => None,
-            })
+        (self.fatal_from()..self.events.len()).rev().find_map(|at| match self.events[at] {
+            Event::Refused(block) => Some((self.block(block), at)),
+            _ => None,
+        })
     }
 
     /// The most bytes that the job needs at once, a request that it died of included, and the
@@ -141,12 +136,7 @@ pub struct Live<'a> {
 
 impl<'a> Live<'a> {
     pub fn new(trace: &'a Trace) -> Self {
-        Self {
-            trace,
-            released: vec![false; trace.blocks.len()],
-            bytes: 0,
-            pinned: 0,
-        }
+        Self { trace, released: vec![false; trace.blocks.len()], bytes: 0, pinned: 0 }
     }
 
     pub fn apply(&mut self, event: Event) {

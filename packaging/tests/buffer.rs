@@ -28,20 +28,13 @@ fn read(stream: &Arc<CudaStream>, buffer: &Buffer<u8>) {
 fn values_go_in_and_out_and_views_work() {
     let [stream, ..] = streams();
     let mut buffer = Buffer::from_slice(&stream, &[1u32, 2, 3, 4]).unwrap();
-    stream
-        .memset_zeros(&mut buffer.as_view_mut().slice_mut(1..3))
-        .unwrap();
+    stream.memset_zeros(&mut buffer.as_view_mut().slice_mut(1..3)).unwrap();
     assert_eq!(stream.clone_dtoh(&buffer).unwrap(), [1, 0, 0, 4]);
     assert_eq!(stream.clone_dtoh(&buffer.slice(3..)).unwrap(), [4]);
     assert_eq!(stats(0).unwrap().requested_bytes, 16);
 
     drop(buffer);
-    assert_eq!(
-        stream
-            .clone_dtoh(&Buffer::<u32>::zeroed(&stream, 4).unwrap())
-            .unwrap(),
-        [0; 4]
-    );
+    assert_eq!(stream.clone_dtoh(&Buffer::<u32>::zeroed(&stream, 4).unwrap()).unwrap(), [0; 4]);
     assert!(Buffer::<u32>::zeroed(&stream, 0).unwrap().is_empty());
     vmmpool::trim(0, 0).unwrap();
     assert_eq!(stats(0).unwrap().held_bytes, 0);
@@ -53,18 +46,10 @@ fn failures_are_errors_with_the_pools_message() {
     let overflow = Buffer::<u64>::zeroed(&stream, usize::MAX / 8 + 2).unwrap_err();
     assert_eq!(overflow.status(), vmmpool::POOL_ERROR_OUT_OF_MEMORY);
     let _held = only_block(&stream);
-    assert!(
-        Buffer::<u8>::zeroed(&stream, MIB)
-            .unwrap_err()
-            .to_string()
-            .contains("limit")
-    );
+    assert!(Buffer::<u8>::zeroed(&stream, MIB).unwrap_err().to_string().contains("limit"));
     vmmpool::set_limit(0, None).unwrap();
     Buffer::<u8>::zeroed(&stream, MIB).unwrap();
-    assert_eq!(
-        stats(usize::MAX).unwrap_err().status(),
-        vmmpool::POOL_ERROR_NO_DEVICE
-    );
+    assert_eq!(stats(usize::MAX).unwrap_err().status(), vmmpool::POOL_ERROR_NO_DEVICE);
 }
 
 #[test]
@@ -112,10 +97,7 @@ fn a_default_stream_is_its_contexts_and_the_buffer_keeps_both() {
     let (first, second) = (CudaContext::new(0).unwrap(), CudaContext::new(1).unwrap());
     first.bind_to_thread().unwrap();
     let buffer = Buffer::<u8>::zeroed(&second.default_stream(), MIB).unwrap();
-    assert_eq!(
-        (stats(0).unwrap().used_bytes, stats(1).unwrap().used_bytes),
-        (0, MIB as u64)
-    );
+    assert_eq!((stats(0).unwrap().used_bytes, stats(1).unwrap().used_bytes), (0, MIB as u64));
     vmmpool::enable_peer(1, 0).unwrap();
     drop(second);
     first.bind_to_thread().unwrap();

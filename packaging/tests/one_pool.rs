@@ -13,13 +13,7 @@ unsafe extern "C" {
 
 fn load() -> CSide {
     // SAFETY: one_pool.c defines the function with this signature.
-    unsafe {
-        dlsym(
-            dlopen(c"./libcside.so".as_ptr(), 2),
-            c"allocate_and_count".as_ptr(),
-        )
-    }
-    .unwrap()
+    unsafe { dlsym(dlopen(c"./libcside.so".as_ptr(), 2), c"allocate_and_count".as_ptr()) }.unwrap()
 }
 
 fn main() {

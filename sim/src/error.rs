@@ -81,10 +81,7 @@ pub fn stop_with(message: Arguments) -> ! {
 #[cold]
 pub fn broken_with(code: Code, message: Arguments) -> Code {
     if settings::STRICT.is_on() {
-        stop_with(format_args!(
-            "{}: {message}",
-            crate::entry::thread::function()
-        ));
+        stop_with(format_args!("{}: {message}", crate::entry::thread::function()));
     }
     code
 }

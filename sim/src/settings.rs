@@ -39,15 +39,10 @@ settings! {
 impl Setting {
     pub fn named(name: &str) -> &'static Self {
         load();
-        ALL.iter()
-            .find(|setting| setting.name == name)
-            .unwrap_or_else(|| {
-                let names: Vec<_> = ALL.iter().map(|setting| setting.name).collect();
-                stop!(
-                    "no setting is named {name:?}; there are {}",
-                    names.join(", ")
-                )
-            })
+        ALL.iter().find(|setting| setting.name == name).unwrap_or_else(|| {
+            let names: Vec<_> = ALL.iter().map(|setting| setting.name).collect();
+            stop!("no setting is named {name:?}; there are {}", names.join(", "))
+        })
     }
 
     pub fn get(&self) -> u64 {
@@ -93,10 +88,7 @@ pub fn load() {
 
 /// A variable's value, unless it is unset or blank.
 pub fn variable_text(variable: &str) -> Option<String> {
-    let text = std::env::var_os(variable)?
-        .to_string_lossy()
-        .trim()
-        .to_owned();
+    let text = std::env::var_os(variable)?.to_string_lossy().trim().to_owned();
     (!text.is_empty()).then_some(text)
 }
 

@@ -12,10 +12,7 @@ pub struct Slots<T> {
 
 impl<T> Default for Slots<T> {
     fn default() -> Self {
-        Self {
-            entries: Vec::new(),
-            free: Vec::new(),
-        }
+        Self { entries: Vec::new(), free: Vec::new() }
     }
 }
 
@@ -39,19 +36,11 @@ impl<T> Slots<T> {
     }
 
     pub fn get(&self, key: u64) -> Option<&T> {
-        self.entries
-            .get(index(key))
-            .filter(|entry| entry.0 == key)?
-            .1
-            .as_ref()
+        self.entries.get(index(key)).filter(|entry| entry.0 == key)?.1.as_ref()
     }
 
     pub fn get_mut(&mut self, key: u64) -> Option<&mut T> {
-        self.entries
-            .get_mut(index(key))
-            .filter(|entry| entry.0 == key)?
-            .1
-            .as_mut()
+        self.entries.get_mut(index(key)).filter(|entry| entry.0 == key)?.1.as_mut()
     }
 
     pub fn remove(&mut self, key: u64) -> Option<T> {
@@ -62,14 +51,9 @@ impl<T> Slots<T> {
 
     /// Removes the values that match.
     pub fn extract(&mut self, matches: impl Fn(&T) -> bool) -> Vec<T> {
-        let matching = self
-            .entries
-            .iter()
-            .filter(|entry| entry.1.as_ref().is_some_and(&matches));
+        let matching = self.entries.iter().filter(|entry| entry.1.as_ref().is_some_and(&matches));
         let keys: Vec<_> = matching.map(|entry| entry.0).collect();
-        keys.into_iter()
-            .filter_map(|key| self.remove(key))
-            .collect()
+        keys.into_iter().filter_map(|key| self.remove(key)).collect()
     }
 
     pub fn len(&self) -> usize {

@@ -8,10 +8,7 @@ fn blocks_of_every_size_are_aligned_and_apart() {
     Setup::all().bytes().run(|rig| {
         let stream = rig.stream();
         let edges = [512, 4 * KIB, MIB, SMALL_PAGE, PAGE, 3 * PAGE];
-        let sizes = edges
-            .into_iter()
-            .flat_map(|edge| [edge - 1, edge, edge + 1])
-            .chain([1]);
+        let sizes = edges.into_iter().flat_map(|edge| [edge - 1, edge, edge + 1]).chain([1]);
         let blocks: Vec<_> = sizes.map(|size| rig.malloc(size, stream)).collect();
         for (index, &block) in blocks.iter().enumerate() {
             assert!(!blocks[..index].iter().any(|other| other.overlaps(block)));
@@ -61,9 +58,8 @@ fn an_alignment_beyond_any_address_is_an_error() {
     Setup::all().run(|rig| {
         let stream = rig.stream();
         for size in [1, GIB, 1 << 63] {
-            let failure = rig
-                .try_malloc_ex(size, stream, rig.options().aligned(1 << 63))
-                .unwrap_err();
+            let failure =
+                rig.try_malloc_ex(size, stream, rig.options().aligned(1 << 63)).unwrap_err();
             assert!(
                 [Status::OUT_OF_MEMORY, Status::INVALID_ARGUMENT].contains(&failure.status),
                 "{failure:?}"
@@ -91,10 +87,7 @@ fn size_zero_and_null_are_no_failures() {
         assert_eq!(rig.pool.last_failure().status, Status::SUCCESS);
         assert_eq!(rig.pool.last_failure().message, "");
         let stats = rig.stats();
-        assert_eq!(
-            (stats.total_allocations, stats.total_frees, stats.failures),
-            (0, 0, 0)
-        );
+        assert_eq!((stats.total_allocations, stats.total_frees, stats.failures), (0, 0, 0));
     });
 }
 
@@ -114,17 +107,10 @@ fn null_or_zero_options_mean_pool_malloc() {
         let stream = rig.stream();
         let plain = rig.churn(MIB, stream);
         let zeros = [0u8; 200];
-        for options in [
-            None,
-            Some(&zeros[..0]),
-            Some(&zeros[..8]),
-            Some(&zeros[..32]),
-            Some(&zeros),
-        ] {
-            assert_eq!(
-                rig.pool.malloc_ex(MIB, stream, options).unwrap(),
-                plain.address
-            );
+        for options in
+            [None, Some(&zeros[..0]), Some(&zeros[..8]), Some(&zeros[..32]), Some(&zeros)]
+        {
+            assert_eq!(rig.pool.malloc_ex(MIB, stream, options).unwrap(), plain.address);
             rig.free(plain, stream);
         }
     });
@@ -134,10 +120,7 @@ fn null_or_zero_options_mean_pool_malloc() {
 fn options_past_the_size_given_are_not_read() {
     Setup::pages().run(|rig| {
         let words = [4096, 77, u64::MAX, u64::MAX];
-        let address = rig
-            .pool
-            .malloc_ex(1, rig.stream(), Some(&words[..2]))
-            .unwrap();
+        let address = rig.pool.malloc_ex(1, rig.stream(), Some(&words[..2])).unwrap();
         let info = rig.pool.query(address).unwrap();
         assert_eq!((address % 4096, info.tag, info.kind), (0, 77, 0));
     });
@@ -150,40 +133,22 @@ fn options_that_the_library_does_not_know_are_refused() {
         let none = Options::default();
         for options in [
             Options { kind: 3, ..none },
-            Options {
-                kind: u32::MAX,
-                ..none
-            },
+            Options { kind: u32::MAX, ..none },
             Options { flags: 4, ..none },
-            Options {
-                flags: 1 << 31,
-                ..none
-            },
-            Options {
-                reserved: 1,
-                ..none
-            },
+            Options { flags: 1 << 31, ..none },
+            Options { reserved: 1, ..none },
             none.aligned(3),
             none.aligned(1536),
             none.aligned(u64::MAX),
         ] {
-            refused(
-                rig.try_malloc_ex(MIB, stream, options),
-                Status::INVALID_ARGUMENT,
-            );
+            refused(rig.try_malloc_ex(MIB, stream, options), Status::INVALID_ARGUMENT);
         }
         for offset in [32, 33, 199] {
             let mut newer = [0u8; 200];
             newer[offset] = 1;
-            refused(
-                rig.pool.malloc_ex(MIB, stream, Some(&newer)),
-                Status::INVALID_ARGUMENT,
-            );
+            refused(rig.pool.malloc_ex(MIB, stream, Some(&newer)), Status::INVALID_ARGUMENT);
         }
-        refused(
-            rig.pool.malloc_ex_without_out(MIB),
-            Status::INVALID_ARGUMENT,
-        );
+        refused(rig.pool.malloc_ex_without_out(MIB), Status::INVALID_ARGUMENT);
         assert_eq!((rig.held(), rig.stats().failures), (0, 0));
     });
 }
@@ -237,10 +202,6 @@ fn calls_that_need_no_driver_start_none() {
         assert_eq!(rig.sim.calls("*"), 0);
 
         assert_eq!(rig.held(), 0);
-        assert_eq!(
-            rig.sim.calls("cuDevicePrimaryCtxRetain"),
-            0,
-            "statistics create no context"
-        );
+        assert_eq!(rig.sim.calls("cuDevicePrimaryCtxRetain"), 0, "statistics create no context");
     });
 }

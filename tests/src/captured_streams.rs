@@ -58,13 +58,8 @@ fn branches_are_told_apart_on_a_driver_from_before_edge_data() {
     if process::current_case().is_none() {
         // A copy of the stand-in in which the later forms have other names.
         let mut bytes = std::fs::read(process::driver()).unwrap();
-        for name in [
-            "cuStreamGetCaptureInfo_v3\0",
-            "cuGraphNodeGetDependencies_v2\0",
-        ] {
-            let at = bytes
-                .windows(name.len())
-                .position(|found| found == name.as_bytes());
+        for name in ["cuStreamGetCaptureInfo_v3\0", "cuGraphNodeGetDependencies_v2\0"] {
+            let at = bytes.windows(name.len()).position(|found| found == name.as_bytes());
             bytes[at.unwrap()] = b'x';
         }
         std::fs::write(&path, bytes).unwrap();
@@ -218,20 +213,17 @@ fn a_recorded_stream_may_begin_to_capture_during_the_free() {
 #[test]
 fn an_event_that_a_capture_swallowed_is_replaced() {
     for stalls in [false, true] {
-        setup()
-            .env("VMMPOOL_STREAM_WAITS", "never")
-            .label(stalls)
-            .run(|rig| {
-                let [one, other] = rig.streams();
-                rig.churn(ALL, one);
-                // A trim polls first, and asks again before it blocks.
-                let nth = if stalls { 2 } else { 1 };
-                rig.sim.fail("cuEventQuery", nth, 1, Error(907));
-                rig.trim();
-                assert_eq!(rig.held(), ALL);
-                call_on(rig, one);
-                rig.malloc(ALL, other);
-            });
+        setup().env("VMMPOOL_STREAM_WAITS", "never").label(stalls).run(|rig| {
+            let [one, other] = rig.streams();
+            rig.churn(ALL, one);
+            // A trim polls first, and asks again before it blocks.
+            let nth = if stalls { 2 } else { 1 };
+            rig.sim.fail("cuEventQuery", nth, 1, Error(907));
+            rig.trim();
+            assert_eq!(rig.held(), ALL);
+            call_on(rig, one);
+            rig.malloc(ALL, other);
+        });
     }
 }
 
@@ -244,8 +236,6 @@ fn a_stream_that_cannot_be_waited_for_is_passed_over_for_one_that_can() {
         let [barred, lent] = [Stream::NULL, lender].map(|stream| rig.malloc(PAGE, stream));
         rig.free(barred, Stream::NULL);
         rig.free(lent, lender);
-        rig.capture(blocking, || {
-            assert_eq!(rig.without_stall(|| rig.malloc(PAGE, taker)), lent)
-        });
+        rig.capture(blocking, || assert_eq!(rig.without_stall(|| rig.malloc(PAGE, taker)), lent));
     });
 }

@@ -39,9 +39,7 @@ fn a_default_stream_is_the_current_devices_or_device_zeros() {
             let defaults = [Stream::NULL, Stream::LEGACY, Stream::PER_THREAD];
             let blocks = defaults.map(|stream| rig.try_malloc(KIB, stream).unwrap());
             let blocks = blocks.into_iter().chain([rig.malloc_sync(KIB)]);
-            blocks
-                .map(|block| device_of(rig, block))
-                .collect::<Vec<_>>()
+            blocks.map(|block| device_of(rig, block)).collect::<Vec<_>>()
         };
         for device in [1, 0, 1] {
             assert_eq!(rig.with_device(device, devices), [device; 4]);
@@ -72,16 +70,9 @@ fn the_first_use_may_come_from_many_threads_with_no_context() {
 fn the_device_option_chooses_a_default_stream_and_checks_any_other() {
     Setup::all().devices(2).run(|rig| {
         let [zero, one] = [0, 1].map(|device| rig.with_device(device, || rig.stream()));
-        let (plain, implied) = (
-            rig.options(),
-            Options {
-                device: 1,
-                ..rig.options()
-            },
-        );
+        let (plain, implied) = (rig.options(), Options { device: 1, ..rig.options() });
         let device = |stream, options| {
-            rig.try_malloc_ex(PAGE, stream, options)
-                .map(|block| device_of(rig, block))
+            rig.try_malloc_ex(PAGE, stream, options).map(|block| device_of(rig, block))
         };
         assert_eq!(device(Stream::NULL, implied), Ok(1));
         assert_eq!(device(Stream::PER_THREAD, implied.sync()), Ok(1));
@@ -136,12 +127,9 @@ fn a_block_may_be_freed_or_recorded_on_another_devices_stream() {
 
 #[test]
 fn a_default_stream_in_a_free_covers_an_enabled_peers_too() {
-    for (stream, pending) in [
-        (Stream::NULL, 0),
-        (Stream::NULL, 1),
-        (Stream::PER_THREAD, 0),
-        (Stream::PER_THREAD, 1),
-    ] {
+    for (stream, pending) in
+        [(Stream::NULL, 0), (Stream::NULL, 1), (Stream::PER_THREAD, 0), (Stream::PER_THREAD, 1)]
+    {
         Setup::all().devices(2).label((stream, pending)).run(|rig| {
             rig.pool.enable_peer(0, 1).unwrap();
             for device in [0, 1] {
@@ -149,9 +137,7 @@ fn a_default_stream_in_a_free_covers_an_enabled_peers_too() {
             }
             let other = rig.stream();
             let [freed, recorded] = [(); 2].map(|()| rig.malloc_sync(2 * PAGE));
-            rig.with_device(pending, || {
-                [freed, recorded].map(|block| rig.write(block, stream))
-            });
+            rig.with_device(pending, || [freed, recorded].map(|block| rig.write(block, stream)));
             rig.with_device(1, || {
                 rig.free(freed, stream);
                 rig.pool.record_stream(recorded.address, stream).unwrap();
@@ -219,14 +205,8 @@ fn a_context_that_is_not_primary_is_never_taken_for_it() {
         let stream = rig.plain_stream();
         for stream in [stream, Stream::NULL, Stream::PER_THREAD] {
             refused(rig.try_malloc(PAGE, stream), Status::INVALID_CONTEXT).says(&["primary"]);
-            refused(
-                rig.pool.free(block.address, stream),
-                Status::INVALID_CONTEXT,
-            );
-            refused(
-                rig.pool.record_stream(block.address, stream),
-                Status::INVALID_CONTEXT,
-            );
+            refused(rig.pool.free(block.address, stream), Status::INVALID_CONTEXT);
+            refused(rig.pool.record_stream(block.address, stream), Status::INVALID_CONTEXT);
         }
         refused(rig.pool.malloc_sync(PAGE), Status::INVALID_CONTEXT);
         refused(rig.pool.register(stream), Status::INVALID_CONTEXT);
@@ -241,41 +221,33 @@ fn a_context_that_is_not_primary_is_never_taken_for_it() {
 #[test]
 fn after_a_reset_the_pool_forgets_that_device_and_serves_again() {
     for first_call in ["malloc", "default", "sync", "free", "trim"] {
-        Setup::all()
-            .ordinary()
-            .devices(2)
-            .capacity(12 * PAGE)
-            .label(first_call)
-            .run(|rig| {
-                let [stream, user] = rig.streams();
-                let elsewhere = rig.with_device(1, || rig.stream());
-                let survivor = rig.malloc(PAGE, elsewhere);
-                let gone = rig.fragment(4, 2 * PAGE, stream);
-                rig.churn(6 * PAGE, user);
-                rig.churn(KIB, Stream::NULL);
-                rig.share(gone[0], stream, user);
-                rig.free(gone[0], stream);
-                rig.cuda.primary_reset(0).unwrap();
-                rig.cuda.use_device(0).unwrap();
+        Setup::all().ordinary().devices(2).capacity(12 * PAGE).label(first_call).run(|rig| {
+            let [stream, user] = rig.streams();
+            let elsewhere = rig.with_device(1, || rig.stream());
+            let survivor = rig.malloc(PAGE, elsewhere);
+            let gone = rig.fragment(4, 2 * PAGE, stream);
+            rig.churn(6 * PAGE, user);
+            rig.churn(KIB, Stream::NULL);
+            rig.share(gone[0], stream, user);
+            rig.free(gone[0], stream);
+            rig.cuda.primary_reset(0).unwrap();
+            rig.cuda.use_device(0).unwrap();
 
-                let stream = rig.stream();
-                match first_call {
-                    "malloc" => drop(rig.churn(KIB, stream)),
-                    "default" => drop(rig.churn(KIB, Stream::NULL)),
-                    "sync" => rig.free(rig.malloc_sync(KIB), stream),
-                    "trim" => rig.trim(),
-                    _ => {}
-                }
-                refused(
-                    rig.pool.free(gone[1].address, stream),
-                    Status::INVALID_POINTER,
-                );
-                assert_eq!(rig.stats().live_allocations, 0);
-                rig.churn(12 * PAGE, stream);
-                rig.write(survivor, elsewhere);
-                rig.free(survivor, elsewhere);
-                rig.assert_nothing_leaks();
-            });
+            let stream = rig.stream();
+            match first_call {
+                "malloc" => drop(rig.churn(KIB, stream)),
+                "default" => drop(rig.churn(KIB, Stream::NULL)),
+                "sync" => rig.free(rig.malloc_sync(KIB), stream),
+                "trim" => rig.trim(),
+                _ => {}
+            }
+            refused(rig.pool.free(gone[1].address, stream), Status::INVALID_POINTER);
+            assert_eq!(rig.stats().live_allocations, 0);
+            rig.churn(12 * PAGE, stream);
+            rig.write(survivor, elsewhere);
+            rig.free(survivor, elsewhere);
+            rig.assert_nothing_leaks();
+        });
     }
 }
 
@@ -299,32 +271,23 @@ fn a_limit_outlives_resets_and_addresses_do_not_pile_up() {
 
 #[test]
 fn a_peers_reset_does_not_strand_blocks_freed_on_its_streams() {
-    Setup::all()
-        .ordinary()
-        .devices(2)
-        .limit(4 * PAGE)
-        .run(|rig| {
-            let (home, peer) = (rig.stream(), rig.with_device(1, || rig.stream()));
-            rig.pool.enable_peer(0, 1).unwrap();
-            let blocks = [(); 2].map(|()| rig.malloc_sync(2 * PAGE));
-            rig.write(blocks[0], peer);
-            rig.free(blocks[0], peer);
-            rig.share(blocks[1], home, peer);
-            rig.free(blocks[1], home);
-            rig.cuda.primary_reset(1).unwrap();
+    Setup::all().ordinary().devices(2).limit(4 * PAGE).run(|rig| {
+        let (home, peer) = (rig.stream(), rig.with_device(1, || rig.stream()));
+        rig.pool.enable_peer(0, 1).unwrap();
+        let blocks = [(); 2].map(|()| rig.malloc_sync(2 * PAGE));
+        rig.write(blocks[0], peer);
+        rig.free(blocks[0], peer);
+        rig.share(blocks[1], home, peer);
+        rig.free(blocks[1], home);
+        rig.cuda.primary_reset(1).unwrap();
 
-            rig.pool
-                .free_sync(rig.malloc(4 * PAGE, home).address)
-                .unwrap();
-            rig.pool.enable_peer(0, 1).unwrap();
-            let (block, peer) = (
-                rig.malloc_sync(4 * PAGE),
-                rig.with_device(1, || rig.stream()),
-            );
-            rig.write(block, peer);
-            rig.free(block, peer);
-            rig.assert_nothing_leaks();
-        });
+        rig.pool.free_sync(rig.malloc(4 * PAGE, home).address).unwrap();
+        rig.pool.enable_peer(0, 1).unwrap();
+        let (block, peer) = (rig.malloc_sync(4 * PAGE), rig.with_device(1, || rig.stream()));
+        rig.write(block, peer);
+        rig.free(block, peer);
+        rig.assert_nothing_leaks();
+    });
 }
 
 #[test]
@@ -333,8 +296,7 @@ fn a_sticky_error_is_neither_out_of_memory_nor_completion() {
         let [one, other] = rig.streams();
         let live = rig.malloc(PAGE, one);
         rig.churn(3 * PAGE, one);
-        rig.pool
-            .on_out_of_memory(|_, _| panic!("this is not a lack of memory"));
+        rig.pool.on_out_of_memory(|_, _| panic!("this is not a lack of memory"));
         rig.sim.sticky_error(Some(Error::ILLEGAL_ADDRESS));
         refused(rig.try_malloc(3 * PAGE, other), Status::DRIVER).says(&["ILLEGAL_ADDRESS"]);
         refused(rig.pool.trim(0, 0), Status::DRIVER);

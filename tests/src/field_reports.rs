@@ -101,11 +101,7 @@ fn idle_streams_do_not_each_keep_a_cache() {
             rig.churn(GIB, stream);
             rig.sim.finish(stream).unwrap();
         }
-        assert!(
-            rig.stats().peak_held_bytes <= GIB + 2 * PAGE,
-            "{:?}",
-            rig.stats()
-        );
+        assert!(rig.stats().peak_held_bytes <= GIB + 2 * PAGE, "{:?}", rig.stats());
     });
 }
 
@@ -218,20 +214,15 @@ fn a_failed_create_map_or_grant_leaks_nothing() {
 #[test]
 fn refused_reservations_give_way_to_smaller_ones_then_slabs() {
     for largest in [8 * GIB, 0] {
-        Setup::pages()
-            .env("CUDASIM_MAX_RESERVATION", largest)
-            .run(|rig| {
-                let stream = rig.stream();
-                let mut blocks = rig.malloc_many(20, GIB, stream);
-                let counts = rig.sim.counts();
-                assert_eq!(
-                    (counts.handles > 0, counts.allocations > 0),
-                    (largest > 0, largest == 0)
-                );
-                blocks.extend([rig.malloc(10 * GIB, stream), rig.malloc(KIB, stream)]);
-                rig.free_all(blocks, stream);
-                rig.assert_nothing_leaks();
-            });
+        Setup::pages().env("CUDASIM_MAX_RESERVATION", largest).run(|rig| {
+            let stream = rig.stream();
+            let mut blocks = rig.malloc_many(20, GIB, stream);
+            let counts = rig.sim.counts();
+            assert_eq!((counts.handles > 0, counts.allocations > 0), (largest > 0, largest == 0));
+            blocks.extend([rig.malloc(10 * GIB, stream), rig.malloc(KIB, stream)]);
+            rig.free_all(blocks, stream);
+            rig.assert_nothing_leaks();
+        });
     }
 }
 
@@ -252,11 +243,7 @@ fn one_stuck_stream_does_not_hold_up_the_others_memory() {
             rig.sim.finish(user).unwrap();
         }
         assert!(rig.is_busy(stuck));
-        assert!(
-            rig.stats().peak_held_bytes <= 12 * PAGE,
-            "{:?}",
-            rig.stats()
-        );
+        assert!(rig.stats().peak_held_bytes <= 12 * PAGE, "{:?}", rig.stats());
     });
 }
 
@@ -264,21 +251,16 @@ fn one_stuck_stream_does_not_hold_up_the_others_memory() {
 #[test]
 fn headroom_leaves_another_library_its_memory() {
     for headroom in [0, 64 * MIB] {
-        Setup::caching()
-            .capacity(GIB)
-            .env("VMMPOOL_HEADROOM", headroom)
-            .run(|rig| {
-                let stream = rig.stream();
-                rig.free_all(rig.malloc_many(4, GIB / 4, stream), stream);
-                rig.settle();
-                if headroom == 0 {
-                    assert_eq!(rig.cuda.mem_alloc(8 << 20), Err(Error::OUT_OF_MEMORY));
-                } else {
-                    eventually("the other library is served", || {
-                        rig.cuda.mem_alloc(8 << 20).is_ok()
-                    });
-                }
-            });
+        Setup::caching().capacity(GIB).env("VMMPOOL_HEADROOM", headroom).run(|rig| {
+            let stream = rig.stream();
+            rig.free_all(rig.malloc_many(4, GIB / 4, stream), stream);
+            rig.settle();
+            if headroom == 0 {
+                assert_eq!(rig.cuda.mem_alloc(8 << 20), Err(Error::OUT_OF_MEMORY));
+            } else {
+                eventually("the other library is served", || rig.cuda.mem_alloc(8 << 20).is_ok());
+            }
+        });
     }
 }
 
@@ -289,13 +271,7 @@ fn an_overrun_shows_with_the_debug_setting() {
         let stream = rig.stream();
         let blocks = rig.malloc_many(3, 1000, stream);
         eprintln!("armed");
-        rig.write(
-            Block {
-                size: 1001,
-                ..blocks[1]
-            },
-            stream,
-        );
+        rig.write(Block { size: 1001, ..blocks[1] }, stream);
     };
     Setup::pages().run(overrun);
     Setup::on(&[Backend::Sanitize]).is_stopped(overrun);
@@ -332,16 +308,12 @@ fn foreign_interior_and_freed_pointers_are_refused() {
         let foreign = rig.cuda.mem_alloc(4096).unwrap();
         let host = std::ptr::from_ref(rig) as u64;
         let interior = [live.address + 1, live.address + 512];
-        for address in [foreign, host, 1, u64::MAX, freed.address, waiting.address]
-            .into_iter()
-            .chain(interior)
+        for address in
+            [foreign, host, 1, u64::MAX, freed.address, waiting.address].into_iter().chain(interior)
         {
             refused(rig.pool.free(address, stream), Status::INVALID_POINTER);
             refused(rig.pool.free_sync(address), Status::INVALID_POINTER);
-            refused(
-                rig.pool.record_stream(address, user),
-                Status::INVALID_POINTER,
-            );
+            refused(rig.pool.record_stream(address, user), Status::INVALID_POINTER);
         }
         rig.cuda.mem_free(foreign).unwrap();
         assert!(!rig.churn(4 * KIB, stream).overlaps(live));
@@ -379,11 +351,7 @@ fn two_busy_streams_taking_turns_settle_without_moves() {
             }
             let stats = rig.stats();
             assert_eq!(
-                (
-                    stats.moves,
-                    stats.retiring_bytes,
-                    rig.sim.counts().memory_calls
-                ),
+                (stats.moves, stats.retiring_bytes, rig.sim.counts().memory_calls),
                 (0, 0, 0)
             );
         });

@@ -24,25 +24,17 @@ fn setup() -> Setup {
 
 #[test]
 fn the_pools_first_call_may_be_inside_a_capture() {
-    for mode in [
-        CaptureMode::Global,
-        CaptureMode::ThreadLocal,
-        CaptureMode::Relaxed,
-    ] {
-        setup()
-            .ordinary()
-            .env("VMMPOOL_PREALLOCATE", PAGE)
-            .label(mode)
-            .run(|rig| {
-                let stream = rig.plain_stream();
-                rig.cuda.begin_capture(stream, mode).unwrap();
-                rig.churn(KIB, stream);
-                rig.churn(2 * PAGE, stream);
-                let graph = rig.cuda.end_capture(stream).unwrap();
-                rig.cuda.graph_destroy(graph).unwrap();
-                rig.settle();
-                rig.assert_nothing_leaks();
-            });
+    for mode in [CaptureMode::Global, CaptureMode::ThreadLocal, CaptureMode::Relaxed] {
+        setup().ordinary().env("VMMPOOL_PREALLOCATE", PAGE).label(mode).run(|rig| {
+            let stream = rig.plain_stream();
+            rig.cuda.begin_capture(stream, mode).unwrap();
+            rig.churn(KIB, stream);
+            rig.churn(2 * PAGE, stream);
+            let graph = rig.cuda.end_capture(stream).unwrap();
+            rig.cuda.graph_destroy(graph).unwrap();
+            rig.settle();
+            rig.assert_nothing_leaks();
+        });
     }
 }
 
@@ -430,10 +422,7 @@ fn a_thousand_captures_leave_nothing_behind() {
         }
         // The stream's own timeline is never polled, and so fills up to its 128 events.
         let counts = rig.sim.counts();
-        assert!(
-            counts.events < 128 + 8 && counts.user_objects == 0,
-            "{counts:?}"
-        );
+        assert!(counts.events < 128 + 8 && counts.user_objects == 0, "{counts:?}");
         assert!(rig.stats().peak_held_bytes <= 8 * PAGE);
         rig.assert_nothing_leaks();
     });

@@ -8,35 +8,29 @@ const KINDS: [Kind; 3] = [Kind::Device, Kind::Managed, Kind::Fixed];
 #[test]
 fn the_host_reads_what_a_stream_wrote_to_managed_memory() {
     for fixed in [0, 1] {
-        Setup::on(&[Backend::Managed])
-            .env("VMMPOOL_FIXED", fixed)
-            .run(|rig| {
-                let stream = rig.stream();
-                for size in [100, 3 * MIB] {
-                    let block = rig.malloc(size, stream);
-                    rig.cuda
-                        .memset_async(block.address, 9, size as usize, stream)
-                        .unwrap();
-                    rig.cuda.stream_synchronize(stream).unwrap();
-                    // SAFETY: managed memory is the host's too, and nothing is working on it.
-                    let bytes = unsafe {
-                        std::slice::from_raw_parts(block.address as *const u8, size as usize)
-                    };
-                    assert!(bytes.iter().all(|&byte| byte == 9));
-                }
-            });
+        Setup::on(&[Backend::Managed]).env("VMMPOOL_FIXED", fixed).run(|rig| {
+            let stream = rig.stream();
+            for size in [100, 3 * MIB] {
+                let block = rig.malloc(size, stream);
+                rig.cuda.memset_async(block.address, 9, size as usize, stream).unwrap();
+                rig.cuda.stream_synchronize(stream).unwrap();
+                // SAFETY: managed memory is the host's too, and nothing is working on it.
+                let bytes = unsafe {
+                    std::slice::from_raw_parts(block.address as *const u8, size as usize)
+                };
+                assert!(bytes.iter().all(|&byte| byte == 9));
+            }
+        });
     }
 }
 
 #[test]
 fn a_device_without_managed_memory_says_so() {
-    Setup::on(&[Backend::Managed])
-        .env("CUDASIM_MANAGED", 0)
-        .run(|rig| {
-            let stream = rig.stream();
-            refused(rig.try_malloc(KIB, stream), Status::NOT_SUPPORTED).says(&["managed"]);
-            rig.pool.malloc(KIB, stream).unwrap();
-        });
+    Setup::on(&[Backend::Managed]).env("CUDASIM_MANAGED", 0).run(|rig| {
+        let stream = rig.stream();
+        refused(rig.try_malloc(KIB, stream), Status::NOT_SUPPORTED).says(&["managed"]);
+        rig.pool.malloc(KIB, stream).unwrap();
+    });
 }
 
 #[test]
@@ -61,10 +55,7 @@ fn with_the_debug_setting_a_cached_allocation_is_never_too_large() {
         let stream = rig.stream();
         for size in [1024, 1000, 999, 1001, 4 * MIB, 4 * MIB - 1] {
             let block = rig.malloc(size, stream);
-            assert_eq!(
-                rig.cuda.address_range(block.address),
-                Ok((block.address, size as usize))
-            );
+            assert_eq!(rig.cuda.address_range(block.address), Ok((block.address, size as usize)));
             rig.free(block, stream);
         }
     });
@@ -93,16 +84,12 @@ fn one_kinds_cache_gives_way_to_another_kind() {
     for setup in [Setup::pages().limit(GIB), Setup::pages().capacity(GIB)] {
         setup.run(|rig| {
             let [one, other] = rig.streams();
-            for (first, second) in KINDS
-                .into_iter()
-                .flat_map(|first| KINDS.map(|second| (first, second)))
+            for (first, second) in
+                KINDS.into_iter().flat_map(|first| KINDS.map(|second| (first, second)))
             {
                 let block = rig.try_malloc_ex(GIB, one, Options::of(first)).unwrap();
                 rig.write(block, one);
-                refused(
-                    rig.try_malloc_ex(1, other, Options::of(second)),
-                    Status::OUT_OF_MEMORY,
-                );
+                refused(rig.try_malloc_ex(1, other, Options::of(second)), Status::OUT_OF_MEMORY);
                 rig.free(block, one);
                 let block = rig.try_malloc_ex(GIB, other, Options::of(second)).unwrap();
                 rig.write(block, other);

@@ -18,11 +18,7 @@ fn a_trim_goes_down_to_what_it_should_keep_and_no_further() {
         }
         for keep in [held - 1, 6 * PAGE, 3 * PAGE + 1] {
             rig.pool.trim(0, keep).unwrap();
-            assert!(
-                rig.held() <= keep && rig.held() + PAGE > keep,
-                "{} for {keep}",
-                rig.held()
-            );
+            assert!(rig.held() <= keep && rig.held() + PAGE > keep, "{} for {keep}", rig.held());
             assert_eq!(rig.held(), rig.sim.counts().held_bytes);
         }
     });
@@ -119,17 +115,12 @@ fn threads_growing_at_once_stay_under_the_limit() {
 
 #[test]
 fn the_out_of_memory_message_has_the_sizes() {
-    Setup::all()
-        .capacity(1000 * MIB)
-        .limit(600 * MIB)
-        .run(|rig| {
-            let stream = rig.stream();
-            rig.malloc(480 * MIB, stream);
-            let failure = refused(rig.try_malloc(130 * MIB, stream), Status::OUT_OF_MEMORY);
-            failure.says(&[
-                "130", "480", "520", "600", "used", "held", "free", "limit", "device 0",
-            ]);
-        });
+    Setup::all().capacity(1000 * MIB).limit(600 * MIB).run(|rig| {
+        let stream = rig.stream();
+        rig.malloc(480 * MIB, stream);
+        let failure = refused(rig.try_malloc(130 * MIB, stream), Status::OUT_OF_MEMORY);
+        failure.says(&["130", "480", "520", "600", "used", "held", "free", "limit", "device 0"]);
+    });
 }
 
 #[test]
@@ -154,10 +145,7 @@ fn the_callback_may_collect_garbage_through_any_call() {
         let garbage = Mutex::new(rig.malloc_many(4, PAGE, one));
         let thread = std::thread::current().id();
         rig.pool.on_out_of_memory(move |device, size| {
-            assert_eq!(
-                (device, size, std::thread::current().id()),
-                (1, 3 * PAGE - 1, thread)
-            );
+            assert_eq!((device, size, std::thread::current().id()), (1, 3 * PAGE - 1, thread));
             CALLS.fetch_add(1, SeqCst);
             refused(rig.try_malloc(4 * PAGE, one), Status::OUT_OF_MEMORY);
             // Another thread would hang on any lock that this one still held.
@@ -200,8 +188,7 @@ fn the_callback_is_a_last_resort_and_is_not_called_for_ever() {
             refused(rig.try_malloc(size, one), Status::OUT_OF_MEMORY);
             CALLS.swap(0, SeqCst)
         };
-        rig.pool
-            .on_out_of_memory(|_, _| CALLS.fetch_add(1, SeqCst) < 1000);
+        rig.pool.on_out_of_memory(|_, _| CALLS.fetch_add(1, SeqCst) < 1000);
         rig.churn(100 * MIB, other);
         let garbage = Mutex::new(rig.malloc_many(50, 2 * MIB, one));
         assert_eq!(CALLS.load(SeqCst), 0);

@@ -15,20 +15,13 @@ const HELGRIND: &[&str] = &[
     "--fair-sched=yes",
     "--stats=yes",
     "--error-exitcode=1",
-    concat!(
-        "--suppressions=",
-        env!("CARGO_MANIFEST_DIR"),
-        "/helgrind.supp"
-    ),
+    concat!("--suppressions=", env!("CARGO_MANIFEST_DIR"), "/helgrind.supp"),
 ];
 
 #[test]
 #[ignore = "make test-checked"]
 fn no_two_locks_are_taken_in_both_orders() {
-    let base = Setup::pages()
-        .registered()
-        .env("VMMPOOL_MAX_IDLE", "10%")
-        .under(HELGRIND);
+    let base = Setup::pages().registered().env("VMMPOOL_MAX_IDLE", "10%").under(HELGRIND);
     let outputs = random::setup(base, 1).run(|rig| {
         random::exercise(rig, 1, 3, 3000);
         rig.churn(PAGE, Stream::NULL);
@@ -37,17 +30,8 @@ fn no_two_locks_are_taken_in_both_orders() {
     });
     for output in outputs {
         let (_, count) = output.split_once("   locks: ").expect(&output);
-        let count: u64 = count
-            .split_whitespace()
-            .next()
-            .unwrap()
-            .replace(',', "")
-            .parse()
-            .unwrap();
-        assert!(
-            count > 50_000,
-            "helgrind saw {count} locks: is this the `check` build?"
-        );
+        let count: u64 = count.split_whitespace().next().unwrap().replace(',', "").parse().unwrap();
+        assert!(count > 50_000, "helgrind saw {count} locks: is this the `check` build?");
     }
 }
 
@@ -60,14 +44,7 @@ fn an_inversion_that_did_not_deadlock_is_reported() {
             on_new_thread(|| drop((LOCKS[first].lock(), LOCKS[second].lock())));
         }
     };
-    Setup::pages()
-        .cold()
-        .under(HELGRIND)
-        .judge(invert, |_, ended| {
-            assert!(
-                !ended.passed() && ended.output.contains("lock order"),
-                "{}",
-                ended.output
-            );
-        });
+    Setup::pages().cold().under(HELGRIND).judge(invert, |_, ended| {
+        assert!(!ended.passed() && ended.output.contains("lock order"), "{}", ended.output);
+    });
 }

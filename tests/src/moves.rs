@@ -16,20 +16,11 @@ fn an_old_address_stays_mapped_until_its_work_is_seen_to_end() {
         let large = rig.without_stall(|| rig.malloc(8 * PAGE, stream));
         rig.mark(large, 2, stream);
         let stats = rig.stats();
-        assert!(
-            stats.moves >= 6 && stats.retiring_bytes == stats.moves * PAGE,
-            "{stats:?}"
-        );
-        assert_eq!(
-            (rig.sim.calls("cuMemUnmap"), rig.sim.calls("cuMemCreate")),
-            (0, pages)
-        );
+        assert!(stats.moves >= 6 && stats.retiring_bytes == stats.moves * PAGE, "{stats:?}");
+        assert_eq!((rig.sim.calls("cuMemUnmap"), rig.sim.calls("cuMemCreate")), (0, pages));
 
         rig.trim();
-        assert_eq!(
-            (rig.stats().retiring_bytes, rig.sim.counts().mappings),
-            (0, pages)
-        );
+        assert_eq!((rig.stats().retiring_bytes, rig.sim.counts().mappings), (0, pages));
         rig.expect(large, 2, stream);
         for block in live {
             rig.expect(block, 1, stream);
@@ -47,10 +38,7 @@ fn pages_gathered_from_many_streams_wait_for_each() {
             for (stream, [block, _]) in streams.into_iter().zip(blocks) {
                 rig.free(block, stream);
             }
-            for stream in streams
-                .into_iter()
-                .filter(|&stream| stream != streams[last])
-            {
+            for stream in streams.into_iter().filter(|&stream| stream != streams[last]) {
                 rig.sim.finish(stream).unwrap();
             }
             rig.without_stall(|| rig.malloc(12 * PAGE, streams[1]));
@@ -107,28 +95,21 @@ fn a_page_moved_twice_is_released_only_after_both_old_addresses() {
 
 #[test]
 fn retiring_addresses_are_capped_while_a_stream_never_finishes() {
-    Setup::pages()
-        .capacity(GIB)
-        .env("VMMPOOL_PAGE_SIZE", "2M")
-        .run(|rig| {
-            let stream = rig.stream();
-            for _ in 0..20 {
-                let live = rig.fragment(256, 4 * MIB, stream);
-                rig.churn(512 * MIB, stream);
-                rig.free_all(live, stream);
-                assert!(
-                    rig.stats().retiring_bytes <= 1400 * SMALL_PAGE,
-                    "{:?}",
-                    rig.stats()
-                );
-            }
-            assert!(
-                rig.stats().moves > 4000 && rig.stats().reserved_bytes <= 24 * GIB,
-                "{:?}",
-                rig.stats()
-            );
-            rig.assert_nothing_leaks();
-        });
+    Setup::pages().capacity(GIB).env("VMMPOOL_PAGE_SIZE", "2M").run(|rig| {
+        let stream = rig.stream();
+        for _ in 0..20 {
+            let live = rig.fragment(256, 4 * MIB, stream);
+            rig.churn(512 * MIB, stream);
+            rig.free_all(live, stream);
+            assert!(rig.stats().retiring_bytes <= 1400 * SMALL_PAGE, "{:?}", rig.stats());
+        }
+        assert!(
+            rig.stats().moves > 4000 && rig.stats().reserved_bytes <= 24 * GIB,
+            "{:?}",
+            rig.stats()
+        );
+        rig.assert_nothing_leaks();
+    });
 }
 
 #[test]
@@ -157,35 +138,27 @@ fn a_loop_settles_with_no_memory_call() {
 
 #[test]
 fn blocks_never_span_two_reservations() {
-    Setup::pages()
-        .env("VMMPOOL_RESERVATION_SIZE", 4 * PAGE)
-        .run(|rig| {
-            let stream = rig.stream();
-            rig.free_all(rig.malloc_many(12, 2 * PAGE, stream), stream);
-            assert!(rig.sim.counts().reservations >= 6);
-            assert!(rig.stats().largest_free_bytes <= 4 * PAGE);
-            // Larger than a reservation, so it gets one of its own.
-            rig.churn(9 * PAGE + 1, stream);
-            rig.assert_nothing_leaks();
-        });
+    Setup::pages().env("VMMPOOL_RESERVATION_SIZE", 4 * PAGE).run(|rig| {
+        let stream = rig.stream();
+        rig.free_all(rig.malloc_many(12, 2 * PAGE, stream), stream);
+        assert!(rig.sim.counts().reservations >= 6);
+        assert!(rig.stats().largest_free_bytes <= 4 * PAGE);
+        // Larger than a reservation, so it gets one of its own.
+        rig.churn(9 * PAGE + 1, stream);
+        rig.assert_nothing_leaks();
+    });
 }
 
 #[test]
 fn ever_larger_reservations_of_their_own_are_given_back() {
-    Setup::pages()
-        .env("VMMPOOL_RESERVATION_SIZE", 4 * PAGE)
-        .run(|rig| {
-            let stream = rig.stream();
-            for pages in 5..60 {
-                rig.churn(pages * PAGE, stream);
-                rig.trim();
-            }
-            assert!(
-                rig.sim.counts().reserved_bytes <= 200 * PAGE,
-                "{:?}",
-                rig.sim.counts()
-            );
-        });
+    Setup::pages().env("VMMPOOL_RESERVATION_SIZE", 4 * PAGE).run(|rig| {
+        let stream = rig.stream();
+        for pages in 5..60 {
+            rig.churn(pages * PAGE, stream);
+            rig.trim();
+        }
+        assert!(rig.sim.counts().reserved_bytes <= 200 * PAGE, "{:?}", rig.sim.counts());
+    });
 }
 
 #[test]
@@ -201,16 +174,13 @@ fn the_default_reservation_is_a_small_multiple_of_the_device() {
 #[test]
 fn any_granularity_is_obeyed() {
     for granularity in [64 * KIB, 4 * MIB, 16 * MIB, 32 * MIB] {
-        Setup::pages()
-            .capacity(GIB)
-            .env("CUDASIM_GRANULARITY", granularity)
-            .run(|rig| {
-                let stream = rig.stream();
-                let mut live = rig.fragment(8, 120 * MIB, stream);
-                live.extend([rig.malloc(256 * MIB, stream), rig.malloc(KIB, stream)]);
-                rig.free_all(live, stream);
-                rig.churn(GIB, stream);
-                rig.assert_nothing_leaks();
-            });
+        Setup::pages().capacity(GIB).env("CUDASIM_GRANULARITY", granularity).run(|rig| {
+            let stream = rig.stream();
+            let mut live = rig.fragment(8, 120 * MIB, stream);
+            live.extend([rig.malloc(256 * MIB, stream), rig.malloc(KIB, stream)]);
+            rig.free_all(live, stream);
+            rig.churn(GIB, stream);
+            rig.assert_nothing_leaks();
+        });
     }
 }

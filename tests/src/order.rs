@@ -37,10 +37,7 @@ fn with_room_to_grow_no_stream_waits_for_another() {
         let [one, other] = rig.streams();
         for size in SIZES {
             let pending = rig.without_stall(|| rig.churn(size, one));
-            assert!(
-                !rig.without_stall(|| rig.malloc(size, other))
-                    .overlaps(pending)
-            );
+            assert!(!rig.without_stall(|| rig.malloc(size, other)).overlaps(pending));
         }
         assert_eq!(rig.sim.calls("cuStreamWaitEvent"), 0);
     });
@@ -73,42 +70,36 @@ fn a_block_belongs_to_the_stream_that_freed_it() {
 #[test]
 fn merged_blocks_wait_for_the_later_free() {
     for reversed in [false, true] {
-        Setup::on(Backend::SPLITTING)
-            .limit(PAGE)
-            .label(reversed)
-            .run(|rig| {
-                let [one, other] = rig.streams();
-                rig.churn(PAGE, one);
-                let mut halves = rig.malloc_many(2, PAGE / 2, one);
-                if reversed {
-                    halves.reverse();
-                }
-                rig.free(halves[0], one);
-                rig.settle();
-                rig.write(halves[1], one);
-                rig.free(halves[1], one);
-                rig.malloc(PAGE, other);
-            });
+        Setup::on(Backend::SPLITTING).limit(PAGE).label(reversed).run(|rig| {
+            let [one, other] = rig.streams();
+            rig.churn(PAGE, one);
+            let mut halves = rig.malloc_many(2, PAGE / 2, one);
+            if reversed {
+                halves.reverse();
+            }
+            rig.free(halves[0], one);
+            rig.settle();
+            rig.write(halves[1], one);
+            rig.free(halves[1], one);
+            rig.malloc(PAGE, other);
+        });
     }
 }
 
 #[test]
 fn neighbours_freed_on_two_streams_wait_for_both() {
     for finished in 0..3 {
-        Setup::on(Backend::SPLITTING)
-            .limit(PAGE)
-            .label(finished)
-            .run(|rig| {
-                let streams @ [left, right, third] = rig.streams();
-                rig.churn(PAGE, left);
-                rig.settle();
-                let halves = [rig.malloc(PAGE / 2, left), rig.malloc(PAGE / 2, right)];
-                rig.write(halves[0], left);
-                rig.free(halves[0], left);
-                rig.free(halves[1], right);
-                rig.sim.finish(streams[finished]).unwrap();
-                rig.malloc(PAGE, third);
-            });
+        Setup::on(Backend::SPLITTING).limit(PAGE).label(finished).run(|rig| {
+            let streams @ [left, right, third] = rig.streams();
+            rig.churn(PAGE, left);
+            rig.settle();
+            let halves = [rig.malloc(PAGE / 2, left), rig.malloc(PAGE / 2, right)];
+            rig.write(halves[0], left);
+            rig.free(halves[0], left);
+            rig.free(halves[1], right);
+            rig.sim.finish(streams[finished]).unwrap();
+            rig.malloc(PAGE, third);
+        });
     }
 }
 
@@ -220,9 +211,7 @@ fn a_sync_block_is_usable_at_once_on_any_stream() {
                 rig.free(block, other);
 
                 rig.churn(2 * PAGE, earlier);
-                let block = rig
-                    .try_malloc_ex(2 * PAGE, earlier, rig.options().sync())
-                    .unwrap();
+                let block = rig.try_malloc_ex(2 * PAGE, earlier, rig.options().sync()).unwrap();
                 rig.write(block, other);
                 rig.free(block, other);
             }
@@ -261,9 +250,7 @@ fn a_sync_free_does_not_cover_frees_made_while_it_waits() {
             rig.sim.release("cuCtxSynchronize");
             eventually("the wait ends", || {
                 waiter.is_finished()
-                    || rig
-                        .sim
-                        .wait_held("cuCtxPopCurrent", std::time::Duration::ZERO)
+                    || rig.sim.wait_held("cuCtxPopCurrent", std::time::Duration::ZERO)
             });
             if waiter.is_finished() {
                 rig.sim.release("cuCtxPopCurrent");
@@ -286,11 +273,7 @@ fn a_thousand_busy_streams_do_not_cost_a_thousand_queries_a_miss() {
         rig.malloc_many(50, PAGE, stream);
         rig.sim.reset_counts();
         rig.malloc_many(10, PAGE, stream);
-        assert!(
-            rig.sim.calls("*") < 10 * 250,
-            "{} calls",
-            rig.sim.calls("*")
-        );
+        assert!(rig.sim.calls("*") < 10 * 250, "{} calls", rig.sim.calls("*"));
     });
 }
 
@@ -309,22 +292,13 @@ fn a_busy_stream_does_not_cost_an_event_for_each_free() {
 
 #[test]
 fn a_stall_ends_as_soon_as_the_request_fits() {
-    Setup::caching()
-        .limit(8 * PAGE)
-        .env("VMMPOOL_STREAM_WAITS", "never")
-        .run(|rig| {
-            let streams: [Stream; 8] = rig.streams();
-            let blocks = streams.map(|stream| rig.malloc(PAGE, stream));
-            for (block, stream) in blocks.into_iter().zip(streams) {
-                rig.free(block, stream);
-            }
-            rig.malloc(PAGE, rig.stream());
-            assert_eq!(
-                streams
-                    .into_iter()
-                    .filter(|&stream| rig.is_busy(stream))
-                    .count(),
-                7
-            );
-        });
+    Setup::caching().limit(8 * PAGE).env("VMMPOOL_STREAM_WAITS", "never").run(|rig| {
+        let streams: [Stream; 8] = rig.streams();
+        let blocks = streams.map(|stream| rig.malloc(PAGE, stream));
+        for (block, stream) in blocks.into_iter().zip(streams) {
+            rig.free(block, stream);
+        }
+        rig.malloc(PAGE, rig.stream());
+        assert_eq!(streams.into_iter().filter(|&stream| rig.is_busy(stream)).count(), 7);
+    });
 }

@@ -5,17 +5,12 @@ use crate::support::*;
 
 #[test]
 fn a_refused_reservation_is_halved_and_no_more() {
-    Setup::pages()
-        .env("CUDASIM_MAX_RESERVATION", 8 * GIB)
-        .run(|rig| {
-            rig.malloc(PAGE, rig.stream());
-            let reserved = rig.stats().reserved_bytes;
-            assert!(
-                4 * GIB - PAGE < reserved && reserved <= 8 * GIB,
-                "{reserved}"
-            );
-            assert!(reserved.is_multiple_of(PAGE) && rig.sim.calls("cuMemAddressReserve") <= 10);
-        });
+    Setup::pages().env("CUDASIM_MAX_RESERVATION", 8 * GIB).run(|rig| {
+        rig.malloc(PAGE, rig.stream());
+        let reserved = rig.stats().reserved_bytes;
+        assert!(4 * GIB - PAGE < reserved && reserved <= 8 * GIB, "{reserved}");
+        assert!(reserved.is_multiple_of(PAGE) && rig.sim.calls("cuMemAddressReserve") <= 10);
+    });
 }
 
 #[test]
@@ -36,10 +31,7 @@ fn a_slab_is_padded_only_if_the_driver_misaligns_it() {
             let aligned = rig.options().aligned(64 * KIB);
             let block = rig.try_malloc_ex(size, Stream::NULL, aligned).unwrap();
             rig.write(block, Stream::NULL);
-            assert_eq!(
-                rig.cuda.address_range(block.address).unwrap().1 as u64,
-                length
-            );
+            assert_eq!(rig.cuda.address_range(block.address).unwrap().1 as u64, length);
             block
         });
         assert_eq!(rig.sim.counts().allocations, 2);
@@ -51,29 +43,24 @@ fn a_slab_is_padded_only_if_the_driver_misaligns_it() {
 /// A program's own `cudaDeviceEnablePeerAccess` fails if the pool got there first.
 #[test]
 fn peer_access_is_left_to_the_program_until_a_slab_needs_it() {
-    Setup::on(&[Backend::Pages, Backend::Managed])
-        .devices(2)
-        .run(|rig| {
-            let stream = rig.stream();
-            rig.malloc(PAGE, stream);
-            rig.pool.enable_peer(0, 1).unwrap();
-            rig.malloc(2 * PAGE, stream);
-            assert_eq!(rig.sim.calls("cuCtxEnablePeerAccess"), 0);
-        });
+    Setup::on(&[Backend::Pages, Backend::Managed]).devices(2).run(|rig| {
+        let stream = rig.stream();
+        rig.malloc(PAGE, stream);
+        rig.pool.enable_peer(0, 1).unwrap();
+        rig.malloc(2 * PAGE, stream);
+        assert_eq!(rig.sim.calls("cuCtxEnablePeerAccess"), 0);
+    });
 }
 
 #[test]
 fn a_peer_reaches_slabs_from_before_and_after_it_was_enabled() {
     for before in [false, true] {
-        Setup::on(&[Backend::Fixed])
-            .devices(2)
-            .label(before)
-            .run(|rig| {
-                let older = before.then(|| rig.malloc_sync(PAGE));
-                rig.pool.enable_peer(0, 1).unwrap();
-                let block = older.unwrap_or_else(|| rig.malloc_sync(PAGE));
-                rig.write(block, rig.with_device(1, || rig.stream()));
-            });
+        Setup::on(&[Backend::Fixed]).devices(2).label(before).run(|rig| {
+            let older = before.then(|| rig.malloc_sync(PAGE));
+            rig.pool.enable_peer(0, 1).unwrap();
+            let block = older.unwrap_or_else(|| rig.malloc_sync(PAGE));
+            rig.write(block, rig.with_device(1, || rig.stream()));
+        });
     }
 }
 
@@ -82,9 +69,7 @@ fn a_new_peer_is_granted_each_run_of_pages_in_one_call() {
     let setup = Setup::pages().ordinary().devices(2);
     setup.env("VMMPOOL_RESERVATION_SIZE", 4 * PAGE).run(|rig| {
         // Two adjacent reservations, the second with a hole in it.
-        let mut blocks = [4, 1, 1, 2]
-            .map(|pages| rig.malloc_sync(pages * PAGE))
-            .to_vec();
+        let mut blocks = [4, 1, 1, 2].map(|pages| rig.malloc_sync(pages * PAGE)).to_vec();
         assert_eq!(blocks[0].end(), blocks[1].address);
         rig.free(blocks.remove(2), Stream::NULL);
         rig.trim();
@@ -113,18 +98,14 @@ fn a_peer_whose_grant_failed_is_granted_at_the_next_try() {
 fn a_reset_gives_back_moved_pages_slabs_and_addresses() {
     Setup::pages().capacity(17 * PAGE).run(|rig| {
         let stream = rig.stream();
-        rig.try_malloc_ex(PAGE, stream, Options::of(Kind::Fixed))
-            .unwrap();
+        rig.try_malloc_ex(PAGE, stream, Options::of(Kind::Fixed)).unwrap();
         rig.fragment(8, 2 * PAGE, stream);
         rig.malloc(8 * PAGE, stream);
         assert!(rig.stats().retiring_bytes > 0);
         rig.cuda.primary_reset(0).unwrap();
         rig.cuda.use_device(0).unwrap();
         rig.assert_nothing_leaks();
-        assert_eq!(
-            (rig.stats().reserved_bytes, rig.sim.counts().reserved_bytes),
-            (0, 0)
-        );
+        assert_eq!((rig.stats().reserved_bytes, rig.sim.counts().reserved_bytes), (0, 0));
     });
 }
 
@@ -159,10 +140,7 @@ fn pages_serve_again_after_a_trim_once_the_driver_has_addresses() {
         rig.sim.set("max_reservation", FOREVER);
         rig.trim();
         rig.malloc(4 * PAGE, stream);
-        assert_eq!(
-            (rig.sim.counts().handles, rig.sim.counts().allocations),
-            (4, 0)
-        );
+        assert_eq!((rig.sim.counts().handles, rig.sim.counts().allocations), (4, 0));
     });
 }
 
@@ -171,9 +149,7 @@ fn alignment_costs_addresses_and_no_memory() {
     Setup::pages().limit(256 * MIB).run(|rig| {
         let stream = rig.stream();
         for (size, alignment) in [(256 * MIB, 4 * KIB), (MIB, 512 * MIB)] {
-            let block = rig
-                .try_malloc_ex(size, stream, rig.options().aligned(alignment))
-                .unwrap();
+            let block = rig.try_malloc_ex(size, stream, rig.options().aligned(alignment)).unwrap();
             rig.write(block, stream);
             assert!(rig.held() <= size + 2 * PAGE);
             rig.free(block, stream);
@@ -184,16 +160,13 @@ fn alignment_costs_addresses_and_no_memory() {
 
 #[test]
 fn after_a_reset_only_a_reservation_whose_unmap_fails_is_abandoned() {
-    Setup::pages()
-        .ordinary()
-        .env("VMMPOOL_RESERVATION_SIZE", PAGE)
-        .run(|rig| {
-            rig.malloc_many(3, PAGE, Stream::NULL);
-            rig.cuda.primary_reset(0).unwrap();
-            rig.sim.fail("cuMemUnmap", 2, 1, Error::UNKNOWN);
-            rig.trim();
-            assert_eq!(rig.sim.counts().reservations, 1);
-        });
+    Setup::pages().ordinary().env("VMMPOOL_RESERVATION_SIZE", PAGE).run(|rig| {
+        rig.malloc_many(3, PAGE, Stream::NULL);
+        rig.cuda.primary_reset(0).unwrap();
+        rig.sim.fail("cuMemUnmap", 2, 1, Error::UNKNOWN);
+        rig.trim();
+        assert_eq!(rig.sim.counts().reservations, 1);
+    });
 }
 
 #[test]

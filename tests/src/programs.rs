@@ -15,12 +15,7 @@ const BOTH: &[&str] = &["-lvmmpool", "-lcuda"];
 fn output_of(command: Command) -> String {
     let text = format!("{command:?}");
     let ended = process::run(command);
-    assert!(
-        ended.status.success(),
-        "{text}: {}\n{}",
-        ended.status,
-        ended.output
-    );
+    assert!(ended.status.success(), "{text}: {}\n{}", ended.status, ended.output);
     ended.output
 }
 
@@ -36,36 +31,17 @@ fn scratch() -> PathBuf {
 fn build(compiler: &[&str], source: &str, flags: &[&str]) -> PathBuf {
     let (program, release) = (scratch().join("program"), release_folder());
     let mut build = command(compiler[0]);
-    build
-        .current_dir(env!("CARGO_MANIFEST_DIR"))
-        .args(&compiler[1..]);
-    build.args([
-        "-Wall",
-        "-Wextra",
-        "-Werror",
-        "-pthread",
-        "-I../include",
-        "-I../sim/include",
-    ]);
-    build
-        .arg(Path::new("c").join(source))
-        .arg("-o")
-        .arg(&program);
-    build
-        .arg("-L")
-        .arg(&release)
-        .arg("-L")
-        .arg(release.join("sim"))
-        .args(flags);
+    build.current_dir(env!("CARGO_MANIFEST_DIR")).args(&compiler[1..]);
+    build.args(["-Wall", "-Wextra", "-Werror", "-pthread", "-I../include", "-I../sim/include"]);
+    build.arg(Path::new("c").join(source)).arg("-o").arg(&program);
+    build.arg("-L").arg(&release).arg("-L").arg(release.join("sim")).args(flags);
     output_of(build);
     program
 }
 
 /// The program with the library, and then these folders, on its path.
 fn with_path(program: impl AsRef<Path>, folders: &[PathBuf]) -> Command {
-    let path = [process::library().parent().unwrap().into()]
-        .into_iter()
-        .chain(folders.to_vec());
+    let path = [process::library().parent().unwrap().into()].into_iter().chain(folders.to_vec());
     let mut command = command(program.as_ref());
     command.env("LD_LIBRARY_PATH", std::env::join_paths(path).unwrap());
     command
@@ -77,11 +53,7 @@ fn on_stand_in(program: impl AsRef<Path>) -> Command {
 
 /// A folder where `name` is a driver whose every call returns `result`.
 fn folder_with_stub(name: &str, result: i32) -> PathBuf {
-    let stub = build(
-        C99,
-        "stub.c",
-        &["-shared", "-fPIC", &format!("-DRESULT={result}")],
-    );
+    let stub = build(C99, "stub.c", &["-shared", "-fPIC", &format!("-DRESULT={result}")]);
     let folder = scratch().join(format!("{name}-{result}"));
     fs::create_dir_all(&folder).unwrap();
     fs::rename(stub, folder.join(name)).unwrap();
@@ -95,10 +67,7 @@ fn first_call(folders: &[PathBuf]) -> Command {
 #[test]
 fn the_header_works_as_c99_and_as_cpp() {
     for compiler in [C99, CPP] {
-        assert_eq!(
-            output_of(on_stand_in(build(compiler, "header.c", BOTH))),
-            ""
-        );
+        assert_eq!(output_of(on_stand_in(build(compiler, "header.c", BOTH))), "");
     }
 }
 
@@ -108,11 +77,7 @@ fn null_is_the_threads_own_stream_in_code_built_for_that() {
         (C99, "-DCUDA_API_PER_THREAD_DEFAULT_STREAM"),
         (CPP, "-D__CUDA_API_PER_THREAD_DEFAULT_STREAM"),
     ] {
-        output_of(on_stand_in(build(
-            compiler,
-            "per_thread.c",
-            &[define, BOTH[0], BOTH[1]],
-        )));
+        output_of(on_stand_in(build(compiler, "per_thread.c", &[define, BOTH[0], BOTH[1]])));
     }
 }
 
@@ -131,11 +96,9 @@ fn a_forked_child_fails_cleanly_and_never_hangs() {
 fn calls_from_exit_handlers_and_destructors_are_silent() {
     let program = build(CPP, "teardown.cpp", BOTH);
     for arguments in [&[][..], &["registered"]] {
-        for (name, value) in [
-            ("VMMPOOL_LOG", ""),
-            ("VMMPOOL_FIXED", "1"),
-            ("VMMPOOL_MAX_IDLE", "0"),
-        ] {
+        for (name, value) in
+            [("VMMPOOL_LOG", ""), ("VMMPOOL_FIXED", "1"), ("VMMPOOL_MAX_IDLE", "0")]
+        {
             let mut command = on_stand_in(&program);
             command.args(arguments).env(name, value);
             assert_eq!(output_of(command), "");
@@ -149,9 +112,7 @@ fn calls_from_exit_handlers_and_destructors_are_silent() {
 #[test]
 fn loading_starts_nothing_and_closing_unloads_nothing() {
     let mut command = on_stand_in(build(GNU, "dlclose.c", &["-ldl"]));
-    command
-        .arg(process::library())
-        .env("VMMPOOL_IDLE_TIMEOUT", "1s");
+    command.arg(process::library()).env("VMMPOOL_IDLE_TIMEOUT", "1s");
     output_of(command);
 }
 
@@ -172,10 +133,7 @@ fn a_missing_stub_or_old_driver_is_named() {
         (folder_with_stub("libcuda.so.1", 0), "12.0"),
     ] {
         let output = output_of(first_call(&[folder]));
-        assert!(
-            output.starts_with("status 6: ") && output.contains(word),
-            "{output}"
-        );
+        assert!(output.starts_with("status 6: ") && output.contains(word), "{output}");
     }
 }
 
@@ -184,18 +142,12 @@ fn a_machine_with_no_device_says_so() {
     let mut command = first_call(&[release_folder().join("sim")]);
     command.env("CUDASIM_DEVICES", "0");
     let output = output_of(command);
-    assert!(
-        output.starts_with("status 4: ") && output.contains("device"),
-        "{output}"
-    );
+    assert!(output.starts_with("status 4: ") && output.contains("device"), "{output}");
 }
 
 #[test]
 fn a_toolkits_stub_earlier_on_the_path_is_passed_over() {
-    let folders = [
-        folder_with_stub("libcuda.so", 34),
-        release_folder().join("sim"),
-    ];
+    let folders = [folder_with_stub("libcuda.so", 34), release_folder().join("sim")];
     assert_eq!(output_of(first_call(&folders)), "status 0: \n");
 }
 
@@ -206,21 +158,12 @@ fn it_exports_only_pool_names_and_links_no_cuda_library() {
         command.args(flags).arg(process::library());
         output_of(command)
     };
-    let exports = inspect(
-        "nm",
-        &["--dynamic", "--defined-only", "--format=just-symbols"],
-    );
+    let exports = inspect("nm", &["--dynamic", "--defined-only", "--format=just-symbols"]);
     assert!(exports.contains("pool_malloc\n"));
-    assert!(
-        exports.lines().all(|name| name.starts_with("pool_")),
-        "{exports}"
-    );
+    assert!(exports.lines().all(|name| name.starts_with("pool_")), "{exports}");
 
     let dynamic = inspect("readelf", &["--dynamic"]);
-    assert!(
-        dynamic.contains("[libvmmpool.so.1]") && !dynamic.contains("[libcu"),
-        "{dynamic}"
-    );
+    assert!(dynamic.contains("[libvmmpool.so.1]") && !dynamic.contains("[libcu"), "{dynamic}");
     assert!(!inspect("nm", &["--dynamic", "--undefined-only"]).contains(" cu"));
 }
 
@@ -243,20 +186,12 @@ fn thousands_of_holes_that_do_not_fit_cost_no_more_than_ten() {
                 "--toggle-collect=measured",
                 "--callgrind-out-file=counts",
             ]);
-            command
-                .current_dir(scratch())
-                .arg(&program)
-                .args([holes, registered]);
+            command.current_dir(scratch()).arg(&program).args([holes, registered]);
             let output = output_of(command);
-            let count = output
-                .lines()
-                .find_map(|line| line.split_once("Collected : "));
+            let count = output.lines().find_map(|line| line.split_once("Collected : "));
             count.unwrap().1.parse::<u64>().unwrap()
         });
         println!("{few} and {many} instructions");
-        assert!(
-            few > 100_000 && many < few + few / 4,
-            "{few} and {many} instructions"
-        );
+        assert!(few > 100_000 && many < few + few / 4, "{few} and {many} instructions");
     }
 }

@@ -86,23 +86,19 @@ fn a_failed_unregistration_leaves_the_stream_registered() {
 
 #[test]
 fn a_registration_does_not_outlive_a_reset() {
-    Setup::pages()
-        .registered()
-        .devices(2)
-        .limit(PAGE)
-        .run(|rig| {
-            let survivor = rig.with_device(1, || rig.stream());
-            let streams = [rig.stream(), rig.adopt(Stream::NULL)];
-            rig.churn(PAGE, streams[0]);
-            rig.cuda.primary_reset(0).unwrap();
-            rig.cuda.use_device(0).unwrap();
-            rig.churn(PAGE, Stream::NULL);
-            for stream in streams {
-                api::refused(rig.pool.unregister(stream), Status::INVALID_ARGUMENT);
-            }
-            rig.malloc(PAGE, rig.plain_stream());
-            rig.destroy(survivor);
-        });
+    Setup::pages().registered().devices(2).limit(PAGE).run(|rig| {
+        let survivor = rig.with_device(1, || rig.stream());
+        let streams = [rig.stream(), rig.adopt(Stream::NULL)];
+        rig.churn(PAGE, streams[0]);
+        rig.cuda.primary_reset(0).unwrap();
+        rig.cuda.use_device(0).unwrap();
+        rig.churn(PAGE, Stream::NULL);
+        for stream in streams {
+            api::refused(rig.pool.unregister(stream), Status::INVALID_ARGUMENT);
+        }
+        rig.malloc(PAGE, rig.plain_stream());
+        rig.destroy(survivor);
+    });
 }
 
 #[test]

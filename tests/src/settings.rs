@@ -21,28 +21,15 @@ fn sizes_are_read_as_people_type_them() {
         ("none", u64::MAX),
         ("", u64::MAX),
     ] {
-        let setup = Setup::pages()
-            .ordinary()
-            .capacity(10 * GIB)
-            .env("VMMPOOL_LIMIT", text);
+        let setup = Setup::pages().ordinary().capacity(10 * GIB).env("VMMPOOL_LIMIT", text);
         setup.run(|rig| assert_eq!(rig.stats().limit_bytes, bytes));
     }
 }
 
 #[test]
 fn a_bad_value_fails_each_call_with_the_name_and_the_accepted_forms() {
-    let sizes = [
-        "lots",
-        "-1G",
-        "1,5G",
-        "1.2.3M",
-        "5 XB",
-        "G",
-        "nan",
-        "inf",
-        "101%",
-        "99999999999T",
-    ];
+    let sizes =
+        ["lots", "-1G", "1,5G", "1.2.3M", "5 XB", "G", "nan", "inf", "101%", "99999999999T"];
     let others = [
         ("PAGE_SIZE", "big", "MiB"),
         ("PAGE_SIZE", "0", "MiB"),
@@ -59,10 +46,7 @@ fn a_bad_value_fails_each_call_with_the_name_and_the_accepted_forms() {
         ("SANITIZE", "2", "1"),
         ("LOG", "vmmpool=loud", "debug"),
     ];
-    for (name, value, form) in sizes
-        .map(|value| ("LIMIT", value, "GiB"))
-        .into_iter()
-        .chain(others)
+    for (name, value, form) in sizes.map(|value| ("LIMIT", value, "GiB")).into_iter().chain(others)
     {
         let name = format!("VMMPOOL_{name}");
         Setup::pages().ordinary().env(&name, value).run(|rig| {
@@ -86,12 +70,9 @@ fn words_and_durations_are_read_in_any_case_and_spacing() {
         ("IDLE_TIMEOUT", "1.5 S"),
         ("IDLE_TIMEOUT", "5min"),
     ] {
-        Setup::pages()
-            .ordinary()
-            .env(&format!("VMMPOOL_{name}"), value)
-            .run(|rig| {
-                rig.churn(MIB, Stream::NULL);
-            });
+        Setup::pages().ordinary().env(&format!("VMMPOOL_{name}"), value).run(|rig| {
+            rig.churn(MIB, Stream::NULL);
+        });
     }
 }
 
@@ -116,29 +97,21 @@ fn the_page_size_is_the_size_of_each_handle() {
 
 #[test]
 fn preallocated_memory_serves_any_stream_in_place() {
-    Setup::on(&[Backend::Pages, Backend::Slabs])
-        .env("VMMPOOL_PREALLOCATE", 10 * PAGE)
-        .run(|rig| {
-            rig.malloc(2 * MIB, rig.stream());
-            assert_eq!(rig.held(), 10 * PAGE);
-            let streams: [Stream; 4] = rig.streams();
-            rig.sim.reset_counts();
-            for stream in streams {
-                rig.malloc(2 * PAGE, stream);
-            }
-            assert_eq!(
-                (rig.sim.counts().memory_calls, rig.stats().stream_waits),
-                (0, 0)
-            );
-        });
+    Setup::on(&[Backend::Pages, Backend::Slabs]).env("VMMPOOL_PREALLOCATE", 10 * PAGE).run(|rig| {
+        rig.malloc(2 * MIB, rig.stream());
+        assert_eq!(rig.held(), 10 * PAGE);
+        let streams: [Stream; 4] = rig.streams();
+        rig.sim.reset_counts();
+        for stream in streams {
+            rig.malloc(2 * PAGE, stream);
+        }
+        assert_eq!((rig.sim.counts().memory_calls, rig.stats().stream_waits), (0, 0));
+    });
 }
 
 #[test]
 fn preallocation_stops_at_the_limit_or_the_device() {
-    for setup in [
-        Setup::pages().limit(4 * PAGE),
-        Setup::pages().capacity(4 * PAGE),
-    ] {
+    for setup in [Setup::pages().limit(4 * PAGE), Setup::pages().capacity(4 * PAGE)] {
         setup.env("VMMPOOL_PREALLOCATE", GIB).run(|rig| {
             rig.churn(KIB, rig.stream());
             rig.churn(4 * PAGE, rig.stream());
@@ -159,41 +132,33 @@ fn remap_always_moves_before_growing() {
 
 #[test]
 fn remap_never_releases_and_creates_in_place_of_a_move() {
-    Setup::pages()
-        .capacity(16 * PAGE)
-        .env("VMMPOOL_REMAP", "never")
-        .run(|rig| {
-            let stream = rig.stream();
-            rig.fragment(8, 2 * PAGE, stream);
-            rig.malloc(8 * PAGE, stream);
-            assert_eq!(rig.stats().moves, 0);
-        });
+    Setup::pages().capacity(16 * PAGE).env("VMMPOOL_REMAP", "never").run(|rig| {
+        let stream = rig.stream();
+        rig.fragment(8, 2 * PAGE, stream);
+        rig.malloc(8 * PAGE, stream);
+        assert_eq!(rig.stats().moves, 0);
+    });
 }
 
 #[test]
 fn stream_waits_always_waits_before_growing() {
-    Setup::caching()
-        .env("VMMPOOL_STREAM_WAITS", "always")
-        .run(|rig| {
-            let [one, other] = rig.streams();
-            let block = rig.churn(2 * PAGE, one);
-            assert_eq!(rig.without_stall(|| rig.malloc(2 * PAGE, other)), block);
-            assert_eq!(rig.stats().stream_waits, 1);
-        });
+    Setup::caching().env("VMMPOOL_STREAM_WAITS", "always").run(|rig| {
+        let [one, other] = rig.streams();
+        let block = rig.churn(2 * PAGE, one);
+        assert_eq!(rig.without_stall(|| rig.malloc(2 * PAGE, other)), block);
+        assert_eq!(rig.stats().stream_waits, 1);
+    });
 }
 
 #[test]
 fn stream_waits_never_blocks_the_host_instead() {
-    Setup::all()
-        .limit(2 * PAGE)
-        .env("VMMPOOL_STREAM_WAITS", "never")
-        .run(|rig| {
-            let [one, other] = rig.streams();
-            rig.churn(2 * PAGE, one);
-            rig.malloc(2 * PAGE, other);
-            assert_eq!(rig.sim.calls("cuStreamWaitEvent"), 0);
-            assert!(rig.stats().host_stalls > 0);
-        });
+    Setup::all().limit(2 * PAGE).env("VMMPOOL_STREAM_WAITS", "never").run(|rig| {
+        let [one, other] = rig.streams();
+        rig.churn(2 * PAGE, one);
+        rig.malloc(2 * PAGE, other);
+        assert_eq!(rig.sim.calls("cuStreamWaitEvent"), 0);
+        assert!(rig.stats().host_stalls > 0);
+    });
 }
 
 #[test]
@@ -215,25 +180,15 @@ fn the_log_is_silent_unless_asked_for() {
         ("vmmpool=trace", true),
         ("other=trace,vmmpool=off", false),
     ] {
-        let outputs = Setup::pages()
-            .ordinary()
-            .env("VMMPOOL_LOG", filter)
-            .run(|rig| {
-                eprint!("<log>");
-                rig.churn(GIB, rig.stream());
-                refused(
-                    rig.try_malloc(1000 * GIB, Stream::NULL),
-                    Status::OUT_OF_MEMORY,
-                );
-                rig.trim();
-                eprint!("</log>");
-            });
+        let outputs = Setup::pages().ordinary().env("VMMPOOL_LOG", filter).run(|rig| {
+            eprint!("<log>");
+            rig.churn(GIB, rig.stream());
+            refused(rig.try_malloc(1000 * GIB, Stream::NULL), Status::OUT_OF_MEMORY);
+            rig.trim();
+            eprint!("</log>");
+        });
         for output in outputs {
-            assert_eq!(
-                !output.contains("<log></log>"),
-                speaks,
-                "{filter:?}: {output}"
-            );
+            assert_eq!(!output.contains("<log></log>"), speaks, "{filter:?}: {output}");
         }
     }
 }

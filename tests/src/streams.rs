@@ -100,42 +100,30 @@ fn registrations_are_counted() {
 #[test]
 fn per_thread_and_capturing_streams_cannot_be_registered() {
     Setup::pages().ordinary().run(|rig| {
-        refused(
-            rig.pool.register(Stream::PER_THREAD),
-            Status::INVALID_ARGUMENT,
-        );
-        refused(
-            rig.pool.unregister(Stream::PER_THREAD),
-            Status::INVALID_ARGUMENT,
-        );
+        refused(rig.pool.register(Stream::PER_THREAD), Status::INVALID_ARGUMENT);
+        refused(rig.pool.unregister(Stream::PER_THREAD), Status::INVALID_ARGUMENT);
         let stream = rig.plain_stream();
-        rig.capture(stream, || {
-            refused(rig.pool.register(stream), Status::INVALID_ARGUMENT)
-        });
+        rig.capture(stream, || refused(rig.pool.register(stream), Status::INVALID_ARGUMENT));
     });
 }
 
 #[test]
 fn registering_and_unregistering_keep_pending_frees_fenced() {
     for (before, limit) in [(true, GIB), (false, GIB), (true, 2 * MIB), (false, 2 * MIB)] {
-        Setup::all()
-            .ordinary()
-            .limit(limit)
-            .label(before)
-            .run(|rig| {
-                let [one, other] = rig.streams();
-                if before {
-                    rig.churn(2 * MIB, one);
-                }
-                rig.pool.register(one).unwrap();
-                if !before {
-                    rig.churn(2 * MIB, one);
-                }
-                rig.without_stall(|| rig.pool.unregister(one).unwrap());
-                rig.cuda.stream_destroy(one).unwrap();
-                rig.churn(2 * MIB, other);
-                rig.assert_nothing_leaks();
-            });
+        Setup::all().ordinary().limit(limit).label(before).run(|rig| {
+            let [one, other] = rig.streams();
+            if before {
+                rig.churn(2 * MIB, one);
+            }
+            rig.pool.register(one).unwrap();
+            if !before {
+                rig.churn(2 * MIB, one);
+            }
+            rig.without_stall(|| rig.pool.unregister(one).unwrap());
+            rig.cuda.stream_destroy(one).unwrap();
+            rig.churn(2 * MIB, other);
+            rig.assert_nothing_leaks();
+        });
     }
 }
 
@@ -157,12 +145,7 @@ fn a_recorded_stream_may_change_its_registration_before_the_free() {
         let [owner, user] = rig.streams();
         let block = rig.malloc(2 * PAGE, owner);
         rig.share(block, owner, user);
-        if rig.registered {
-            rig.pool.unregister(user)
-        } else {
-            rig.pool.register(user)
-        }
-        .unwrap();
+        if rig.registered { rig.pool.unregister(user) } else { rig.pool.register(user) }.unwrap();
         rig.settle();
         rig.read(block, user);
         rig.free(block, owner);

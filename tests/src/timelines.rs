@@ -128,33 +128,29 @@ fn many_busy_streams_share_a_bounded_number_of_events() {
 #[test]
 fn a_stream_that_runs_far_behind_gives_up_most_of_what_it_has_finished() {
     for behind in [20, 400] {
-        Setup::pages()
-            .ordinary()
-            .env("VMMPOOL_STREAM_WAITS", "never")
-            .label(behind)
-            .run(|rig| {
-                let [late, other] = rig.streams();
-                // Every event that the pool has had before must count as given back.
-                for _ in 0..5000 {
-                    rig.churn(KIB, other);
-                }
-                rig.sim.stream_latency(late, behind).unwrap();
-                let blocks = rig.malloc_many(2000, 2 * MIB, other);
-                rig.settle();
-                rig.order(late, other);
-                for &block in blocks.iter().step_by(2) {
-                    rig.write(block, late);
-                    rig.free(block, late);
-                    rig.sim.advance(1);
-                }
-                rig.pool.set_limit(0, rig.held()).unwrap();
-                let mut reused = 0;
-                while rig.stats().host_stalls == 0 {
-                    rig.malloc(2 * MIB, other);
-                    reused += 1;
-                }
-                assert!(reused >= 1000 - behind * 3 / 2, "{reused}");
-            });
+        Setup::pages().ordinary().env("VMMPOOL_STREAM_WAITS", "never").label(behind).run(|rig| {
+            let [late, other] = rig.streams();
+            // Every event that the pool has had before must count as given back.
+            for _ in 0..5000 {
+                rig.churn(KIB, other);
+            }
+            rig.sim.stream_latency(late, behind).unwrap();
+            let blocks = rig.malloc_many(2000, 2 * MIB, other);
+            rig.settle();
+            rig.order(late, other);
+            for &block in blocks.iter().step_by(2) {
+                rig.write(block, late);
+                rig.free(block, late);
+                rig.sim.advance(1);
+            }
+            rig.pool.set_limit(0, rig.held()).unwrap();
+            let mut reused = 0;
+            while rig.stats().host_stalls == 0 {
+                rig.malloc(2 * MIB, other);
+                reused += 1;
+            }
+            assert!(reused >= 1000 - behind * 3 / 2, "{reused}");
+        });
     }
 }
 

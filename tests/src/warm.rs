@@ -32,10 +32,7 @@ fn one_registered_stream_calls_no_driver_function() {
 fn a_registered_default_stream_only_asks_for_the_context() {
     Setup::caching().registered().run(|rig| {
         let calls = calls_of_warm_steps(rig, rig.adopt(Stream::NULL), 1000);
-        assert!(
-            calls <= 8000 && calls == rig.sim.calls("cuCtxGetCurrent"),
-            "{calls}"
-        );
+        assert!(calls <= 8000 && calls == rig.sim.calls("cuCtxGetCurrent"), "{calls}");
     });
 }
 
@@ -63,11 +60,7 @@ fn an_ordinary_stream_records_one_pooled_event_a_free() {
         assert_eq!(rig.sim.calls("cuEventRecord"), 4000);
         let counts = rig.sim.counts();
         assert_eq!(
-            (
-                counts.memory_calls,
-                counts.synchronizations,
-                rig.sim.calls("cuEventCreate")
-            ),
+            (counts.memory_calls, counts.synchronizations, rig.sim.calls("cuEventCreate")),
             (0, 0, 0)
         );
     });
@@ -84,17 +77,13 @@ fn while_inside(
     rig.sim.hold(function, 1);
     std::thread::scope(|scope| {
         scope.spawn(|| rig.with_device(0, slow));
-        assert!(
-            rig.sim.wait_held(function, PATIENCE),
-            "{function} was not called"
-        );
+        assert!(rig.sim.wait_held(function, PATIENCE), "{function} was not called");
         let (done, wait) = mpsc::channel();
         scope.spawn(move || {
             rig.with_device(0, quick);
             done.send(())
         });
-        wait.recv_timeout(PATIENCE)
-            .expect("a call waited for the slow one");
+        wait.recv_timeout(PATIENCE).expect("a call waited for the slow one");
         rig.sim.release(function);
     });
 }
@@ -116,10 +105,8 @@ fn warm_calls_do_not_wait_for_another_threads_driver_call() {
         (Backend::Fixed, "cuMemFree"),
         (Backend::Managed, "cuMemAllocManaged"),
     ];
-    for (backend, function) in pages
-        .map(|function| (Backend::Pages, function))
-        .into_iter()
-        .chain(others)
+    for (backend, function) in
+        pages.map(|function| (Backend::Pages, function)).into_iter().chain(others)
     {
         Setup::on(&[backend]).label(function).run(|rig| {
             let [warm, cold] = rig.streams();
@@ -144,26 +131,22 @@ fn warm_calls_do_not_wait_for_another_threads_driver_call() {
 #[test]
 fn a_thread_that_waits_for_the_device_holds_no_lock() {
     for cause in ["trim", "miss", "sync"] {
-        Setup::all()
-            .limit(6 * PAGE)
-            .env("VMMPOOL_STREAM_WAITS", "never")
-            .label(cause)
-            .run(|rig| {
-                let [one, other, third] = rig.streams();
-                let block = rig.malloc(4 * PAGE, one);
-                rig.share(block, one, other);
-                rig.free(block, one);
-                let slow = || match cause {
-                    "trim" => rig.trim(),
-                    "miss" => drop(rig.malloc(4 * PAGE, one)),
-                    _ => drop(rig.malloc_sync(4 * PAGE)),
-                };
-                while_inside(rig, "cuEventSynchronize", slow, || {
-                    rig.churn(PAGE, third);
-                    rig.destroy(other);
-                    rig.trim();
-                });
+        Setup::all().limit(6 * PAGE).env("VMMPOOL_STREAM_WAITS", "never").label(cause).run(|rig| {
+            let [one, other, third] = rig.streams();
+            let block = rig.malloc(4 * PAGE, one);
+            rig.share(block, one, other);
+            rig.free(block, one);
+            let slow = || match cause {
+                "trim" => rig.trim(),
+                "miss" => drop(rig.malloc(4 * PAGE, one)),
+                _ => drop(rig.malloc_sync(4 * PAGE)),
+            };
+            while_inside(rig, "cuEventSynchronize", slow, || {
+                rig.churn(PAGE, third);
+                rig.destroy(other);
+                rig.trim();
             });
+        });
     }
 }
 
@@ -179,32 +162,29 @@ fn one_devices_miss_does_not_wait_for_anothers() {
 fn a_free_beside_a_page_being_moved_loses_nothing() {
     for function in ["cuMemMap", "cuMemSetAccess", "cuStreamWaitEvent"] {
         for fails in [false, true] {
-            Setup::pages()
-                .capacity(16 * PAGE)
-                .label((function, fails))
-                .run(|rig| {
-                    let [one, other] = rig.streams();
-                    let live = rig.fragment(8, 2 * PAGE, one);
-                    let slow = || match rig.try_malloc(8 * PAGE, other) {
-                        Ok(block) => {
-                            rig.write(block, other);
-                            rig.free(block, other);
-                        }
-                        Err(failure) => assert!(fails, "{failure:?}"),
-                    };
-                    while_inside(rig, function, slow, || {
-                        for &block in &live {
-                            rig.write(block, one);
-                            rig.free(block, one);
-                        }
-                        if fails {
-                            rig.sim.fail("cuStreamWaitEvent", 1, 1, Error::UNKNOWN);
-                        }
-                    });
-                    rig.sim.clear_failures();
-                    rig.churn(16 * PAGE, other);
-                    rig.assert_nothing_leaks();
+            Setup::pages().capacity(16 * PAGE).label((function, fails)).run(|rig| {
+                let [one, other] = rig.streams();
+                let live = rig.fragment(8, 2 * PAGE, one);
+                let slow = || match rig.try_malloc(8 * PAGE, other) {
+                    Ok(block) => {
+                        rig.write(block, other);
+                        rig.free(block, other);
+                    }
+                    Err(failure) => assert!(fails, "{failure:?}"),
+                };
+                while_inside(rig, function, slow, || {
+                    for &block in &live {
+                        rig.write(block, one);
+                        rig.free(block, one);
+                    }
+                    if fails {
+                        rig.sim.fail("cuStreamWaitEvent", 1, 1, Error::UNKNOWN);
+                    }
                 });
+                rig.sim.clear_failures();
+                rig.churn(16 * PAGE, other);
+                rig.assert_nothing_leaks();
+            });
         }
     }
 }
@@ -212,18 +192,15 @@ fn a_free_beside_a_page_being_moved_loses_nothing() {
 #[test]
 fn preallocation_and_sync_blocks_do_not_count_as_a_second_stream() {
     for preallocate in ["off", "1G"] {
-        Setup::pages()
-            .registered()
-            .env("VMMPOOL_PREALLOCATE", preallocate)
-            .run(|rig| {
-                let stream = rig.stream();
-                rig.malloc_sync(KIB);
+        Setup::pages().registered().env("VMMPOOL_PREALLOCATE", preallocate).run(|rig| {
+            let stream = rig.stream();
+            rig.malloc_sync(KIB);
+            rig.churn(4 * PAGE, stream);
+            rig.sim.reset_counts();
+            for _ in 0..100 {
                 rig.churn(4 * PAGE, stream);
-                rig.sim.reset_counts();
-                for _ in 0..100 {
-                    rig.churn(4 * PAGE, stream);
-                }
-                assert_eq!(rig.sim.calls("*"), 0);
-            });
+            }
+            assert_eq!(rig.sim.calls("*"), 0);
+        });
     }
 }

@@ -43,10 +43,7 @@ const PANELS: [Panel; 3] = [
 /// The shapes differ as well as the colours.
 fn mark(svg: &mut String, contender: Contender, x: f64, y: f64) -> fmt::Result {
     let (path, paint) = match contender {
-        Contender::Pool => (
-            "m-4.5 0a4.5 4.5 0 1 0 9 0a4.5 4.5 0 1 0-9 0",
-            "fill='#0072b2'",
-        ),
+        Contender::Pool => ("m-4.5 0a4.5 4.5 0 1 0 9 0a4.5 4.5 0 1 0-9 0", "fill='#0072b2'"),
         Contender::Default => ("m-4-4h8v8h-8z", "fill='#999'"),
         Contender::Expandable => ("m0-6l6 6l-6 6l-6-6z", "fill='#e69f00'"),
         Contender::Malloc => ("m0-5l5 9h-10z", "fill='#cc79a7'"),
@@ -62,9 +59,7 @@ fn text(svg: &mut String, (x, y): (f64, f64), style: &str, words: &str) -> fmt::
 
 pub fn draw(rows: &[Row], contenders: &[Contender], driver: &str) -> Result<String, fmt::Error> {
     let has_values = |panel: &&Panel| {
-        let mut cells = rows
-            .iter()
-            .flat_map(|row| contenders.iter().map(move |&of| (row, of)));
+        let mut cells = rows.iter().flat_map(|row| contenders.iter().map(move |&of| (row, of)));
         cells.any(|(row, of)| (panel.value)(row, of).is_some())
     };
     let panels: Vec<_> = PANELS.iter().filter(has_values).collect();
@@ -98,10 +93,7 @@ pub fn draw(rows: &[Row], contenders: &[Contender], driver: &str) -> Result<Stri
         let y = row_y(index);
         if index % 2 == 0 {
             let top = y - ROW_HEIGHT / 2.0;
-            writeln!(
-                svg,
-                "<rect y='{top}' width='100%' height='{ROW_HEIGHT}' fill='#f4f4f4'/>"
-            )?;
+            writeln!(svg, "<rect y='{top}' width='100%' height='{ROW_HEIGHT}' fill='#f4f4f4'/>")?;
         }
         text(svg, (10.0, y + 4.0), "", &row.name)?;
     }
@@ -112,12 +104,7 @@ pub fn draw(rows: &[Row], contenders: &[Contender], driver: &str) -> Result<Stri
             let share = (value.clamp(least, most) / least).ln() / (most / least).ln();
             left + 10.0 + share * (PANEL_WIDTH - 20.0)
         };
-        text(
-            svg,
-            (left, TOP - 20.0),
-            "font-weight='bold' font-size='11.5'",
-            panel.title,
-        )?;
+        text(svg, (left, TOP - 20.0), "font-weight='bold' font-size='11.5'", panel.title)?;
         for &tick in panel.ticks {
             let (x, top) = (place(tick), TOP - ROW_HEIGHT / 2.0);
             writeln!(svg, "<path d='M{x:.1} {top}V{bottom}' stroke='#ccc'/>")?;

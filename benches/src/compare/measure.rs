@@ -90,18 +90,11 @@ pub fn measure(
             .filter(|contender| figures[contender].roomy.is_some())
             .collect();
         let times = timing::interleaved(setup, &workload.trace, &fitting, repeats);
-        for (contender, time) in fitting
-            .into_iter()
-            .zip(times.context(workload.name.clone())?)
-        {
+        for (contender, time) in fitting.into_iter().zip(times.context(workload.name.clone())?) {
             figures.entry(contender).or_default().time = Some(time);
         }
     }
-    Ok(Row {
-        name: workload.name.clone(),
-        peak_live: workload.peak_live,
-        figures,
-    })
+    Ok(Row { name: workload.name.clone(), peak_live: workload.peak_live, figures })
 }
 
 fn memory(
@@ -113,10 +106,7 @@ fn memory(
     let replay = |capacity, check_races| {
         isolate::run(|| replay_here(setup, workload, contender, capacity, check_races))
     };
-    let mut figures = Figures {
-        roomy: replay(None, true)?,
-        ..Figures::default()
-    };
+    let mut figures = Figures { roomy: replay(None, true)?, ..Figures::default() };
     if wanted.contains(&Figure::Tight) {
         figures.tight = replay(Some(replay::tight_device(workload.peak_live)), true)?;
     }

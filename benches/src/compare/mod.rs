@@ -35,11 +35,7 @@ pub struct Args {
     #[arg(long, value_delimiter = ',')]
     allocators: Vec<Contender>,
     /// Held is always measured
-    #[arg(
-        long,
-        value_delimiter = ',',
-        default_value = "held,smallest,tight,time"
-    )]
+    #[arg(long, value_delimiter = ',', default_value = "held,smallest,tight,time")]
     figures: Vec<Figure>,
     /// Timed replays for each allocator
     #[arg(long, default_value = "7")]
@@ -84,11 +80,7 @@ pub fn main(args: &Args) -> Result<()> {
     let began = Instant::now();
     let files = workload::files(&args.traces)?;
     let setup = Setup {
-        driver: if args.stand_in {
-            Driver::StandIn
-        } else {
-            Driver::find()
-        },
+        driver: if args.stand_in { Driver::StandIn } else { Driver::find() },
         library: locate::library()?,
         torch_peer: args.torch_peer.clone(),
         variable: None,
@@ -101,35 +93,20 @@ pub fn main(args: &Args) -> Result<()> {
 
     let mut rows = Vec::new();
     for (index, file) in files.iter().enumerate() {
-        if index > 0
-            && args
-                .seconds
-                .is_some_and(|most| began.elapsed().as_secs() >= most)
-        {
+        if index > 0 && args.seconds.is_some_and(|most| began.elapsed().as_secs() >= most) {
             println!("Left out for lack of time: {}", file.display());
             continue;
         }
         for workload in workload::read(file, args.events)? {
             eprintln!("[{}/{}] {}", index + 1, files.len(), workload.name);
             let (figures, repeats) = (&args.figures, args.repeats.get());
-            rows.push(measure::measure(
-                &setup,
-                &workload,
-                &contenders,
-                figures,
-                repeats,
-            )?);
+            rows.push(measure::measure(&setup, &workload, &contenders, figures, repeats)?);
         }
     }
     ensure!(!rows.is_empty(), "no trace allocates a byte");
 
     println!();
-    report::figures(
-        &rows,
-        &contenders,
-        &args.figures,
-        setup.driver.counts_calls(),
-    );
+    report::figures(&rows, &contenders, &args.figures, setup.driver.counts_calls());
     // The targets are for whole traces.
     let whole = args.events.is_none();
     let targets = whole.then(|| targets::judge(&rows, &args.figures));

@@ -20,19 +20,11 @@ fn columns<'a>(
     decimals: usize,
     value: &'a dyn Fn(&Row, Contender) -> Option<f64>,
 ) -> Columns<'a> {
-    Columns {
-        heading,
-        decimals,
-        summed: false,
-        value,
-    }
+    Columns { heading, decimals, summed: false, value }
 }
 
 fn summed<'a>(heading: &'a str, value: &'a dyn Fn(&Row, Contender) -> Option<f64>) -> Columns<'a> {
-    Columns {
-        summed: true,
-        ..columns(heading, 0, value)
-    }
+    Columns { summed: true, ..columns(heading, 0, value) }
 }
 
 fn print(title: &str, rows: &[Row], contenders: &[Contender], groups: &[Columns]) {
@@ -47,20 +39,11 @@ fn print(title: &str, rows: &[Row], contenders: &[Contender], groups: &[Columns]
     let mut table = Table::new(title, ["Trace".to_owned()].into_iter().chain(headings));
     let show = |group: &Columns, value: Option<f64>| {
         let value = value.filter(|&value| value != f64::INFINITY);
-        value.map_or("fails".to_owned(), |value| {
-            format!("{value:.*}", group.decimals)
-        })
+        value.map_or("fails".to_owned(), |value| format!("{value:.*}", group.decimals))
     };
     for row in rows {
-        let name = format!(
-            "{} ({:.1} GiB)",
-            row.name,
-            row.peak_live as f64 / GIB as f64
-        );
-        table.row(
-            name,
-            all().map(|(group, of)| show(group, (group.value)(row, of))),
-        );
+        let name = format!("{} ({:.1} GiB)", row.name, row.peak_live as f64 / GIB as f64);
+        table.row(name, all().map(|(group, of)| show(group, (group.value)(row, of))));
     }
     let totals = all().map(|(group, of)| {
         let values = rows.iter().map(|row| (group.value)(row, of));
@@ -79,16 +62,9 @@ pub fn figures(rows: &[Row], contenders: &[Contender], wanted: &[Figure], counte
     let (held, smallest) = (&Row::held, &Row::smallest);
     let mut memory = vec![columns("Held", 3, held)];
     memory.extend(
-        wanted
-            .contains(&Figure::Smallest)
-            .then(|| columns("Smallest device", 3, smallest)),
+        wanted.contains(&Figure::Smallest).then(|| columns("Smallest device", 3, smallest)),
     );
-    print(
-        "Memory, over the peak of live bytes",
-        rows,
-        contenders,
-        &memory,
-    );
+    print("Memory, over the peak of live bytes", rows, contenders, &memory);
 
     if counted {
         let roomy_ms = |row: &Row, of| Some(row.roomy(of)?.modelled_ms);
@@ -96,25 +72,12 @@ pub fn figures(rows: &[Row], contenders: &[Contender], wanted: &[Figure], counte
         let stalls = |row: &Row, of| Some(tight(row, of)?.host_stalls as f64);
         let mut driver = vec![summed("80 GiB, ms", &roomy_ms)];
         if wanted.contains(&Figure::Tight) {
-            driver.extend([
-                summed("Tight, ms", &tight_ms),
-                summed("Tight, stalls", &stalls),
-            ]);
+            driver.extend([summed("Tight, ms", &tight_ms), summed("Tight, stalls", &stalls)]);
         }
-        print(
-            "Modelled driver time, and host stalls",
-            rows,
-            contenders,
-            &driver,
-        );
+        print("Modelled driver time, and host stalls", rows, contenders, &driver);
     } else if wanted.contains(&Figure::Tight) {
         let fits = |row: &Row, of| row.tight(of).map(|_| 1.0);
-        print(
-            "Tight device",
-            rows,
-            contenders,
-            &[summed("Completes", &fits)],
-        );
+        print("Tight device", rows, contenders, &[summed("Completes", &fits)]);
     }
 
     if wanted.contains(&Figure::Time) {
@@ -122,14 +85,8 @@ pub fn figures(rows: &[Row], contenders: &[Contender], wanted: &[Figure], counte
         let calls = |row: &Row, of| row.time(of)?.warm_driver_calls;
         let all = |row: &Row, of| Some(row.time(of)?.all_ns);
         let groups = match counted {
-            true => [
-                columns("Warm, ns", 0, &warm),
-                columns("Driver calls in it", 2, &calls),
-            ],
-            false => [
-                columns("Typical, ns", 0, &warm),
-                columns("Mean with misses", 0, &all),
-            ],
+            true => [columns("Warm, ns", 0, &warm), columns("Driver calls in it", 2, &calls)],
+            false => [columns("Typical, ns", 0, &warm), columns("Mean with misses", 0, &all)],
         };
         print("Host time an operation", rows, contenders, &groups);
     }
@@ -140,10 +97,7 @@ pub fn targets(lines: &[Line]) {
     for line in lines {
         let (measured, result) = match &line.outcome {
             Some(found) if found.detail.is_empty() => (found.value.clone(), verdict(found.holds)),
-            Some(found) => (
-                format!("{} ({})", found.value, found.detail),
-                verdict(found.holds),
-            ),
+            Some(found) => (format!("{} ({})", found.value, found.detail), verdict(found.holds)),
             None => (String::new(), "not measured".to_owned()),
         };
         table.row(line.figure, [line.target.to_owned(), measured, result]);

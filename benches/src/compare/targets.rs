@@ -29,11 +29,7 @@ fn is_static(row: &Row) -> bool {
 }
 
 fn outcome(value: String, detail: &str, holds: bool) -> Option<Outcome> {
-    Some(Outcome {
-        value,
-        detail: detail.to_owned(),
-        holds,
-    })
+    Some(Outcome { value, detail: detail.to_owned(), holds })
 }
 
 /// A trace that does not fit counts as without bound.
@@ -68,28 +64,15 @@ pub fn judge(rows: &[Row], wanted: &[Figure]) -> Vec<Line> {
                     (needs, peer): (Figure, Contender),
                     judge: &dyn Fn() -> Option<Outcome>| {
         let measured = (needs == Figure::Held || wanted.contains(&needs)) && ran(Pool) && ran(peer);
-        lines.push(Line {
-            figure,
-            short,
-            target,
-            outcome: measured.then(judge).flatten(),
-        });
+        lines.push(Line { figure, short, target, outcome: measured.then(judge).flatten() });
     };
 
+    line(("Held, median", "held", "at most 1.025"), (Figure::Held, Pool), &|| {
+        let held = middle(rows, |row| row.held(Pool))?;
+        outcome(format!("{held:.4}"), "", held <= 1.025)
+    });
     line(
-        ("Held, median", "held", "at most 1.025"),
-        (Figure::Held, Pool),
-        &|| {
-            let held = middle(rows, |row| row.held(Pool))?;
-            outcome(format!("{held:.4}"), "", held <= 1.025)
-        },
-    );
-    line(
-        (
-            "Held, worst trace but the static ones",
-            "worst",
-            "at most expandable's + 0.06",
-        ),
+        ("Held, worst trace but the static ones", "worst", "at most expandable's + 0.06"),
         (Figure::Held, Expandable),
         &|| {
             let (name, excess) = worst(recorded().filter_map(|row| {
@@ -99,49 +82,25 @@ pub fn judge(rows: &[Row], wanted: &[Figure]) -> Vec<Line> {
             outcome(format!("{excess:+.3}"), name, excess <= 0.06)
         },
     );
+    line(("Held, `llama7b-fsdp`", "fsdp", "at most 1.25"), (Figure::Held, Pool), &|| {
+        let held = named("llama7b-fsdp")?.held(Pool).unwrap_or(f64::INFINITY);
+        outcome(format!("{held:.3}"), "", held <= 1.25)
+    });
     line(
-        ("Held, `llama7b-fsdp`", "fsdp", "at most 1.25"),
-        (Figure::Held, Pool),
-        &|| {
-            let held = named("llama7b-fsdp")?.held(Pool).unwrap_or(f64::INFINITY);
-            outcome(format!("{held:.3}"), "", held <= 1.25)
-        },
-    );
-    line(
-        (
-            "Modelled driver time on 80 GiB, summed",
-            "driver time",
-            "at most 1.1 x expandable's",
-        ),
+        ("Modelled driver time on 80 GiB, summed", "driver time", "at most 1.1 x expandable's"),
         (Figure::Held, Expandable),
-        &|| {
-            share(
-                sums(rows, |row, of| Some(row.roomy(of)?.modelled_ms))?,
-                " ms",
-                1.1,
-            )
-        },
+        &|| share(sums(rows, |row, of| Some(row.roomy(of)?.modelled_ms))?, " ms", 1.1),
     );
     line(
-        (
-            "Driver memory calls in the last step of `resnet50-train`",
-            "settled",
-            "none",
-        ),
+        ("Driver memory calls in the last step of `resnet50-train`", "settled", "none"),
         (Figure::Held, Pool),
         &|| {
-            let calls = named("resnet50-train")?
-                .roomy(Pool)?
-                .last_step_memory_calls?;
+            let calls = named("resnet50-train")?.roomy(Pool)?.last_step_memory_calls?;
             outcome(calls.to_string(), "", calls == 0)
         },
     );
     line(
-        (
-            "Smallest device, median",
-            "smallest",
-            "at most expandable's + 0.003",
-        ),
+        ("Smallest device, median", "smallest", "at most expandable's + 0.003"),
         (Figure::Smallest, Expandable),
         &|| {
             let of = |contender| middle(rows, |row| row.smallest(contender));
@@ -151,11 +110,7 @@ pub fn judge(rows: &[Row], wanted: &[Figure]) -> Vec<Line> {
         },
     );
     line(
-        (
-            "Smallest device, worst trace but the static ones",
-            "worst smallest",
-            "at most 1.03",
-        ),
+        ("Smallest device, worst trace but the static ones", "worst smallest", "at most 1.03"),
         (Figure::Smallest, Pool),
         &|| {
             let (name, size) = worst(recorded().map(|row| (row, row.smallest(Pool))))?;
@@ -173,43 +128,21 @@ pub fn judge(rows: &[Row], wanted: &[Figure]) -> Vec<Line> {
                 true => format!("against {}", fit(Expandable)),
                 false => format!("not {}", lost.join(", ")),
             };
-            outcome(
-                format!("{} of {}", fit(Pool), rows.len()),
-                &detail,
-                lost.is_empty(),
-            )
+            outcome(format!("{} of {}", fit(Pool), rows.len()), &detail, lost.is_empty())
         },
     );
     line(
-        (
-            "Tight: modelled driver time, summed",
-            "tight time",
-            "at most 0.4 x expandable's",
-        ),
+        ("Tight: modelled driver time, summed", "tight time", "at most 0.4 x expandable's"),
         (Figure::Tight, Expandable),
-        &|| {
-            share(
-                sums(rows, |row, of| Some(row.tight(of)?.counts?.modelled_ms))?,
-                " ms",
-                0.4,
-            )
-        },
+        &|| share(sums(rows, |row, of| Some(row.tight(of)?.counts?.modelled_ms))?, " ms", 0.4),
     );
     line(
-        (
-            "Tight: host stalls, summed",
-            "stalls",
-            "at most 1/50 of expandable's",
-        ),
+        ("Tight: host stalls, summed", "stalls", "at most 1/50 of expandable's"),
         (Figure::Tight, Expandable),
         &|| {
             let stalls = |row: &Row, of| Some(row.tight(of)?.counts?.host_stalls as f64);
             let (ours, theirs) = sums(rows, stalls)?;
-            outcome(
-                ours.to_string(),
-                &format!("against {theirs}"),
-                ours * 50.0 <= theirs,
-            )
+            outcome(ours.to_string(), &format!("against {theirs}"), ours * 50.0 <= theirs)
         },
     );
     let times = || {
@@ -219,11 +152,7 @@ pub fn judge(rows: &[Row], wanted: &[Figure]) -> Vec<Line> {
         })
     };
     line(
-        (
-            "Warm time an operation, median",
-            "warm",
-            "at most 1/3 of the default's",
-        ),
+        ("Warm time an operation, median", "warm", "at most 1/3 of the default's"),
         (Figure::Time, Default),
         &|| {
             let ratio = median(times().map(|(_, ratio)| ratio))?;
@@ -231,11 +160,7 @@ pub fn judge(rows: &[Row], wanted: &[Figure]) -> Vec<Line> {
         },
     );
     line(
-        (
-            "Warm time an operation, worst trace",
-            "worst warm",
-            "at most the default's",
-        ),
+        ("Warm time an operation, worst trace", "worst warm", "at most the default's"),
         (Figure::Time, Default),
         &|| {
             let (name, ratio) = worst(times().map(|(row, ratio)| (row, Some(ratio))))?;
@@ -251,11 +176,7 @@ mod tests {
 
     #[test]
     fn a_trace_that_the_pool_fails_does_not_count_against_its_peer() {
-        let row = |name: &str| Row {
-            name: name.to_owned(),
-            peak_live: 1,
-            figures: [].into(),
-        };
+        let row = |name: &str| Row { name: name.to_owned(), peak_live: 1, figures: [].into() };
         let rows = ["both", "peer", "pool"].map(row);
         let figure = |row: &Row, of| match (&*row.name, of) {
             ("both" | "pool", Pool) => Some(1.0),

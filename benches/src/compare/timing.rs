@@ -86,9 +86,7 @@ pub fn interleaved(
     let script = Script::new(trace);
     let survey = |&contender: &Contender| {
         let counted = setup.driver.counts_calls();
-        counted
-            .then(|| isolate::run(|| script.survey(setup, contender)))
-            .transpose()
+        counted.then(|| isolate::run(|| script.survey(setup, contender))).transpose()
     };
     let surveys: Vec<_> = contenders.iter().map(survey).collect::<Result<_>>()?;
     let mut least: Vec<Vec<Stretch>> = vec![Vec::new(); contenders.len()];
@@ -102,24 +100,18 @@ pub fn interleaved(
         }
     }
     let times = least.iter().zip(&surveys);
-    Ok(times
-        .map(|(least, survey)| summarize(least, survey.as_ref()))
-        .collect())
+    Ok(times.map(|(least, survey)| summarize(least, survey.as_ref())).collect())
 }
 
 fn summarize(stretches: &[Stretch], survey: Option<&Survey>) -> Time {
     let total = |with_misses: bool| {
-        let counted = stretches
-            .iter()
-            .filter(|stretch| with_misses || !stretch.missed);
+        let counted = stretches.iter().filter(|stretch| with_misses || !stretch.missed);
         counted.fold((0.0, 0.0), |(ns, operations), stretch| {
             (ns + stretch.ns, operations + stretch.operations as f64)
         })
     };
     let ((all_ns, all), (warm_ns, warm)) = (total(true), total(false));
-    let means = stretches
-        .iter()
-        .map(|stretch| stretch.ns / stretch.operations as f64);
+    let means = stretches.iter().map(|stretch| stretch.ns / stretch.operations as f64);
     Time {
         warm_ns: match survey {
             Some(_) => warm_ns / warm,
@@ -153,24 +145,13 @@ impl Script {
                 batches.push(Batch { operations, wait });
             }
         }
-        batches.push(Batch {
-            operations: start..operations.len(),
-            wait: None,
-        });
-        Self {
-            operations,
-            batches,
-            blocks: trace.blocks.len(),
-            streams: trace.streams.len(),
-        }
+        batches.push(Batch { operations: start..operations.len(), wait: None });
+        Self { operations, batches, blocks: trace.blocks.len(), streams: trace.streams.len() }
     }
 
     fn survey(&self, setup: &Setup, contender: Contender) -> Result<Survey> {
         let mut stage = Stage::new(self, setup, contender)?;
-        let sim = stage
-            .cuda
-            .sim()
-            .expect("a driver that counts is the stand-in");
+        let sim = stage.cuda.sim().expect("a driver that counts is the stand-in");
         let mut survey = Survey::default();
         self.play(&mut stage, |stage, range| {
             let mut before = sim.counts();
@@ -211,11 +192,7 @@ impl Script {
                 let began = Instant::now();
                 stage.call(&self.operations[start..stop])?;
                 let ns = began.elapsed().as_nanos() as f64;
-                stretches.push(Stretch {
-                    operations: stop - start,
-                    missed,
-                    ns,
-                });
+                stretches.push(Stretch { operations: stop - start, missed, ns });
                 start = stop;
             }
             Ok(())
@@ -280,9 +257,7 @@ impl Stage {
         for _ in 1..script.streams {
             streams.push(cuda.stream_create()?);
         }
-        streams
-            .iter()
-            .try_for_each(|&stream| calls.register(stream))?;
+        streams.iter().try_for_each(|&stream| calls.register(stream))?;
         Ok(Self {
             cuda,
             calls,

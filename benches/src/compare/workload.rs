@@ -23,9 +23,7 @@ pub fn files(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
             continue;
         }
         let entries = fs::read_dir(path).with_context(|| path.display().to_string())?;
-        let mut found: Vec<_> = entries
-            .map(|entry| Ok(entry?.path()))
-            .collect::<Result<_>>()?;
+        let mut found: Vec<_> = entries.map(|entry| Ok(entry?.path())).collect::<Result<_>>()?;
         found.retain(|file| name(file).is_some());
         ensure!(
             !found.is_empty(),
@@ -60,20 +58,14 @@ pub fn read(file: &Path, events: Option<usize>) -> Result<Vec<Workload>> {
             trace,
         }
     });
-    Ok(workloads
-        .filter(|workload| workload.peak_live > 0)
-        .collect())
+    Ok(workloads.filter(|workload| workload.peak_live > 0).collect())
 }
 
 /// PyTorch's allocator frees only on a block's own stream, and has no kinds, limits or `_sync`
 /// calls. So that all get the same calls, none gets those.
 fn reduce(mut trace: Trace) -> Trace {
     for block in &mut trace.blocks {
-        *block = Block {
-            bytes: block.bytes,
-            stream: block.stream.or(Some(0)),
-            ..Block::default()
-        };
+        *block = Block { bytes: block.bytes, stream: block.stream.or(Some(0)), ..Block::default() };
     }
     let mut events = Vec::with_capacity(trace.events.len());
     for &event in &trace.events {

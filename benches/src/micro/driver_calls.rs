@@ -42,10 +42,7 @@ fn registered(rig: Rig, stream: Stream) -> Result<Option<Stream>> {
 fn count(prepare: fn(Rig) -> Result<Option<Stream>>) -> Result<([String; 2], f64)> {
     let rig = Rig::start(Subject::Ordinary)?;
     let (order, mut pool) = (prepare(rig)?, Pool::load()?);
-    let block = Block {
-        bytes: MIB,
-        ..Block::default()
-    };
+    let block = Block { bytes: MIB, ..Block::default() };
     let names = rig.sim.functions();
     let mut totals = [vec![0; names.len()], vec![0; names.len()]];
     let mut modelled_us = 0.0;
@@ -75,9 +72,7 @@ fn count(prepare: fn(Rig) -> Result<Option<Stream>>) -> Result<([String; 2], f64
             PAIRS => name.clone(),
             _ => format!("{:.3} x {name}", total as f64 / PAIRS as f64),
         });
-        calls
-            .reduce(|a, b| format!("{a}, {b}"))
-            .unwrap_or("none".to_owned())
+        calls.reduce(|a, b| format!("{a}, {b}")).unwrap_or("none".to_owned())
     };
     Ok((totals.map(list), modelled_us / PAIRS as f64))
 }

@@ -19,11 +19,7 @@ pub struct Args {
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let subject = if args.baseline {
-        Subject::Baseline
-    } else {
-        Subject::Registered
-    };
+    let subject = if args.baseline { Subject::Baseline } else { Subject::Registered };
     let mut churn = Churn::new(Rig::start(subject)?, args.blocks)?;
     (0..STRETCHES).try_for_each(|_| {
         churn.draw(args.blocks);
@@ -42,11 +38,7 @@ fn count(blocks: usize, baseline: bool) -> Result<f64> {
     let executable = env::current_exe()?;
     let file = executable.with_file_name(format!("callgrind.{}", process::id()));
     let output = Command::new("valgrind")
-        .args([
-            "--quiet",
-            "--tool=callgrind",
-            "--toggle-collect=counted_stretch",
-        ])
+        .args(["--quiet", "--tool=callgrind", "--toggle-collect=counted_stretch"])
         .arg(format!("--callgrind-out-file={}", file.display()))
         .arg(executable)
         .args(["counted", &blocks.to_string()])
@@ -54,15 +46,9 @@ fn count(blocks: usize, baseline: bool) -> Result<f64> {
         .output()
         .context("cannot run valgrind, which counts the instructions")?;
     let profile = fs::read_to_string(&file).and_then(|text| fs::remove_file(&file).map(|()| text));
-    ensure!(
-        output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&output.stderr)
-    );
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     let profile = profile?;
-    let total = profile
-        .lines()
-        .find_map(|line| line.strip_prefix("totals:"));
+    let total = profile.lines().find_map(|line| line.strip_prefix("totals:"));
     let total: f64 = total.context("callgrind wrote no total")?.trim().parse()?;
     ensure!(total > 0.0, "callgrind never saw counted_stretch");
     Ok(total / (2 * STRETCHES * STRETCH) as f64)

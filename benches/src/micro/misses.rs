@@ -33,10 +33,7 @@ fn series(rig: Rig, stream: Stream, bytes: u64, count: u64) -> Result<Cost> {
         rig.calls.take(bytes, stream)?;
         times.push(began.elapsed().as_secs_f64() * 1e6);
         let after = rig.sim.counts();
-        ensure!(
-            after.memory_calls > before.memory_calls,
-            "an allocation did not miss"
-        );
+        ensure!(after.memory_calls > before.memory_calls, "an allocation did not miss");
         calls.push((after.calls - before.calls) as f64);
         modelled_us += after.modelled_memory_us - before.modelled_memory_us;
         modelled_us += after.modelled_event_us - before.modelled_event_us;
@@ -59,19 +56,9 @@ fn fastest(scale: Scale, run: impl Fn() -> Result<Cost>) -> Result<Cost> {
 
 pub(super) fn grow_and_move(scale: Scale) -> Result<()> {
     const COUNT: u64 = 8;
-    let headings = [
-        "Miss",
-        "Host time, us",
-        "Driver calls",
-        "Modelled driver time, us",
-    ];
+    let headings = ["Miss", "Host time, us", "Driver calls", "Modelled driver time, us"];
     let mut table = Table::new("A miss on a registered stream", headings);
-    for (moves, bytes) in [
-        (false, 128 * MIB),
-        (false, GIB),
-        (true, 128 * MIB),
-        (true, GIB),
-    ] {
+    for (moves, bytes) in [(false, 128 * MIB), (false, GIB), (true, 128 * MIB), (true, GIB)] {
         let cost = fastest(scale, || {
             let rig = Rig::start(Subject::Registered)?;
             let (stream, mut pool) = (rig.stream()?, Pool::load()?);
@@ -80,24 +67,14 @@ pub(super) fn grow_and_move(scale: Scale) -> Result<()> {
                 // Holes of three quarters of the request, and a limit that forbids growth.
                 let take = |_| rig.calls.take(bytes / 4 * 3, stream);
                 let blocks: Vec<_> = (0..6 * COUNT).map(take).collect::<Result<_>>()?;
-                blocks
-                    .iter()
-                    .step_by(2)
-                    .try_for_each(|&block| rig.calls.give(block, stream))?;
+                blocks.iter().step_by(2).try_for_each(|&block| rig.calls.give(block, stream))?;
                 pool.set_limit(pool.stats()?.held_bytes)?;
             }
             let cost = series(rig, stream, bytes, COUNT)?;
-            ensure!(
-                (pool.stats()?.moves >= COUNT) == moves,
-                "the misses were of the other sort"
-            );
+            ensure!((pool.stats()?.moves >= COUNT) == moves, "the misses were of the other sort");
             Ok(cost)
         })?;
-        let name = format!(
-            "{} {}",
-            if moves { "moves" } else { "grows" },
-            size::show(bytes)
-        );
+        let name = format!("{} {}", if moves { "moves" } else { "grows" }, size::show(bytes));
         let cells = [cost.median_us, cost.mean_calls, cost.mean_modelled_us];
         table.row(name, cells.map(|figure| format!("{figure:.1}")));
     }
@@ -118,10 +95,7 @@ pub(super) fn by_streams(scale: Scale) -> Result<()> {
     ];
     let mut table = Table::new(title, headings);
     let (mut bounded, mut flat) = (true, true);
-    for (subject, sort) in [
-        (Subject::Registered, "registered"),
-        (Subject::Ordinary, "ordinary"),
-    ] {
+    for (subject, sort) in [(Subject::Registered, "registered"), (Subject::Ordinary, "ordinary")] {
         for (busy, state) in [(false, "idle"), (true, "busy")] {
             let (mut beside_one, mut beside_ten) = (None, None);
             for &count in scale.streams {
@@ -132,16 +106,8 @@ pub(super) fn by_streams(scale: Scale) -> Result<()> {
                     bounded &= count < 10
                         || first.most_calls <= *beside_ten.get_or_insert(first.most_calls);
                 }
-                let cells = [
-                    first.mean_calls,
-                    first.most_calls,
-                    next.mean_calls,
-                    next.median_us,
-                ];
-                table.row(
-                    format!("{count} {sort}, {state}"),
-                    cells.map(|n| format!("{n:.1}")),
-                );
+                let cells = [first.mean_calls, first.most_calls, next.mean_calls, next.median_us];
+                table.row(format!("{count} {sort}, {state}"), cells.map(|n| format!("{n:.1}")));
             }
         }
     }

@@ -54,12 +54,8 @@ const FULL: Scale = Scale {
     streams: &[1, 10, 100, 1000],
 };
 
-const QUICK: Scale = Scale {
-    repeats: 1,
-    stretches: 5,
-    live_blocks: &[1000, 10_000],
-    streams: &[1, 10, 100],
-};
+const QUICK: Scale =
+    Scale { repeats: 1, stretches: 5, live_blocks: &[1000, 10_000], streams: &[1, 10, 100] };
 
 /// What is timed.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -96,10 +96,7 @@ fn least<C: Copy>(
         for (&case, least) in cases.iter().zip(&mut least) {
             for (subject, least) in SUBJECTS.into_iter().zip(least) {
                 let mut times = isolate::run(|| run(Rig::start(subject)?, case))?;
-                times
-                    .iter_mut()
-                    .zip(&*least)
-                    .for_each(|(ns, before)| *ns = ns.min(*before));
+                times.iter_mut().zip(&*least).for_each(|(ns, before)| *ns = ns.min(*before));
                 *least = times;
             }
         }
@@ -114,10 +111,7 @@ fn table(
     times: &[[Vec<f64>; 3]],
     figure: usize,
 ) {
-    let headings = [heading]
-        .into_iter()
-        .chain(HEADINGS)
-        .chain(["registered / baseline"]);
+    let headings = [heading].into_iter().chain(HEADINGS).chain(["registered / baseline"]);
     let mut table = Table::new(title, headings);
     for (name, times) in names.into_iter().zip(times) {
         let ratio = format!("{:.2}", times[0][figure] / times[2][figure]);
@@ -154,30 +148,19 @@ pub(super) fn threads(scale: Scale) -> Result<()> {
             (0..stretches).try_for_each(|_| churn.replace())?;
             Ok((began, Instant::now()))
         };
-        let churns: Vec<_> = (0..threads)
-            .map(|_| Churn::new(rig, 1000))
-            .collect::<Result<_>>()?;
+        let churns: Vec<_> = (0..threads).map(|_| Churn::new(rig, 1000)).collect::<Result<_>>()?;
         let spans: Vec<_> = thread::scope(|scope| {
             let spawn = |churn| scope.spawn(|| work(churn));
             let workers: Vec<_> = churns.into_iter().map(spawn).collect();
-            let spans = workers
-                .into_iter()
-                .map(|worker| worker.join().expect("no panic"));
+            let spans = workers.into_iter().map(|worker| worker.join().expect("no panic"));
             spans.collect::<Result<_>>()
         })?;
-        let (began, ended) = spans
-            .iter()
-            .fold(spans[0], |a, b| (a.0.min(b.0), a.1.max(b.1)));
+        let (began, ended) = spans.iter().fold(spans[0], |a, b| (a.0.min(b.0), a.1.max(b.1)));
         let pairs = threads * stretches * STRETCH;
         Ok(vec![(ended - began).as_nanos() as f64 / pairs as f64])
     })?;
     let title = "Threads, each on its own stream: wall time over all their pairs, ns";
-    table(
-        (title, "Threads"),
-        counts.map(|count| count.to_string()),
-        &times,
-        0,
-    );
+    table((title, "Threads"), counts.map(|count| count.to_string()), &times, 0);
     Ok(())
 }
 
@@ -199,28 +182,21 @@ pub(super) fn blocks(scale: Scale) -> Result<()> {
     for (figure, title) in titles.into_iter().enumerate() {
         let names = scale.live_blocks.iter().map(usize::to_string);
         table((title, "Live blocks"), names, &times, figure);
-        let steps = times
-            .windows(2)
-            .map(|pair| pair[1][0][figure] / pair[0][0][figure]);
+        let steps = times.windows(2).map(|pair| pair[1][0][figure] / pair[0][0][figure]);
         let steepest = steps.fold(0.0, f64::max);
         println!(
             "Ten times the blocks take at most {steepest:.2} x as long (target 1.5): {}. \
              Faster than the baseline: {}.\n",
             verdict(steepest <= 1.5),
-            verdict(
-                times
-                    .iter()
-                    .all(|times| times[0][figure] < times[2][figure])
-            )
+            verdict(times.iter().all(|times| times[0][figure] < times[2][figure]))
         );
     }
     Ok(())
 }
 
 pub(super) fn streams(scale: Scale) -> Result<()> {
-    let cases: Vec<_> = (scale.streams.iter())
-        .flat_map(|&count| [(count, false), (count, true)])
-        .collect();
+    let cases: Vec<_> =
+        (scale.streams.iter()).flat_map(|&count| [(count, false), (count, true)]).collect();
     let times = least(scale, &cases, |rig, (count, busy)| {
         let streams: Vec<_> = (0..count).map(|_| rig.stream()).collect::<Result<_>>()?;
         // Each stream keeps a block on both sides of the one that it reuses.
@@ -236,14 +212,8 @@ pub(super) fn streams(scale: Scale) -> Result<()> {
             rig.calls.give(spare, stream)?;
         }
         let mut turns = streams.iter().cycle();
-        let stretch = || {
-            clock(|| {
-                turns
-                    .by_ref()
-                    .take(STRETCH)
-                    .try_for_each(|&s| rig.pair(4096, s))
-            })
-        };
+        let stretch =
+            || clock(|| turns.by_ref().take(STRETCH).try_for_each(|&s| rig.pair(4096, s)));
         Ok(vec![typical(scale, stretch)?])
     })?;
     let name = |&(count, busy)| format!("{count} {}", if busy { "busy" } else { "idle" });

@@ -22,11 +22,7 @@ pub struct Builder {
 impl Builder {
     pub fn new(device: u32) -> Self {
         Self {
-            trace: Trace {
-                device,
-                streams: vec![0],
-                ..Trace::default()
-            },
+            trace: Trace { device, streams: vec![0], ..Trace::default() },
             streams: HashMap::from([(0, 0)]),
             live_bytes: 0,
         }
@@ -38,10 +34,7 @@ impl Builder {
             return Ok(stream);
         }
         let stream = self.trace.streams.len();
-        ensure!(
-            stream < MAX_STREAMS,
-            "a device may have at most {MAX_STREAMS} streams"
-        );
+        ensure!(stream < MAX_STREAMS, "a device may have at most {MAX_STREAMS} streams");
         self.trace.streams.push(name);
         self.streams.insert(name, stream as StreamId);
         Ok(stream as StreamId)
@@ -70,10 +63,7 @@ impl Builder {
     }
 
     pub fn push(&mut self, event: Event) -> Result<()> {
-        ensure!(
-            self.trace.events.len() < MAX_EVENTS,
-            "there may be at most {MAX_EVENTS} events"
-        );
+        ensure!(self.trace.events.len() < MAX_EVENTS, "there may be at most {MAX_EVENTS} events");
         if let Event::Free(block, _) = event {
             self.live_bytes -= self.trace.block(block).bytes;
         }

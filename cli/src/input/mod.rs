@@ -98,9 +98,6 @@ fn whole(reader: impl Read) -> Result<Vec<u8>> {
 }
 
 fn check_whole(length: u64) -> Result<()> {
-    ensure!(
-        length <= MAX_WHOLE_BYTES,
-        "a snapshot may have at most 2 GiB"
-    );
+    ensure!(length <= MAX_WHOLE_BYTES, "a snapshot may have at most 2 GiB");
     Ok(())
 }

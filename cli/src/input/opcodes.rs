@@ -38,11 +38,7 @@ struct Machine<'a> {
 /// Fails unless the pickle is plain data within the limits. Returns its first value's opcode.
 pub fn check(bytes: &[u8]) -> Result<u8> {
     let budget = MIN_BUDGET.max(bytes.len() as u64 * MAX_EXPANSION);
-    let mut machine = Machine {
-        rest: bytes,
-        budget,
-        ..Machine::default()
-    };
+    let mut machine = Machine { rest: bytes, budget, ..Machine::default() };
     let mut first = 0;
     loop {
         let code = machine.number(1)? as u8;
@@ -54,10 +50,7 @@ pub fn check(bytes: &[u8]) -> Result<u8> {
         }
         machine.step(code)?;
         let values = machine.values.len().max(machine.stack.len());
-        ensure!(
-            values <= MAX_VALUES,
-            "the pickle may hold at most {MAX_VALUES} values"
-        );
+        ensure!(values <= MAX_VALUES, "the pickle may hold at most {MAX_VALUES} values");
     }
 }
 
@@ -106,9 +99,7 @@ impl Machine<'_> {
     }
 
     fn take(&mut self, length: u64) -> Result<&[u8]> {
-        self.rest
-            .split_off(..length as usize)
-            .context("the pickle is cut short")
+        self.rest.split_off(..length as usize).context("the pickle is cut short")
     }
 
     fn skip(&mut self, length: u64) -> Result<()> {
@@ -116,10 +107,7 @@ impl Machine<'_> {
     }
 
     fn number(&mut self, width: u64) -> Result<u64> {
-        Ok(self
-            .take(width)?
-            .iter()
-            .rfold(0, |number, &byte| number << 8 | u64::from(byte)))
+        Ok(self.take(width)?.iter().rfold(0, |number, &byte| number << 8 | u64::from(byte)))
     }
 
     fn counted(&mut self, width: u64) -> Result<()> {
@@ -130,26 +118,15 @@ impl Machine<'_> {
     fn leaf(&mut self, length: u64) -> Result<()> {
         self.skip(length)?;
         self.stack.push(self.values.len());
-        self.values.push(Measure {
-            depth: 1,
-            size: length + 8,
-            nested: false,
-            remembered: false,
-        });
+        self.values.push(Measure { depth: 1, size: length + 8, nested: false, remembered: false });
         Ok(())
     }
 
     fn remember(&mut self, width: u64) -> Result<()> {
         // Picklers number the memo in order, and enter each value once.
-        ensure!(
-            width == 0 || self.number(width)? == self.memo.len() as u64,
-            DAMAGED
-        );
+        ensure!(width == 0 || self.number(width)? == self.memo.len() as u64, DAMAGED);
         let value = *self.stack.last().context(DAMAGED)?;
-        ensure!(
-            !std::mem::replace(&mut self.values[value].remembered, true),
-            DAMAGED
-        );
+        ensure!(!std::mem::replace(&mut self.values[value].remembered, true), DAMAGED);
         self.memo.push(value);
         Ok(())
     }
@@ -167,9 +144,7 @@ impl Machine<'_> {
             Some(count) => self.stack.len().checked_sub(count),
             None => self.marks.pop(),
         };
-        let from = from
-            .filter(|&from| from <= self.stack.len())
-            .context(DAMAGED)?;
+        let from = from.filter(|&from| from <= self.stack.len()).context(DAMAGED)?;
         let (mut depth, mut size) = (0, 0u64);
         for item in self.stack.drain(from..) {
             let item = &mut self.values[item];
@@ -180,10 +155,7 @@ impl Machine<'_> {
             self.leaf(0)?;
         }
         let container = &mut self.values[*self.stack.last().context(DAMAGED)?];
-        ensure!(
-            !container.nested,
-            "the pickle contains itself, and so is no memory snapshot"
-        );
+        ensure!(!container.nested, "the pickle contains itself, and so is no memory snapshot");
         container.depth = container.depth.max(depth + 1);
         container.size = container.size.saturating_add(size);
         ensure!(container.depth <= MAX_DEPTH, too_deep());

@@ -155,11 +155,7 @@ impl From<Vec<Frame>> for Frames {
         if frames.iter().any(is_python) {
             frames.retain(|frame| is_python(frame) || frame.filename.starts_with('<'));
         }
-        let line = |Frame {
-                        name,
-                        filename,
-                        line,
-                    }| {
+        let line = |Frame { name, filename, line }| {
             let text = format!("{filename}:{line} {name}");
             LINES.with_borrow_mut(|lines| shared(lines, text.into()))
         };
@@ -179,9 +175,6 @@ pub fn read(bytes: &[u8], stacks: Stacks) -> anyhow::Result<Snapshot> {
     snapshot.map_err(|error| {
         // The message may quote any amount of the file.
         let cause: String = error.to_string().chars().take(200).collect();
-        anyhow!(
-            "this pickle is not a PyTorch memory snapshot: {}",
-            cause.escape_debug()
-        )
+        anyhow!("this pickle is not a PyTorch memory snapshot: {}", cause.escape_debug())
     })
 }

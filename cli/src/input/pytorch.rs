@@ -27,11 +27,8 @@ pub fn parse(bytes: &[u8], stacks: Stacks) -> Result<Vec<Trace>> {
     for (device, history) in snapshot.device_traces.iter().enumerate() {
         // Dumping a snapshot leaves an entry of its own, which is no history.
         if history.iter().any(|entry| entry.action != Action::Other) {
-            let segments: Vec<_> = snapshot
-                .segments
-                .iter()
-                .filter(|segment| segment.device == device)
-                .collect();
+            let segments: Vec<_> =
+                snapshot.segments.iter().filter(|segment| segment.device == device).collect();
             let trace = convert(device as u32, &segments, history);
             traces.extend(trace.with_context(|| format!("device {device}"))?);
         }
@@ -65,12 +62,7 @@ fn earlier_blocks(segments: &[&Segment], history: &[Entry]) -> BTreeMap<u64, Ear
             let frames = Frames::default();
             earlier.insert(
                 address,
-                Earlier {
-                    bytes: entry.size,
-                    stream: entry.stream,
-                    frames,
-                    released,
-                },
+                Earlier { bytes: entry.size, stream: entry.stream, frames, released },
             );
         }
     }
@@ -104,16 +96,10 @@ fn convert(device: u32, segments: &[&Segment], history: &[Entry]) -> Result<Opti
         Action::Unreserve => -i128::from(entry.size),
         _ => 0,
     };
-    let at_end: i128 = segments
-        .iter()
-        .map(|segment| i128::from(segment.total_size))
-        .sum();
+    let at_end: i128 = segments.iter().map(|segment| i128::from(segment.total_size)).sum();
     let mut reserved = at_end - history.iter().map(change).sum::<i128>();
 
-    let mut converter = Converter {
-        builder: Builder::new(device),
-        live: HashMap::new(),
-    };
+    let mut converter = Converter { builder: Builder::new(device), live: HashMap::new() };
     converter.note_reserved(reserved);
     for (address, block) in earlier {
         let request = converter.request(block.bytes, block.stream, &block.frames)?;
@@ -166,19 +152,13 @@ impl Converter {
 
     fn request(&mut self, bytes: u64, stream: u64, frames: &Frames) -> Result<Block> {
         let stream = Some(self.builder.stream(stream)?);
-        Ok(Block {
-            bytes,
-            stream,
-            frames: frames.0.clone(),
-            ..Block::default()
-        })
+        Ok(Block { bytes, stream, frames: frames.0.clone(), ..Block::default() })
     }
 
     fn allocate(&mut self, address: u64, block: Block) -> Result<()> {
         // A history can be recorded without its frees' entries; a reused address implies one.
         self.free(address)?;
-        self.live
-            .insert(address, (self.builder.allocate(block)?, false));
+        self.live.insert(address, (self.builder.allocate(block)?, false));
         Ok(())
     }
 
@@ -196,15 +176,11 @@ impl Converter {
         let Some((block, _)) = self.live.remove(&address) else {
             return Ok(());
         };
-        self.builder
-            .push(Event::Free(block, self.builder.trace.block(block).stream))
+        self.builder.push(Event::Free(block, self.builder.trace.block(block).stream))
     }
 
     fn note_reserved(&mut self, bytes: i128) {
         let trace = &mut self.builder.trace;
-        trace
-            .recorded
-            .reserved
-            .push((trace.events.len(), bytes.clamp(0, 1 << 60) as u64));
+        trace.recorded.reserved.push((trace.events.len(), bytes.clamp(0, 1 << 60) as u64));
     }
 }

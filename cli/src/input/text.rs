@@ -19,17 +19,9 @@ pub fn parse(mut reader: impl BufRead) -> Result<Vec<Trace>> {
     for number in 1.. {
         bytes.clear();
         let mut next = || -> Result<bool> {
-            let length = (&mut reader)
-                .take(MAX_LINE_BYTES + 1)
-                .read_until(b'\n', &mut bytes)?;
-            ensure!(
-                length as u64 <= MAX_LINE_BYTES,
-                "a line may have at most 64 KiB"
-            );
-            ensure!(
-                number <= MAX_EVENTS + 1,
-                "a trace may have at most {MAX_EVENTS} lines"
-            );
+            let length = (&mut reader).take(MAX_LINE_BYTES + 1).read_until(b'\n', &mut bytes)?;
+            ensure!(length as u64 <= MAX_LINE_BYTES, "a line may have at most 64 KiB");
+            ensure!(number <= MAX_EVENTS + 1, "a trace may have at most {MAX_EVENTS} lines");
             match state.line(&String::from_utf8_lossy(&bytes)) {
                 // A process that is killed may leave its last line unfinished.
                 Err(error)
@@ -42,11 +34,7 @@ pub fn parse(mut reader: impl BufRead) -> Result<Vec<Trace>> {
             break;
         }
     }
-    Ok(state
-        .devices
-        .into_values()
-        .filter_map(Builder::finish)
-        .collect())
+    Ok(state.devices.into_values().filter_map(Builder::finish).collect())
 }
 
 #[derive(Default)]
@@ -61,10 +49,7 @@ struct State {
 impl State {
     fn line(&mut self, line: &str) -> Result<()> {
         let text = line.split_once('#').map_or(line, |(before, _)| before);
-        ensure!(
-            !line.trim_end().contains('\r'),
-            "lines must end in LF or CRLF, not in CR alone"
-        );
+        ensure!(!line.trim_end().contains('\r'), "lines must end in LF or CRLF, not in CR alone");
         let mut words = Words(text.split_whitespace());
         match words.0.next() {
             None => Ok(()),
@@ -111,10 +96,7 @@ impl State {
             Some("v") => {
                 let version = words.number("VERSION")?;
                 self.versioned = true;
-                ensure!(
-                    version == VERSION,
-                    "this vmmpool reads version {VERSION}, not {version}"
-                );
+                ensure!(version == VERSION, "this vmmpool reads version {VERSION}, not {version}");
                 words.options(&[]).map(drop)
             }
             Some(other) => bail!(
@@ -145,35 +127,17 @@ impl State {
         let (bytes, stream) = (words.number("BYTES")?, words.stream()?);
         let options = words.options(known)?;
         let stream = order(self.device(options.device), stream)?;
-        let Options {
-            kind,
-            alignment,
-            tag,
-            ..
-        } = options;
-        Ok((
-            Block {
-                bytes,
-                stream,
-                kind,
-                alignment,
-                tag,
-                frames: None,
-            },
-            options,
-        ))
+        let Options { kind, alignment, tag, .. } = options;
+        Ok((Block { bytes, stream, kind, alignment, tag, frames: None }, options))
     }
 
     fn bytes_event(&mut self, mut words: Words, event: fn(u64) -> Event) -> Result<()> {
         let bytes = words.number("BYTES")?;
-        self.device(words.options(&["device"])?.device)
-            .push(event(bytes))
+        self.device(words.options(&["device"])?.device).push(event(bytes))
     }
 
     fn device(&mut self, device: u32) -> &mut Builder {
-        self.devices
-            .entry(device)
-            .or_insert_with(|| Builder::new(device))
+        self.devices.entry(device).or_insert_with(|| Builder::new(device))
     }
 }
 
@@ -189,10 +153,7 @@ struct Options {
 
 impl Options {
     fn set(&mut self, word: &str, known: &[&str]) -> Result<()> {
-        match word
-            .split_once('=')
-            .filter(|(name, _)| known.contains(name))
-        {
+        match word.split_once('=').filter(|(name, _)| known.contains(name)) {
             Some(("device", value)) => self.device = device(number(value, "device")?)?,
             Some(("kind", "device")) => self.kind = Kind::Device,
             Some(("kind", "managed")) => self.kind = Kind::Managed,
@@ -201,10 +162,7 @@ impl Options {
             Some(("available", value)) => self.available = Some(number(value, "available")?),
             Some(("align", value)) => {
                 self.alignment = number(value, "align")?;
-                ensure!(
-                    self.alignment.is_power_of_two(),
-                    "align must be a power of two"
-                );
+                ensure!(self.alignment.is_power_of_two(), "align must be a power of two");
             }
             _ => bail!("{} does not belong on this line", quoted(word)),
         }
@@ -244,9 +202,7 @@ impl Words<'_> {
     fn options(self, known: &[&str]) -> Result<Options> {
         let mut options = Options::default();
         for word in self.0 {
-            options
-                .set(word, known)
-                .map_err(|error| anyhow!(Unfinished(error.to_string())))?;
+            options.set(word, known).map_err(|error| anyhow!(Unfinished(error.to_string())))?;
         }
         Ok(options)
     }
@@ -258,18 +214,12 @@ fn order(builder: &mut Builder, stream: Option<u64>) -> Result<Order> {
 
 fn number(word: &str, what: &str) -> Result<u64> {
     word.parse().map_err(|_| {
-        anyhow!(
-            "{what} must be a whole number in plain digits, below 2^64, not {}",
-            quoted(word)
-        )
+        anyhow!("{what} must be a whole number in plain digits, below 2^64, not {}", quoted(word))
     })
 }
 
 fn device(number: u64) -> Result<u32> {
-    ensure!(
-        number < MAX_DEVICES,
-        "a device's number must be below {MAX_DEVICES}"
-    );
+    ensure!(number < MAX_DEVICES, "a device's number must be below {MAX_DEVICES}");
     Ok(number as u32)
 }
 

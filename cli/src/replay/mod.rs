@@ -46,15 +46,10 @@ pub const LAG: u64 = 1000;
 /// Loads the stand-in with one device and makes it current. An allocator that is loaded
 /// afterwards gets it as `libcuda.so.1`.
 pub fn stand_in(capacity: u64, lag: u64) -> Result<Cuda> {
-    ensure!(
-        capacity <= MAX_DEVICE,
-        "a device may have at most 2 TiB: give a --capacity"
-    );
+    ensure!(capacity <= MAX_DEVICE, "a device may have at most 2 TiB: give a --capacity");
     let path = locate::stand_in()?;
     let cuda = Cuda::open(&path).with_context(|| format!("cannot load {}", path.display()))?;
-    let sim = cuda
-        .sim()
-        .with_context(|| format!("{} is not the stand-in", path.display()))?;
+    let sim = cuda.sim().with_context(|| format!("{} is not the stand-in", path.display()))?;
     sim.set("capacity", capacity);
     sim.set("latency", lag);
     cuda.use_device(0)?;
@@ -64,8 +59,7 @@ pub fn stand_in(capacity: u64, lag: u64) -> Result<Cuda> {
 /// Loads the driver that any program here would get, and makes its first device current.
 pub fn gpu() -> Result<Cuda> {
     let cuda = Cuda::load().context("there is no CUDA driver")?;
-    cuda.use_device(0)
-        .map_err(|error| anyhow!("there is no GPU: {}", cuda.error_name(error)))?;
+    cuda.use_device(0).map_err(|error| anyhow!("there is no GPU: {}", cuda.error_name(error)))?;
     Ok(cuda)
 }
 
@@ -85,11 +79,7 @@ pub unsafe fn silence_recording() {
 
 /// The device that the job had, as far as the file tells.
 pub fn recorded_device(trace: &Trace) -> Option<u64> {
-    let Recorded {
-        available_bytes,
-        total_bytes,
-        ..
-    } = trace.recorded;
+    let Recorded { available_bytes, total_bytes, .. } = trace.recorded;
     // A job that survived a failure and then held more must have had more by then.
     let needed = || trace.peak_reserved().unwrap_or_else(|| trace.peak().0);
     available_bytes

@@ -64,19 +64,12 @@ pub fn play(
     let mut live = Live::new(trace);
     let mut run = Run::default();
     for (at, &event) in trace.events.iter().enumerate() {
-        let served = player
-            .event(event)
-            .with_context(|| format!("event {}", at + 1))?;
+        let served = player.event(event).with_context(|| format!("event {}", at + 1))?;
         let failed = !served && (at >= fatal_from || matches!(event, Event::Allocate(_)));
         if served {
             live.apply(event);
         }
-        watch(Moment {
-            at,
-            failed,
-            live: &live,
-            addresses: &player.addresses,
-        })?;
+        watch(Moment { at, failed, live: &live, addresses: &player.addresses })?;
         if failed {
             run.failed_at = Some(at);
             break;
@@ -88,17 +81,14 @@ pub fn play(
         }
     }
     run.operation_ns = median(player.times).saturating_sub(clock_cost());
-    run.driver = cuda
-        .sim()
-        .map(|sim| sim.counts())
-        .map(|counts| DriverCounts {
-            peak_held_bytes: counts.peak_held_bytes,
-            modelled_ms: counts.modelled_memory_us / 1000.0,
-            host_stalls: counts.synchronizations - player.waits,
-            memory_calls: counts.memory_calls,
-            last_step_memory_calls: (player.steps >= 2 && run.failed_at.is_none())
-                .then(|| counts.memory_calls - player.calls_before_step),
-        });
+    run.driver = cuda.sim().map(|sim| sim.counts()).map(|counts| DriverCounts {
+        peak_held_bytes: counts.peak_held_bytes,
+        modelled_ms: counts.modelled_memory_us / 1000.0,
+        host_stalls: counts.synchronizations - player.waits,
+        memory_calls: counts.memory_calls,
+        last_step_memory_calls: (player.steps >= 2 && run.failed_at.is_none())
+            .then(|| counts.memory_calls - player.calls_before_step),
+    });
     Ok(run)
 }
 
@@ -196,10 +186,7 @@ impl<'a, A: Allocator> Player<'a, A> {
 
     fn use_on(&mut self, block: BlockId, stream: StreamId) -> Result<()> {
         self.follow_first_write(block, stream)?;
-        let (address, stream) = (
-            self.addresses[block as usize],
-            self.streams[stream as usize],
-        );
+        let (address, stream) = (self.addresses[block as usize], self.streams[stream as usize]);
         let bytes = self.trace.block(block).bytes as usize;
         // Reads, so that two users need no order between them. Either would race with the write
         // of the memory's next owner.
@@ -219,17 +206,14 @@ impl<'a, A: Allocator> Player<'a, A> {
         {
             self.cuda.event_destroy(event)?;
         }
-        let (address, order) = (
-            std::mem::take(&mut self.addresses[block as usize]),
-            self.handle(order),
-        );
+        let (address, order) =
+            (std::mem::take(&mut self.addresses[block as usize]), self.handle(order));
         self.timed(|allocator| allocator.free(address, order))
     }
 
     fn follow_first_write(&self, block: BlockId, stream: StreamId) -> Result<()> {
         if stream != home(self.trace, block) {
-            self.cuda
-                .stream_wait_event(self.streams[stream as usize], self.written[&block])?;
+            self.cuda.stream_wait_event(self.streams[stream as usize], self.written[&block])?;
         }
         Ok(())
     }
@@ -256,18 +240,10 @@ fn nanoseconds_since(start: Instant) -> u32 {
 }
 
 fn clock_cost() -> u64 {
-    median(
-        (0..1001)
-            .map(|_| nanoseconds_since(Instant::now()))
-            .collect(),
-    )
+    median((0..1001).map(|_| nanoseconds_since(Instant::now())).collect())
 }
 
 fn median(mut times: Vec<u32>) -> u64 {
     let middle = times.len() / 2;
-    if times.is_empty() {
-        0
-    } else {
-        (*times.select_nth_unstable(middle).1).into()
-    }
+    if times.is_empty() { 0 } else { (*times.select_nth_unstable(middle).1).into() }
 }

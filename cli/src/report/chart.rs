@@ -22,23 +22,14 @@ pub fn render(finding: &Finding, history: &History) -> String {
         series.push(("pytorch", "PyTorch reserved", |point| point.pytorch));
     }
     let points = &history.points;
-    let highest = points
-        .iter()
-        .map(|point| point.held.max(point.pytorch))
-        .max()
-        .unwrap_or(0);
+    let highest = points.iter().map(|point| point.held.max(point.pytorch)).max().unwrap_or(0);
     let (ceiling_name, ceiling) = match finding.limit_bytes() {
         Some(limit) if limit < finding.available_bytes => ("limit", limit),
         _ => ("device", finding.available_bytes),
     };
     // A far larger device would flatten the curves.
     let show_ceiling = finding.failure.is_some() || ceiling / 3 <= highest / 2;
-    let top = if show_ceiling {
-        highest.max(ceiling)
-    } else {
-        highest
-    }
-    .max(1024);
+    let top = if show_ceiling { highest.max(ceiling) } else { highest }.max(1024);
     let y = |bytes: u64| TOP + HEIGHT * (1.0 - bytes as f64 / top as f64);
     let step = WIDTH / points.len() as f64;
     let (right, bottom) = (LEFT + WIDTH, TOP + HEIGHT);
@@ -66,56 +57,20 @@ pub fn render(finding: &Finding, history: &History) -> String {
             if filled { bottom } else { y(points[0].pytorch) }
         );
         for (index, point) in points.iter().enumerate() {
-            put!(
-                out,
-                "V{:.1}H{:.1}",
-                y(value(point)),
-                LEFT + step * (index + 1) as f64
-            );
+            put!(out, "V{:.1}H{:.1}", y(value(point)), LEFT + step * (index + 1) as f64);
         }
-        put!(
-            out,
-            "{}\"/>",
-            if filled {
-                format!("V{bottom}Z")
-            } else {
-                String::new()
-            }
-        );
+        put!(out, "{}\"/>", if filled { format!("V{bottom}Z") } else { String::new() });
     }
     if show_ceiling {
-        put!(
-            out,
-            "<path class=\"ceiling\" d=\"M{LEFT} {:.1}H{right}\"/>",
-            y(ceiling)
-        );
+        put!(out, "<path class=\"ceiling\" d=\"M{LEFT} {:.1}H{right}\"/>", y(ceiling));
     }
     let marked = LEFT + step * ((history.shown_at / history.events_a_point) as f64 + 0.5);
-    let anchor = if marked > LEFT + WIDTH / 2.0 {
-        "end"
-    } else {
-        "start"
-    };
-    let mark = if finding.failure.is_some() {
-        "failure"
-    } else {
-        "peak"
-    };
-    put!(
-        out,
-        "<path class=\"mark\" d=\"M{marked:.1} {}V{bottom}\"/>",
-        TOP - 6.0
-    );
-    put!(
-        out,
-        "<text x=\"{marked:.1}\" y=\"12\" text-anchor=\"{anchor}\">{mark}</text>"
-    );
+    let anchor = if marked > LEFT + WIDTH / 2.0 { "end" } else { "start" };
+    let mark = if finding.failure.is_some() { "failure" } else { "peak" };
+    put!(out, "<path class=\"mark\" d=\"M{marked:.1} {}V{bottom}\"/>", TOP - 6.0);
+    put!(out, "<text x=\"{marked:.1}\" y=\"12\" text-anchor=\"{anchor}\">{mark}</text>");
 
-    let end = if finding.failure.is_some() {
-        history.shown_at + 1
-    } else {
-        history.events
-    };
+    let end = if finding.failure.is_some() { history.shown_at + 1 } else { history.events };
     put!(out, "<text x=\"{LEFT}\" y=\"304\">event 1</text>");
     put!(
         out,
@@ -136,9 +91,7 @@ pub fn render(finding: &Finding, history: &History) -> String {
     }
     out += "</svg></div>";
 
-    let entries = series
-        .iter()
-        .map(|&(class, label, _)| (class, label.to_owned()));
+    let entries = series.iter().map(|&(class, label, _)| (class, label.to_owned()));
     let ceiling = show_ceiling.then(|| ("ceiling", format!("{ceiling_name} {}", show(ceiling))));
     out + &legend(entries.chain(ceiling))
 }

@@ -73,14 +73,8 @@ impl Death {
     fn of(trace: &Trace) -> Option<Self> {
         let (request, at) = trace.fatal_request()?;
         let mut live = Live::new(trace);
-        trace.events[..at]
-            .iter()
-            .for_each(|&event| live.apply(event));
-        let reserved = trace
-            .recorded
-            .reserved
-            .iter()
-            .rfind(|&&(from, _)| from <= at);
+        trace.events[..at].iter().for_each(|&event| live.apply(event));
+        let reserved = trace.recorded.reserved.iter().rfind(|&&(from, _)| from <= at);
         Some(Self {
             request_bytes: request.bytes,
             live_bytes: live.bytes,
@@ -116,21 +110,13 @@ impl Still {
             .partition(|&(id, _)| moment.live.is_released(id));
         // The pool takes a block for live until it may be reused, but the job has let go of these.
         let pinned: HashSet<_> = pinned.into_iter().map(|(_, address)| address).collect();
-        let regions = snapshot
-            .devices
-            .iter_mut()
-            .flat_map(|pool| &mut pool.regions);
+        let regions = snapshot.devices.iter_mut().flat_map(|pool| &mut pool.regions);
         for range in regions.flat_map(|region| &mut region.ranges) {
             if pinned.contains(&range.address) {
                 range.state = State::Pending;
             }
         }
-        Self {
-            at: moment.at,
-            snapshot,
-            pinned_bytes: moment.live.pinned,
-            addresses,
-        }
+        Self { at: moment.at, snapshot, pinned_bytes: moment.live.pinned, addresses }
     }
 }
 
@@ -140,37 +126,24 @@ impl Finding {
             method.capacity.is_none(),
             "--capacity needs a history, and a pool snapshot has none"
         );
-        let Snapshot {
-            settings,
-            failure,
-            mut devices,
-        } = snapshot;
+        let Snapshot { settings, failure, mut devices } = snapshot;
         ensure!(!devices.is_empty(), "the pool had not used any device yet");
         devices.retain(|pool| method.device.is_none_or(|device| device == pool.device));
-        ensure!(
-            !devices.is_empty(),
-            "--device names no device of this snapshot"
-        );
+        ensure!(!devices.is_empty(), "--device names no device of this snapshot");
         let failure_on = |device| failure.as_ref().filter(|failure| failure.device == device);
         devices.sort_by_key(|pool| failure_on(pool.device).is_none());
         let finding = |pool: snapshot::Device| {
             let ranges = pool.regions.iter().flat_map(|region| &region.ranges);
-            let blocks = ranges
-                .filter(|range| range.state == State::Live)
-                .map(|range| LiveBlock {
-                    bytes: range
-                        .requested_bytes
-                        .unwrap_or(range.bytes)
-                        .min(range.bytes),
-                    address: range.address,
-                    stream: range.stream,
-                    tag: range.tag.unwrap_or(0),
-                    age_ns: range.age_ns,
-                    frames: None,
-                });
-            let available = pool
-                .device_free_bytes
-                .map(|free| free.saturating_add(pool.stats.held_bytes));
+            let blocks = ranges.filter(|range| range.state == State::Live).map(|range| LiveBlock {
+                bytes: range.requested_bytes.unwrap_or(range.bytes).min(range.bytes),
+                address: range.address,
+                stream: range.stream,
+                tag: range.tag.unwrap_or(0),
+                age_ns: range.age_ns,
+                frames: None,
+            });
+            let available =
+                pool.device_free_bytes.map(|free| free.saturating_add(pool.stats.held_bytes));
             Self {
                 device: pool.device,
                 settings: settings.clone(),
@@ -222,10 +195,7 @@ impl Finding {
             Event::Allocate(block) | Event::Refused(block) => Some(trace.block(block)),
             _ => None,
         };
-        let failed = outcome
-            .run
-            .failed_at
-            .and_then(|at| request(&trace.events[at]));
+        let failed = outcome.run.failed_at.and_then(|at| request(&trace.events[at]));
         let blocks = still.addresses.iter().map(|&(id, address)| {
             let block = trace.block(id);
             LiveBlock {
@@ -237,28 +207,19 @@ impl Finding {
                 frames: block.frames.clone(),
             }
         });
-        let recorded_total = trace
-            .recorded
-            .total_bytes
-            .filter(|_| method.capacity.is_none());
+        let recorded_total = trace.recorded.total_bytes.filter(|_| method.capacity.is_none());
         Ok(Self {
             device: trace.device,
-            pool: still
-                .snapshot
-                .devices
-                .pop()
-                .context("the pool's snapshot has no device")?,
+            pool: still.snapshot.devices.pop().context("the pool's snapshot has no device")?,
             settings: still.snapshot.settings,
             total_bytes: recorded_total.unwrap_or(0).max(outcome.capacity_bytes),
             available_bytes: outcome.capacity_bytes,
             pinned_bytes: still.pinned_bytes,
-            failure: failed
-                .zip(outcome.failure.clone())
-                .map(|(block, message)| Failure {
-                    bytes: block.bytes,
-                    message,
-                    frames: block.frames.clone(),
-                }),
+            failure: failed.zip(outcome.failure.clone()).map(|(block, message)| Failure {
+                bytes: block.bytes,
+                message,
+                frames: block.frames.clone(),
+            }),
             blocks: blocks.collect(),
             history: Some(History {
                 points,
@@ -282,10 +243,7 @@ impl Finding {
 
     /// Freed bytes that other streams' work, or a graph, keeps out of use.
     pub fn pending_bytes(&self) -> u64 {
-        self.pool
-            .stats
-            .pending_bytes
-            .saturating_add(self.pinned_bytes)
+        self.pool.stats.pending_bytes.saturating_add(self.pinned_bytes)
     }
 
     pub fn outside_bytes(&self) -> u64 {

@@ -10,17 +10,11 @@ pub(super) use put;
 
 /// Text that stays text, in an element or in a quoted attribute.
 pub fn text(raw: &str) -> String {
-    raw.replace('&', "&amp;")
-        .replace('<', "&lt;")
-        .replace('>', "&gt;")
-        .replace('"', "&quot;")
+    raw.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }
 
 /// A key to colours: each entry is a style class and its label.
 pub fn legend<'a>(entries: impl IntoIterator<Item = (&'a str, String)>) -> String {
     let entry = |(class, label)| format!("<li><i class=\"{class}\"></i>{label}</li>");
-    format!(
-        "<ul class=\"legend\">{}</ul>",
-        entries.into_iter().map(entry).collect::<String>()
-    )
+    format!("<ul class=\"legend\">{}</ul>", entries.into_iter().map(entry).collect::<String>())
 }

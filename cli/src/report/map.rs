@@ -19,27 +19,16 @@ const STATES: [(State, &str); 5] = [
 ];
 
 pub fn render(pool: &Device) -> String {
-    let ranges: Vec<&Range> = pool
-        .regions
-        .iter()
-        .flat_map(|region| &region.ranges)
-        .collect();
+    let ranges: Vec<&Range> = pool.regions.iter().flat_map(|region| &region.ranges).collect();
     let bytes_in = |state| -> u64 {
-        ranges
-            .iter()
-            .filter(|range| range.state == state)
-            .map(|range| range.bytes)
-            .sum()
+        ranges.iter().filter(|range| range.state == state).map(|range| range.bytes).sum()
     };
     let mapped = ranges.iter().map(|range| range.bytes).sum::<u64>() - bytes_in(State::Unmapped);
     if mapped == 0 {
         return "<p>The pool holds no memory.</p>".into();
     }
     // Most addresses are unmapped, so gaps are shortened until they take a fifth at most.
-    let gaps = ranges
-        .iter()
-        .filter(|range| range.state == State::Unmapped)
-        .count() as u64;
+    let gaps = ranges.iter().filter(|range| range.state == State::Unmapped).count() as u64;
     let longest_gap = mapped / (4 * gaps).max(400);
     let drawn = |range: &Range| match range.state {
         State::Unmapped => range.bytes.min(longest_gap),
@@ -56,9 +45,8 @@ pub fn render(pool: &Device) -> String {
     let (mut first, mut start, mut end) = (0, 0.0, 0.0);
     for (index, range) in ranges.iter().enumerate() {
         end += drawn(range) as f64 * scale;
-        let next_is_wide = ranges
-            .get(index + 1)
-            .is_none_or(|next| drawn(next) as f64 * scale >= LEAST_WIDTH);
+        let next_is_wide =
+            ranges.get(index + 1).is_none_or(|next| drawn(next) as f64 * scale >= LEAST_WIDTH);
         if end - start >= LEAST_WIDTH || next_is_wide {
             draw(&mut out, &ranges[first..=index], start, end);
             (first, start) = (index + 1, end);
@@ -68,10 +56,9 @@ pub fn render(pool: &Device) -> String {
     let present = STATES.iter().filter(|(state, _)| bytes_in(*state) > 0);
     out += &legend(present.map(|&(state, name)| match state {
         State::Unmapped => (name, "unmapped (shortened)".into()),
-        State::Retiring => (
-            name,
-            "retiring (old addresses of moved pages: no extra memory)".into(),
-        ),
+        State::Retiring => {
+            (name, "retiring (old addresses of moved pages: no extra memory)".into())
+        }
         _ => (name, format!("{name} {}", show(bytes_in(state)))),
     }));
     put!(
@@ -85,47 +72,23 @@ pub fn render(pool: &Device) -> String {
 /// One box, over as many rows as it takes, in the colour of the state with the most bytes.
 fn draw(out: &mut String, ranges: &[&Range], start: f64, end: f64) {
     let bytes_in = |state| -> u64 {
-        ranges
-            .iter()
-            .filter(|range| range.state == state)
-            .map(|range| range.bytes)
-            .sum()
+        ranges.iter().filter(|range| range.state == state).map(|range| range.bytes).sum()
     };
-    let (_, class) = STATES
-        .iter()
-        .max_by_key(|(state, _)| bytes_in(*state))
-        .unwrap_or(&STATES[0]);
+    let (_, class) = STATES.iter().max_by_key(|(state, _)| bytes_in(*state)).unwrap_or(&STATES[0]);
     let edge = if end - start >= 3.0 { " edged" } else { "" };
     put!(out, "<path class=\"{class}{edge}\" d=\"");
     for row in (start / ROW_WIDTH) as usize..=((end / ROW_WIDTH) as usize).min(ROWS - 1) {
         let left = (start - row as f64 * ROW_WIDTH).max(0.0);
         let right = (end - row as f64 * ROW_WIDTH).min(ROW_WIDTH);
-        put!(
-            out,
-            "M{left:.1} {}H{right:.1}v{}H{left:.1}Z",
-            row * ROW_HEIGHT,
-            ROW_HEIGHT - 3
-        );
+        put!(out, "M{left:.1} {}H{right:.1}v{}H{left:.1}Z", row * ROW_HEIGHT, ROW_HEIGHT - 3);
     }
     let bytes = show(ranges.iter().map(|range| range.bytes).sum());
     match ranges {
         [range] => {
-            let busy = if range.busy {
-                ", with work pending"
-            } else {
-                ""
-            };
-            put!(
-                out,
-                "\"><title>{bytes} {class}{busy}\nat {:#x}",
-                range.address
-            );
+            let busy = if range.busy { ", with work pending" } else { "" };
+            put!(out, "\"><title>{bytes} {class}{busy}\nat {:#x}", range.address);
         }
-        _ => put!(
-            out,
-            "\"><title>{bytes} in {} ranges, mostly {class}",
-            ranges.len()
-        ),
+        _ => put!(out, "\"><title>{bytes} in {} ranges, mostly {class}", ranges.len()),
     }
     out.push_str("</title></path>");
 }

@@ -42,10 +42,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
     );
     let findings = match input {
         Input::History(traces) => args.method.select(traces).and_then(|traces| {
-            traces
-                .iter()
-                .map(|trace| Finding::of_trace(trace, &args.method))
-                .collect()
+            traces.iter().map(|trace| Finding::of_trace(trace, &args.method)).collect()
         }),
         Input::Snapshot(snapshot) => Finding::of_snapshot(snapshot, &args.method),
     };
@@ -54,12 +51,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
         .with_context(|| format!("cannot write {}", output.display()))?;
     let mut out = io::stdout();
     for finding in &findings {
-        writeln!(
-            out,
-            "device {}: {}",
-            finding.device,
-            verdict::judge(finding).headline
-        )?;
+        writeln!(out, "device {}: {}", finding.device, verdict::judge(finding).headline)?;
     }
     writeln!(out, "Wrote {}", output.display())?;
     Ok(ExitCode::SUCCESS)

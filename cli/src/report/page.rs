@@ -33,10 +33,7 @@ pub fn render(name: &str, findings: &[Finding]) -> String {
         out += "<nav><ul>";
         for finding in findings {
             let (device, headline) = (finding.device, verdict::judge(finding).headline);
-            put!(
-                out,
-                "<li><a href=\"#device-{device}\">Device {device}</a>: {headline}</li>"
-            );
+            put!(out, "<li><a href=\"#device-{device}\">Device {device}</a>: {headline}</li>");
         }
         out += "</ul></nav>";
     }
@@ -59,33 +56,18 @@ fn device(out: &mut String, finding: &Finding) {
     put!(out, "\n<h3>The device{moment}</h3>");
     shares(out, finding);
     if let Some(history) = &finding.history {
-        put!(
-            out,
-            "\n<h3>Memory over time</h3>{}",
-            chart::render(finding, history)
-        );
+        put!(out, "\n<h3>Memory over time</h3>{}", chart::render(finding, history));
         *out += "<p class=\"note\">Requested is what the job asked for, used is that rounded up, \
                  and held is the physical memory that the pool took.</p>";
     }
-    put!(
-        out,
-        "\n<h3>Address map{moment}</h3>{}",
-        map::render(&finding.pool)
-    );
+    put!(out, "\n<h3>Address map{moment}</h3>{}", map::render(&finding.pool));
     if !finding.blocks.is_empty() {
         put!(out, "\n<h3>Largest live blocks{moment}</h3>");
         largest_blocks(out, &finding.blocks);
         largest_stacks(out, &finding.blocks);
     }
-    put!(
-        out,
-        "\n<details class=\"settings\"><summary>Settings</summary><dl>"
-    );
-    put!(
-        out,
-        "<dt>back end</dt><dd>{}</dd>",
-        text(&finding.pool.backend)
-    );
+    put!(out, "\n<details class=\"settings\"><summary>Settings</summary><dl>");
+    put!(out, "<dt>back end</dt><dd>{}</dd>", text(&finding.pool.backend));
     for (name, value) in &finding.settings {
         put!(out, "<dt>{}</dt><dd>{}</dd>", text(name), text(value));
     }
@@ -94,22 +76,9 @@ fn device(out: &mut String, finding: &Finding) {
 
 fn conclusion(out: &mut String, finding: &Finding) {
     let verdict = verdict::judge(finding);
-    let class = if finding.failure.is_some() {
-        "bad"
-    } else {
-        "good"
-    };
-    put!(
-        out,
-        "<section class=\"verdict {class}\"><p class=\"note\">Device {}</p>",
-        finding.device
-    );
-    put!(
-        out,
-        "<h2>{}</h2><p>{}</p>",
-        verdict.headline,
-        text(&verdict.explanation)
-    );
+    let class = if finding.failure.is_some() { "bad" } else { "good" };
+    put!(out, "<section class=\"verdict {class}\"><p class=\"note\">Device {}</p>", finding.device);
+    put!(out, "<h2>{}</h2><p>{}</p>", verdict.headline, text(&verdict.explanation));
     if !verdict.advice.is_empty() {
         *out += "<h3>What to try</h3><ul>";
         for line in &verdict.advice {
@@ -119,10 +88,7 @@ fn conclusion(out: &mut String, finding: &Finding) {
     }
     let frames = match (&finding.failure, &finding.history) {
         (Some(failure), _) => failure.frames.as_ref(),
-        (None, Some(history)) => history
-            .death
-            .as_ref()
-            .and_then(|death| death.frames.as_ref()),
+        (None, Some(history)) => history.death.as_ref().and_then(|death| death.frames.as_ref()),
         (None, None) => None,
     };
     if let Some(frames) = frames {
@@ -155,16 +121,9 @@ fn figures(out: &mut String, finding: &Finding) {
         ],
     };
     *out += "<dl class=\"figures\">";
-    for (name, bytes) in figures
-        .into_iter()
-        .chain([("Limit", finding.limit_bytes())])
-    {
+    for (name, bytes) in figures.into_iter().chain([("Limit", finding.limit_bytes())]) {
         if let Some(bytes) = bytes {
-            put!(
-                out,
-                "<div><dt>{name}</dt><dd title=\"{bytes} bytes\">{}</dd></div>",
-                show(bytes)
-            );
+            put!(out, "<div><dt>{name}</dt><dd title=\"{bytes} bytes\">{}</dd></div>", show(bytes));
         }
     }
     *out += "</dl>";
@@ -172,40 +131,24 @@ fn figures(out: &mut String, finding: &Finding) {
 
 /// One bar for the whole device.
 fn shares(out: &mut String, finding: &Finding) {
-    let (held, live, pending) = (
-        finding.pool.stats.held_bytes,
-        finding.live_bytes(),
-        finding.pending_bytes(),
-    );
+    let (held, live, pending) =
+        (finding.pool.stats.held_bytes, finding.live_bytes(), finding.pending_bytes());
     let mut shares = vec![
         ("live", "live", live),
         ("pending", "pending", pending),
-        (
-            "free",
-            "free in the pool",
-            held.saturating_sub(live).saturating_sub(pending),
-        ),
+        ("free", "free in the pool", held.saturating_sub(live).saturating_sub(pending)),
         ("outside", "outside the pool", finding.outside_bytes()),
-        (
-            "unmapped",
-            "not taken",
-            finding.available_bytes.saturating_sub(held),
-        ),
+        ("unmapped", "not taken", finding.available_bytes.saturating_sub(held)),
     ];
     shares.retain(|&(_, _, bytes)| bytes > 0);
     *out += "<div class=\"shares\">";
     for (class, _, bytes) in &shares {
         let percent = *bytes as f64 * 100.0 / finding.total_bytes.max(1) as f64;
-        put!(
-            out,
-            "<i class=\"{class}\" style=\"width:{percent:.2}%\"></i>"
-        );
+        put!(out, "<i class=\"{class}\" style=\"width:{percent:.2}%\"></i>");
     }
     *out += "</div>";
     *out += &legend(
-        shares
-            .iter()
-            .map(|&(class, name, bytes)| (class, format!("{name} {}", show(bytes)))),
+        shares.iter().map(|&(class, name, bytes)| (class, format!("{name} {}", show(bytes)))),
     );
 }
 
@@ -216,28 +159,15 @@ fn largest_blocks(out: &mut String, blocks: &[LiveBlock]) {
     type Column = (&'static str, fn(&LiveBlock) -> Option<String>);
     let mut columns: Vec<Column> = vec![
         ("Size", |block| Some(show(block.bytes))),
-        ("Address", |block| {
-            Some(format!("<code>{:#x}</code>", block.address))
-        }),
+        ("Address", |block| Some(format!("<code>{:#x}</code>", block.address))),
         ("Stream", |block| block.stream.map(stream)),
-        ("Tag", |block| {
-            (block.tag != 0).then(|| block.tag.to_string())
-        }),
-        ("Age", |block| {
-            block
-                .age_ns
-                .map(|age| format!("{:.1?}", Duration::from_nanos(age)))
-        }),
+        ("Tag", |block| (block.tag != 0).then(|| block.tag.to_string())),
+        ("Age", |block| block.age_ns.map(|age| format!("{:.1?}", Duration::from_nanos(age)))),
         ("Allocated by", |block| block.frames.as_deref().map(stack)),
     ];
     columns.retain(|(_, cell)| largest.iter().any(|block| cell(block).is_some()));
     let headings: Vec<_> = columns.iter().map(|&(heading, _)| heading).collect();
-    let row = |block| {
-        columns
-            .iter()
-            .map(|(_, cell)| cell(block).unwrap_or_default())
-            .collect()
-    };
+    let row = |block| columns.iter().map(|(_, cell)| cell(block).unwrap_or_default()).collect();
     table(out, "blocks", &headings, largest.iter().copied().map(row));
     put!(
         out,
@@ -289,19 +219,13 @@ fn table(
 
 /// Small numbers are a trace's; large ones are handles.
 fn stream(number: u64) -> String {
-    if number < 1 << 16 {
-        number.to_string()
-    } else {
-        format!("{number:#x}")
-    }
+    if number < 1 << 16 { number.to_string() } else { format!("{number:#x}") }
 }
 
 /// A stack, folded to its innermost frame that is not a library's.
 fn stack(frames: &[Rc<str>]) -> String {
     let in_library = |frame: &str| {
-        ["site-packages", "dist-packages"]
-            .iter()
-            .any(|folder| frame.contains(folder))
+        ["site-packages", "dist-packages"].iter().any(|folder| frame.contains(folder))
     };
     // The backward pass has no Python frames, but its node names the operation.
     let summary = frames

@@ -15,15 +15,10 @@ pub fn judge(finding: &Finding) -> Verdict {
     match (&finding.failure, &finding.history) {
         (Some(failure), _) => {
             let mut verdict = failed(finding, failure.bytes);
-            let smallest = finding
-                .history
-                .as_ref()
-                .and_then(|history| history.smallest_device_bytes);
+            let smallest =
+                finding.history.as_ref().and_then(|history| history.smallest_device_bytes);
             verdict.advice.extend(smallest.map(|bytes| {
-                format!(
-                    "With {} for the pool, everything that was recorded fits.",
-                    show(bytes)
-                )
+                format!("With {} for the pool, everything that was recorded fits.", show(bytes))
             }));
             verdict
         }
@@ -48,11 +43,7 @@ fn fitted(finding: &Finding, history: &History) -> Verdict {
     let device = show(finding.available_bytes);
     let mut explanation = format!(
         "On {device}{} the pool holds at most {}, for a peak of {} live.",
-        if history.assumed_device {
-            " (assumed: set it with --capacity)"
-        } else {
-            ""
-        },
+        if history.assumed_device { " (assumed: set it with --capacity)" } else { "" },
         show(history.peak_held_bytes),
         show(history.peak_live_bytes),
     );
@@ -60,11 +51,7 @@ fn fitted(finding: &Finding, history: &History) -> Verdict {
         explanation += &format!(" PyTorch's own allocator reserved {}.", show(reserved));
     }
     let Some(death) = &history.death else {
-        return Verdict {
-            headline: "It fits",
-            explanation,
-            advice: Vec::new(),
-        };
+        return Verdict { headline: "It fits", explanation, advice: Vec::new() };
     };
     let mut cause = format!(
         "The recorded job ran out of memory asking for {} with {} live.",
@@ -103,10 +90,7 @@ fn failed(finding: &Finding, request: u64) -> Verdict {
     let limit = finding.limit_bytes().filter(|&limit| limit < available);
     let ceiling = limit.unwrap_or(available);
     // Closing this request's holes would not help a job whose peak is out of reach.
-    let peak = finding
-        .history
-        .as_ref()
-        .map_or(0, |history| history.peak_live_bytes);
+    let peak = finding.history.as_ref().map_or(0, |history| history.peak_live_bytes);
     if peak > needed.max(ceiling) {
         asked += &format!(" At its peak the job needs {}.", show(peak));
         needed = peak;
@@ -186,16 +170,9 @@ fn holes(
         show(stats.largest_free_bytes)
     );
     let lifetimes = "Allocate long-lived blocks together, before the short-lived ones.";
-    let slabs = finding
-        .pool
-        .regions
-        .iter()
-        .filter(|region| region.page_bytes.is_none());
+    let slabs = finding.pool.regions.iter().filter(|region| region.page_bytes.is_none());
     let slab_ranges = slabs.flat_map(|region| &region.ranges);
-    let in_slabs: u64 = slab_ranges
-        .filter(|r| r.state == State::Free)
-        .map(|r| r.bytes)
-        .sum();
+    let in_slabs: u64 = slab_ranges.filter(|r| r.state == State::Free).map(|r| r.bytes).sum();
     if in_slabs > stats.free_bytes / 2 {
         let why = format!(
             "{scattered} They are in slabs (managed memory, or a device without virtual memory \
@@ -219,13 +196,6 @@ fn holes(
 
 /// Free bytes with work pending that the pool could not wait for: a graph's, or any in a capture.
 fn busy_bytes(finding: &Finding) -> u64 {
-    let ranges = finding
-        .pool
-        .regions
-        .iter()
-        .flat_map(|region| &region.ranges);
-    ranges
-        .filter(|range| range.busy)
-        .map(|range| range.bytes)
-        .sum()
+    let ranges = finding.pool.regions.iter().flat_map(|region| &region.ranges);
+    ranges.filter(|range| range.busy).map(|range| range.bytes).sum()
 }

@@ -6,16 +6,8 @@ use vmmpool_cli::trace::Event;
 use crate::support::{Folder, parse, pickle};
 use crate::traces::{CLEAN, gzip};
 
-const WORDS: [&str; 8] = [
-    "0",
-    "*",
-    " ",
-    "\n",
-    "null",
-    "4294967296",
-    "1152921504606846976",
-    "18446744073709551615",
-];
+const WORDS: [&str; 8] =
+    ["0", "*", " ", "\n", "null", "4294967296", "1152921504606846976", "18446744073709551615"];
 
 fn damage(sample: &[u8], rng: &mut Rng) -> Vec<u8> {
     let mut bytes = sample.to_vec();
@@ -61,10 +53,7 @@ fn fuzz(sample: &[u8]) {
             assert!(trace.peak().1 < trace.events.len(), "seed {seed}");
         }
     }
-    assert!(
-        0 < accepted && accepted < rounds,
-        "the damage is too heavy or too light: {accepted}"
-    );
+    assert!(0 < accepted && accepted < rounds, "the damage is too heavy or too light: {accepted}");
 }
 
 #[test]

@@ -27,22 +27,14 @@ assert pool.pool_trim(0, c_size_t(0)) == 0
 assert pool.pool_set_limit(0, c_size_t(900 * MIB)) == 0
 use_device(1)
 free(malloc(77))";
-    folder
-        .host(
-            &format!("{ON} CUDASIM_DEVICES=2 CUDASIM_CAPACITY=1G"),
-            script,
-        )
-        .exits(0);
+    folder.host(&format!("{ON} CUDASIM_DEVICES=2 CUDASIM_CAPACITY=1G"), script).exits(0);
     #[rustfmt::skip]
     assert_eq!(events(&folder.read("job.trace")), [
         "v 1", "d 0 1073741824", "a 1 1000 0", "a 2 5242880 1", "u 1 1", "f 1 0", "f 2 1",
         "a 3 300 *", "f 3 *", "a 4 64 0 kind=managed align=4096 tag=9", "t 0", "l 943718400",
         "d 1 1073741824", "a 5 77 0 device=1", "f 5 0",
     ]);
-    let rows = folder
-        .vmmpool("", "replay job.trace --json --quick")
-        .exits(0)
-        .json_lines();
+    let rows = folder.vmmpool("", "replay job.trace --json --quick").exits(0).json_lines();
     assert_eq!(rows[0]["peak_requested_bytes"], 5 * MIB + 1000);
     assert_eq!(rows[1]["peak_requested_bytes"], 77);
 }
@@ -56,39 +48,20 @@ use_device(0)
 assert cuda.cuMemAlloc_v2(byref(c_uint64()), c_size_t(600 * MIB)) == 0
 assert malloc(200 * MIB) and not malloc(400 * MIB)
 os.kill(os.getpid(), 9)";
-    assert_eq!(
-        folder
-            .host(&format!("{ON} CUDASIM_CAPACITY=1G"), script)
-            .code,
-        None
-    );
-    let row = folder
-        .vmmpool("", "replay job.trace --json")
-        .exits(1)
-        .json();
+    assert_eq!(folder.host(&format!("{ON} CUDASIM_CAPACITY=1G"), script).code, None);
+    let row = folder.vmmpool("", "replay job.trace --json").exits(1).json();
     assert_eq!(row["capacity_bytes"], 424 * MIB);
-    folder
-        .vmmpool("", "replay job.trace --capacity 1G")
-        .exits(0);
-    assert_has(
-        &folder.vmmpool("", "report job.trace").out,
-        "held outside the pool",
-    );
+    folder.vmmpool("", "replay job.trace --capacity 1G").exits(0);
+    assert_has(&folder.vmmpool("", "report job.trace").out, "held outside the pool");
 }
 
 #[test]
 fn a_limit_from_the_environment_is_part_of_the_trace() {
     let folder = Folder::new();
     folder
-        .host(
-            &format!("{ON} VMMPOOL_LIMIT=100M"),
-            "assert malloc(MIB) and not malloc(200 * MIB)",
-        )
+        .host(&format!("{ON} VMMPOOL_LIMIT=100M"), "assert malloc(MIB) and not malloc(200 * MIB)")
         .exits(0);
-    assert_has(
-        &folder.vmmpool("", "report job.trace").out,
-        "The limit is too low",
-    );
+    assert_has(&folder.vmmpool("", "report job.trace").out, "The limit is too low");
 }
 
 #[test]
@@ -108,11 +81,7 @@ in_child(lambda: (malloc(4), pool.pool_free(block, None)))
 malloc(5)";
     assert_has(&folder.host(ON, script).exits(0).err, "job.trace exists");
     let sizes = |name: &String| -> Vec<_> {
-        parse(folder.read(name)).unwrap()[0]
-            .blocks
-            .iter()
-            .map(|block| block.bytes)
-            .collect()
+        parse(folder.read(name)).unwrap()[0].blocks.iter().map(|block| block.bytes).collect()
     };
     let mut files: Vec<_> = folder.names().iter().map(sizes).collect();
     assert_eq!(sizes(&"job.trace".into()), [1]);
@@ -124,18 +93,12 @@ malloc(5)";
 fn a_name_can_hold_the_process_id_and_an_empty_file_is_used() {
     let folder = Folder::new();
     let pid = folder
-        .host(
-            "VMMPOOL_TRACE=%p.trace",
-            "import os; malloc(1); print(os.getpid())",
-        )
+        .host("VMMPOOL_TRACE=%p.trace", "import os; malloc(1); print(os.getpid())")
         .exits(0)
         .out;
     folder.write("job.trace", "");
     folder.host(ON, "malloc(1)").exits(0);
-    assert_eq!(
-        folder.names(),
-        [format!("{}.trace", pid.trim()), "job.trace".into()]
-    );
+    assert_eq!(folder.names(), [format!("{}.trace", pid.trim()), "job.trace".into()]);
     assert_has(&folder.read("job.trace"), "a 1 1 0");
 }
 
@@ -159,15 +122,8 @@ signal.signal(signal.SIGPIPE, signal.SIG_DFL)";
         ("VMMPOOL_TRACE=/dev/fd/99", closed_pipe),
         (ON, capped),
     ] {
-        let ran = folder
-            .host(setting, &format!("{fatal_signals}\n{before}{work}"))
-            .exits(0);
-        assert_eq!(
-            ran.err.matches("VMMPOOL_TRACE").count(),
-            1,
-            "{setting}: {}",
-            ran.err
-        );
+        let ran = folder.host(setting, &format!("{fatal_signals}\n{before}{work}")).exits(0);
+        assert_eq!(ran.err.matches("VMMPOOL_TRACE").count(), 1, "{setting}: {}", ran.err);
     }
     let text = folder.read("job.trace");
     assert!(text.len() > 950 && text.ends_with('\n'), "{text}");
@@ -184,12 +140,6 @@ def work(_):
         free(malloc(4096))
 list(ThreadPoolExecutor(4).map(work, range(4)))";
     folder.host(ON, script).exits(0);
-    let row = folder
-        .vmmpool("", "replay job.trace --json --quick")
-        .exits(0)
-        .json();
-    assert_eq!(
-        (&row["total_allocations"], &row["total_frees"]),
-        (&8000.into(), &8000.into())
-    );
+    let row = folder.vmmpool("", "replay job.trace --json --quick").exits(0).json();
+    assert_eq!((&row["total_allocations"], &row["total_frees"]), (&8000.into(), &8000.into()));
 }

@@ -20,19 +20,10 @@ fn job() -> Folder {
 #[test]
 fn json_has_the_headers_statistics_in_its_order() {
     let header = fs::read_to_string(project().join("include/vmmpool.h")).unwrap();
-    let body = header
-        .split("struct pool_stats_t {")
-        .nth(1)
-        .unwrap()
-        .split('}')
-        .next()
-        .unwrap();
-    let fields = body
-        .lines()
-        .filter_map(|line| line.trim().strip_prefix("uint64_t "));
-    let zeros: Vec<_> = fields
-        .map(|field| format!("\"{}\":0", field.trim_end_matches(';')))
-        .collect();
+    let body = header.split("struct pool_stats_t {").nth(1).unwrap().split('}').next().unwrap();
+    let fields = body.lines().filter_map(|line| line.trim().strip_prefix("uint64_t "));
+    let zeros: Vec<_> =
+        fields.map(|field| format!("\"{}\":0", field.trim_end_matches(';'))).collect();
     assert_eq!(
         serde_json::to_string(&Stats::default()).unwrap(),
         format!("{{{}}}", zeros.join(","))
@@ -50,16 +41,9 @@ fn the_smallest_device_fits_and_a_smaller_one_does_not() {
     let folder = job();
     let row = folder.vmmpool("", "replay job.trace --json").json();
     let smallest = row["smallest_device_bytes"].as_u64().unwrap();
-    folder
-        .vmmpool(
-            "",
-            &format!("replay job.trace --quick --capacity {smallest}"),
-        )
-        .exits(0);
+    folder.vmmpool("", &format!("replay job.trace --quick --capacity {smallest}")).exits(0);
     let smaller = smallest - 2 * MIB;
-    let ran = folder
-        .vmmpool("", &format!("replay job.trace --json --capacity {smaller}"))
-        .exits(1);
+    let ran = folder.vmmpool("", &format!("replay job.trace --json --capacity {smaller}")).exits(1);
     assert_eq!(ran.json()["fits"], false);
     assert_eq!(ran.json()["smallest_device_bytes"], smallest);
 }
@@ -68,29 +52,15 @@ fn the_smallest_device_fits_and_a_smaller_one_does_not() {
 fn exit_codes_tell_not_fitting_from_an_error() {
     let folder = job();
     assert_has(
-        &folder
-            .vmmpool("", "replay job.trace --capacity 0.2gb")
-            .exits(1)
-            .out,
+        &folder.vmmpool("", "replay job.trace --capacity 0.2gb").exits(1).out,
         "does not fit",
     );
+    assert_has(&folder.vmmpool("", "replay job.trace --capacity 24").exits(2).err, "24G");
     assert_has(
-        &folder
-            .vmmpool("", "replay job.trace --capacity 24")
-            .exits(2)
-            .err,
-        "24G",
-    );
-    assert_has(
-        &folder
-            .vmmpool("VMMPOOL_REMAP=maybe", "replay job.trace")
-            .exits(2)
-            .err,
+        &folder.vmmpool("VMMPOOL_REMAP=maybe", "replay job.trace").exits(2).err,
         "VMMPOOL_REMAP",
     );
-    let ran = folder
-        .vmmpool("", "replay missing job.trace --capacity 200M --json")
-        .exits(2);
+    let ran = folder.vmmpool("", "replay missing job.trace --capacity 200M --json").exits(2);
     assert_has(&ran.err, "missing: No such file");
     assert_eq!(ran.json()["file"], "job.trace");
 }
@@ -104,27 +74,18 @@ fn only_a_failure_that_the_job_died_of_must_be_served() {
         (&row["recorded_failures"], &row["recorded_failures_served"]),
         (&1.into(), &0.into())
     );
-    folder.write(
-        "crowded",
-        "d 0 104857600\nx 9999999 0 available=1000\na 1 9999999 0\n",
-    );
+    folder.write("crowded", "d 0 104857600\nx 9999999 0 available=1000\na 1 9999999 0\n");
     assert_eq!(
         folder.vmmpool("", "replay crowded --json").exits(0).json()["capacity_bytes"],
         100 * MIB
     );
-    folder.write(
-        "death",
-        "d 0 104857600\na 1 1000 0\nx 999999999999 0\nf 1 0\n",
-    );
+    folder.write("death", "d 0 104857600\na 1 1000 0\nx 999999999999 0\nf 1 0\n");
     folder.vmmpool("", "replay death --quick").exits(1);
 }
 
 #[test]
 fn no_device_is_large_enough_under_a_limit() {
-    let row = job()
-        .vmmpool("VMMPOOL_LIMIT=200M", "replay job.trace --json")
-        .exits(1)
-        .json();
+    let row = job().vmmpool("VMMPOOL_LIMIT=200M", "replay job.trace --json").exits(1).json();
     assert!(row["smallest_device_bytes"].is_null());
 }
 
@@ -136,48 +97,30 @@ fn a_request_beyond_any_device_is_an_answer_not_an_error() {
         let row = folder.vmmpool("", arguments).exits(1).json();
         assert!(row["smallest_device_bytes"].is_null());
     }
-    assert_has(
-        &folder.vmmpool("", "report typo").exits(0).out,
-        "Too much live data",
-    );
+    assert_has(&folder.vmmpool("", "report typo").exits(0).out, "Too much live data");
     folder.write("vast", "d 0 300000000000000\na 1 1000 0\n");
-    assert_has(
-        &folder.vmmpool("", "replay vast").exits(2).err,
-        "at most 2 TiB",
-    );
+    assert_has(&folder.vmmpool("", "replay vast").exits(2).err, "at most 2 TiB");
 }
 
 #[test]
 fn each_device_gets_a_row() {
     let folder = Folder::new();
     folder.write("two", "a 1 100 0\na 2 300 0 device=3\n");
-    let rows = folder
-        .vmmpool("", "replay two --json --quick")
-        .exits(0)
-        .json_lines();
+    let rows = folder.vmmpool("", "replay two --json --quick").exits(0).json_lines();
     let peaks: Vec<_> = rows
         .iter()
         .map(|row| format!("{} {}", row["device"], row["peak_requested_bytes"]))
         .collect();
     assert_eq!(peaks, ["0 100", "3 300"]);
-    assert_eq!(
-        folder.vmmpool("", "replay two --json --device 3").json()["device"],
-        3
-    );
-    assert_has(
-        &folder.vmmpool("", "replay two --device 1").exits(2).err,
-        "[0, 3]",
-    );
+    assert_eq!(folder.vmmpool("", "replay two --json --device 3").json()["device"], 3);
+    assert_has(&folder.vmmpool("", "replay two --device 1").exits(2).err, "[0, 3]");
 }
 
 #[test]
 fn a_replay_does_not_record_itself() {
     let folder = job();
     folder
-        .vmmpool(
-            "VMMPOOL_TRACE=new VMMPOOL_OOM_SNAPSHOT=oom",
-            "replay job.trace --capacity 64M",
-        )
+        .vmmpool("VMMPOOL_TRACE=new VMMPOOL_OOM_SNAPSHOT=oom", "replay job.trace --capacity 64M")
         .exits(1);
     assert_eq!(folder.names(), ["job.trace"]);
 }
@@ -189,18 +132,9 @@ fn an_installed_command_finds_its_files() {
     fs::create_dir_all(at("bin")).unwrap();
     fs::create_dir_all(at("lib/vmmpool")).unwrap();
     fs::hard_link(VMMPOOL, at("bin/vmmpool")).unwrap();
-    let replay = || {
-        folder.run(
-            Command::new(at("bin/vmmpool")).args(["replay", "job.trace"]),
-            "",
-        )
-    };
+    let replay = || folder.run(Command::new(at("bin/vmmpool")).args(["replay", "job.trace"]), "");
     assert_has(&replay().exits(2).err, "../lib/vmmpool/libcuda.so.1");
-    fs::copy(
-        release().join("sim/libcuda.so.1"),
-        at("lib/vmmpool/libcuda.so.1"),
-    )
-    .unwrap();
+    fs::copy(release().join("sim/libcuda.so.1"), at("lib/vmmpool/libcuda.so.1")).unwrap();
     fs::copy(release().join("libvmmpool.so"), at("lib/libvmmpool.so.1")).unwrap();
     replay().exits(0);
 }
@@ -209,11 +143,7 @@ fn an_installed_command_finds_its_files() {
 fn the_projects_traces_replay_with_no_race_on_either_sort_of_stream() {
     let folder = Folder::new();
     for trace in ["resnet50-train", "llama7b-fsdp", "bert-serve"] {
-        fs::copy(
-            project().join(format!("traces/{trace}.trace.gz")),
-            folder.0.join(trace),
-        )
-        .unwrap();
+        fs::copy(project().join(format!("traces/{trace}.trace.gz")), folder.0.join(trace)).unwrap();
         for options in ["--streams registered", "--streams ordinary", "--tight"] {
             let ran = folder.vmmpool("", &format!("replay {trace} --json --quick {options}"));
             let row = ran.exits(0).json();
@@ -231,7 +161,5 @@ fn the_demo_needs_pages_to_move() {
     let ran = folder.vmmpool("", "demo job.trace").exits(0);
     assert_has(&ran.out, "Running on ");
     assert_has(&ran.out, "read back intact");
-    folder
-        .vmmpool("VMMPOOL_REMAP=never", "demo job.trace")
-        .exits(2);
+    folder.vmmpool("VMMPOOL_REMAP=never", "demo job.trace").exits(2);
 }

@@ -16,21 +16,10 @@ fn inspect(folder: &Folder) -> Value {
         --user-data-dir=profile --timeout=60000 --dump-dom";
     let url = format!("file://{}/inspect.html", folder.0.display());
     let dom = folder
-        .run(
-            Command::new("chromium")
-                .args(flags.split_whitespace())
-                .arg(url),
-            "",
-        )
+        .run(Command::new("chromium").args(flags.split_whitespace()).arg(url), "")
         .exits(0)
         .out;
-    let result = dom
-        .split("<pre id=\"result\">")
-        .nth(1)
-        .unwrap()
-        .split("</pre>")
-        .next()
-        .unwrap();
+    let result = dom.split("<pre id=\"result\">").nth(1).unwrap().split("</pre>").next().unwrap();
     serde_json::from_str(result).unwrap_or_else(|_| panic!("{dom}"))
 }
 
@@ -49,10 +38,7 @@ fn each_cause_gets_its_verdict() {
     folder.write("pinned", pickle("pinned()", 4));
     folder.write("rescued", pickle("fragmented(130)", 4));
     folder.write("full", pickle("fragmented(300)", 4));
-    folder.write(
-        "crowded",
-        "d 0 1073741824\na 1 100 0\nx 536870912 0 available=268435456\n",
-    );
+    folder.write("crowded", "d 0 1073741824\na 1 100 0\nx 536870912 0 available=268435456\n");
     for (settings, arguments, verdict) in [
         ("", "sieve", "It fits"),
         ("", "rescued", "The pool gets past this request"),
@@ -61,23 +47,13 @@ fn each_cause_gets_its_verdict() {
         ("", "growing --capacity 420M", "Too much live data"),
         // The advice for such holes works.
         ("VMMPOOL_PAGE_SIZE=2M", "sieve --capacity 420M", "It fits"),
-        (
-            "CUDASIM_VMM=0",
-            "sieve --capacity 450M",
-            "Holes in memory that cannot move",
-        ),
-        (
-            "",
-            "pinned --capacity 150M",
-            "Work is pending on another stream",
-        ),
+        ("CUDASIM_VMM=0", "sieve --capacity 450M", "Holes in memory that cannot move"),
+        ("", "pinned --capacity 150M", "Work is pending on another stream"),
         ("VMMPOOL_LIMIT=300M", "sieve", "The limit is too low"),
         ("", "crowded", "Memory is held outside the pool"),
     ] {
-        let out = folder
-            .vmmpool(settings, &format!("report {arguments} -o page.html"))
-            .exits(0)
-            .out;
+        let out =
+            folder.vmmpool(settings, &format!("report {arguments} -o page.html")).exits(0).out;
         assert_eq!(
             out,
             format!("device 0: {verdict}\nWrote page.html\n"),
@@ -91,15 +67,9 @@ fn chromium_shows_the_page_and_text_from_the_file_stays_text() {
     let folder = Folder::new();
     let markup = "</pre></title><img src=x onerror=alert(1)>&amp;\"<script>";
     let frames = format!("[{{'name': '{markup}', 'filename': 'a.py', 'line': 3}}]");
-    folder.write(
-        "<img src=x>",
-        pickle(&format!("fragmented(300, {frames})"), 4),
-    );
+    folder.write("<img src=x>", pickle(&format!("fragmented(300, {frames})"), 4));
     folder
-        .run(
-            Command::new(VMMPOOL).args(["report", "<img src=x>", "-o", "page.html"]),
-            "",
-        )
+        .run(Command::new(VMMPOOL).args(["report", "<img src=x>", "-o", "page.html"]), "")
         .exits(0);
     let page = inspect(&folder);
     assert_eq!(page["title"], "<img src=x>");
@@ -109,15 +79,9 @@ fn chromium_shows_the_page_and_text_from_the_file_stays_text() {
     assert_eq!(page["figures"][0], "Peak live 500.00 MiB");
     assert_eq!(page["figures"][3], "PyTorch reserved 400.00 MiB");
     assert_eq!(page["sizes"], json!(["100.00 MiB", "100.00 MiB"]));
-    assert_eq!(
-        (&page["unfolds"], &page["overflows"]),
-        (&true.into(), &false.into())
-    );
+    assert_eq!((&page["unfolds"], &page["overflows"]), (&true.into(), &false.into()));
     let curves: Vec<f64> = serde_json::from_value(page["curves"].clone()).unwrap();
-    assert!(
-        curves[0] >= curves[1] && curves[1] >= curves[2] && curves[2] > 200.0,
-        "{curves:?}"
-    );
+    assert!(curves[0] >= curves[1] && curves[1] >= curves[2] && curves[2] > 200.0, "{curves:?}");
 }
 
 #[test]
@@ -131,19 +95,11 @@ saved = snapshot()
 saved['settings']['<img src=x>'] = saved['devices'][0]['backend'] = '<img src=x>'
 json.dump(saved, open('saved.json', 'w'))";
     folder.host("", script).exits(0);
-    folder
-        .vmmpool("", "report saved.json -o page.html")
-        .exits(0);
+    folder.vmmpool("", "report saved.json -o page.html").exits(0);
     let page = inspect(&folder);
     assert_eq!(page["verdicts"], json!(["No request had failed"]));
-    assert!(
-        (page["liveShare"].as_f64().unwrap() - 0.25).abs() < 0.05,
-        "{page}"
-    );
-    assert_eq!(
-        (&page["foreign"], &page["overflows"]),
-        (&0.into(), &false.into())
-    );
+    assert!((page["liveShare"].as_f64().unwrap() - 0.25).abs() < 0.05, "{page}");
+    assert_eq!((&page["foreign"], &page["overflows"]), (&0.into(), &false.into()));
 }
 
 #[test]
@@ -165,10 +121,7 @@ fn a_stack_of_the_backward_pass_is_folded_to_its_operation() {
         format!("[{{'name': name, 'filename': '??'}} for name in ('unwind', '{node}', 'clone')]");
     folder.write("job", pickle(&format!("fragmented(300, {frames})"), 4));
     folder.vmmpool("", "report job").exits(0);
-    assert_has(
-        &folder.read("job.html"),
-        &format!("<summary><code>??:0 {node}"),
-    );
+    assert_has(&folder.read("job.html"), &format!("<summary><code>??:0 {node}"));
 }
 
 #[test]
@@ -184,12 +137,7 @@ fn a_block_that_another_stream_pins_is_pending_on_the_map() {
 #[test]
 fn the_page_stays_small_for_many_blocks() {
     let folder = Folder::new();
-    folder.write(
-        "many",
-        (0..100_000)
-            .map(|id| format!("a {id} 512 0\n"))
-            .collect::<String>(),
-    );
+    folder.write("many", (0..100_000).map(|id| format!("a {id} 512 0\n")).collect::<String>());
     folder.vmmpool("", "report many").exits(0);
     assert!(folder.read("many.html").len() < 1 << 20);
 }
@@ -198,10 +146,7 @@ fn the_page_stays_small_for_many_blocks() {
 fn the_input_is_never_overwritten() {
     let folder = Folder::new();
     folder.write("sieve", sieve());
-    assert_has(
-        &folder.vmmpool("", "report sieve -o ./sieve").exits(2).err,
-        "would replace",
-    );
+    assert_has(&folder.vmmpool("", "report sieve -o ./sieve").exits(2).err, "would replace");
     assert_eq!(folder.read("sieve"), sieve());
 }
 
@@ -209,19 +154,14 @@ fn the_input_is_never_overwritten() {
 fn a_snapshot_with_absurd_numbers_gets_a_page_or_an_error() {
     let folder = Folder::new();
     let script = "free(malloc(3 * MIB)); malloc(1); malloc(1 << 40)";
-    folder
-        .host("VMMPOOL_OOM_SNAPSHOT=oom.json", script)
-        .exits(0);
+    folder.host("VMMPOOL_OOM_SNAPSHOT=oom.json", script).exits(0);
     let sample = folder.read("oom.json");
     let fields: Vec<_> = sample.split_inclusive(':').collect();
     for seed in 0..rounds(200).min(20_000) {
         let mut rng = Rng::with_seed(seed);
         let change = |field: &&str| match field.trim_start_matches(|c: char| c.is_ascii_digit()) {
             rest if rest.len() < field.len() && rng.u8(..8) == 0 => {
-                format!(
-                    "{}{rest}",
-                    rng.choice([0, 1, 1 << 40, 1 << 59, u64::MAX]).unwrap()
-                )
+                format!("{}{rest}", rng.choice([0, 1, 1 << 40, 1 << 59, u64::MAX]).unwrap())
             }
             _ => field.to_string(),
         };

@@ -21,16 +21,12 @@ write(blocks[6], side)
 assert pool.pool_record_stream(blocks[6], side) == 0
 free(blocks[6], main)
 print(main.value, json.dumps(snapshot()))";
-    let out = Folder::new()
-        .host("CUDASIM_LATENCY=forever VMMPOOL_REMAP=always", script)
-        .exits(0)
-        .out;
+    let out =
+        Folder::new().host("CUDASIM_LATENCY=forever VMMPOOL_REMAP=always", script).exits(0).out;
     let (stream, json) = out.split_once(' ').unwrap();
     let snapshot = Snapshot::parse(json.as_bytes()).unwrap();
     assert_eq!(snapshot.settings["VMMPOOL_REMAP"], "always");
-    let [device] = &snapshot.devices[..] else {
-        panic!("not one device")
-    };
+    let [device] = &snapshot.devices[..] else { panic!("not one device") };
     for region in &device.regions {
         let end = region.ranges.iter().fold(region.address, |at, range| {
             assert_eq!(range.address, at);
@@ -54,24 +50,15 @@ print(main.value, json.dumps(snapshot()))";
         (State::Retiring, stats.retiring_bytes),
     ] {
         assert!(bytes > 0, "{state:?}");
-        assert_eq!(
-            ranges(state).iter().map(|range| range.bytes).sum::<u64>(),
-            bytes,
-            "{state:?}"
-        );
+        assert_eq!(ranges(state).iter().map(|range| range.bytes).sum::<u64>(), bytes, "{state:?}");
     }
     let mut live = ranges(State::Live);
     live.sort_by_key(|range| range.tag);
     assert_eq!(
-        live.iter()
-            .map(|range| range.tag.unwrap())
-            .collect::<Vec<_>>(),
+        live.iter().map(|range| range.tag.unwrap()).collect::<Vec<_>>(),
         [2, 4, 6, 11, 12, 13, 14]
     );
-    assert_eq!(
-        (live[0].stream, live[0].requested_bytes),
-        (stream.parse().ok(), Some(96 * MIB))
-    );
+    assert_eq!((live[0].stream, live[0].requested_bytes), (stream.parse().ok(), Some(96 * MIB)));
     assert!(live[0].age_ns.is_some() && ranges(State::Free).iter().any(|range| range.busy));
     assert!(!ranges(State::Unmapped).is_empty());
 }
@@ -100,25 +87,11 @@ fn only_the_first_out_of_memory_error_is_saved() {
     let script = "assert malloc(200 * MIB) and not malloc(100 * MIB) and not malloc(90 * MIB)";
     folder.host(settings, script).exits(0);
     assert_eq!(folder.names(), ["oom.json"]);
-    let failure = Snapshot::parse(folder.read("oom.json").as_bytes())
-        .unwrap()
-        .failure
-        .unwrap();
+    let failure = Snapshot::parse(folder.read("oom.json").as_bytes()).unwrap().failure.unwrap();
     assert_eq!(failure.requested_bytes, 100 * MIB);
-    assert_has(
-        &folder.vmmpool("", "report oom.json").exits(0).out,
-        "Too much live data",
-    );
-    assert_has(
-        &folder.vmmpool("", "replay oom.json").exits(2).err,
-        "VMMPOOL_TRACE",
-    );
+    assert_has(&folder.vmmpool("", "report oom.json").exits(0).out, "Too much live data");
+    assert_has(&folder.vmmpool("", "replay oom.json").exits(2).err, "VMMPOOL_TRACE");
 
-    let ran = folder
-        .host(
-            "VMMPOOL_OOM_SNAPSHOT=/dev/full CUDASIM_CAPACITY=256M",
-            script,
-        )
-        .exits(0);
+    let ran = folder.host("VMMPOOL_OOM_SNAPSHOT=/dev/full CUDASIM_CAPACITY=256M", script).exits(0);
     assert_has(&ran.err, "VMMPOOL_OOM_SNAPSHOT");
 }

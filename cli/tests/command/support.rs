@@ -72,19 +72,11 @@ impl Folder {
                 command.env_remove(name);
             }
         }
-        command.envs(
-            settings
-                .split_whitespace()
-                .map(|word| word.split_once('=').unwrap()),
-        );
+        command.envs(settings.split_whitespace().map(|word| word.split_once('=').unwrap()));
         let output = command.current_dir(&self.0).stdin(Stdio::null()).output();
         let output = output.unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
-        Ran {
-            code: output.status.code(),
-            out: text(&output.stdout),
-            err: text(&output.stderr),
-        }
+        Ran { code: output.status.code(), out: text(&output.stdout), err: text(&output.stderr) }
     }
 
     pub fn vmmpool(&self, settings: &str, arguments: &str) -> Ran {
@@ -94,10 +86,7 @@ impl Folder {
     /// Runs Python statements after those of `host.py`: a job on the pool and the stand-in.
     pub fn host(&self, settings: &str, script: &str) -> Ran {
         let script = format!("{}\n{script}", include_str!("host.py"));
-        self.run(
-            Command::new("python3").args(["-c", &script]).arg(release()),
-            settings,
-        )
+        self.run(Command::new("python3").args(["-c", &script]).arg(release()), settings)
     }
 }
 
@@ -109,10 +98,7 @@ impl Ran {
     }
 
     pub fn json_lines(&self) -> Vec<Value> {
-        self.out
-            .lines()
-            .map(|line| serde_json::from_str(line).unwrap())
-            .collect()
+        self.out.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 
     pub fn json(&self) -> Value {
@@ -126,14 +112,7 @@ pub fn pickle(expression: &str, protocol: u8) -> Vec<u8> {
         "import pickle, sys\n{}\nsys.stdout.buffer.write(pickle.dumps({expression}, {protocol}))",
         include_str!("snapshot.py")
     );
-    let output = Command::new("python3")
-        .args(["-c", &script])
-        .output()
-        .unwrap();
-    assert!(
-        output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&output.stderr)
-    );
+    let output = Command::new("python3").args(["-c", &script]).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     output.stdout
 }

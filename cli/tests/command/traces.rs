@@ -23,9 +23,7 @@ pub fn gzip(bytes: &[u8]) -> Vec<u8> {
 #[test]
 fn every_line_is_read() {
     use Event::*;
-    let [first, second] = &parse(CLEAN).unwrap()[..] else {
-        panic!("not two devices")
-    };
+    let [first, second] = &parse(CLEAN).unwrap()[..] else { panic!("not two devices") };
     #[rustfmt::skip]
     assert_eq!(first.events, [
         Step, Allocate(0), Allocate(1), Use(1, 0), Free(1, Some(1)), Synchronize(Some(1)), Refused(2),
@@ -34,14 +32,7 @@ fn every_line_is_read() {
     let (kind, stream) = (Kind::Managed, None);
     assert_eq!(
         first.blocks[3],
-        Block {
-            bytes: 64,
-            stream,
-            kind,
-            alignment: 4096,
-            tag: 3,
-            frames: None
-        }
+        Block { bytes: 64, stream, kind, alignment: 4096, tag: 3, frames: None }
     );
     assert_eq!(first.streams, [0, 5]);
     assert_eq!(
@@ -60,22 +51,14 @@ fn the_way_a_file_was_saved_does_not_matter() {
         CLEAN.replace('\n', "\r\n").into_bytes(),
         format!("\u{feff}{CLEAN}").into_bytes(),
         CLEAN.replace(' ', "\t").into_bytes(),
-        CLEAN
-            .replace(' ', "   ")
-            .replace('\n', " \n\n\t\n ")
-            .into_bytes(),
+        CLEAN.replace(' ', "   ").replace('\n', " \n\n\t\n ").into_bytes(),
         CLEAN.replace('\n', " # why\n").into_bytes(),
         CLEAN.trim_end().into(),
         [b"# caf\xe9\n", CLEAN.as_bytes()].concat(),
         gzip(format!("\u{feff}{CLEAN}").as_bytes()),
         [gzip(head), gzip(tail)].concat(),
     ] {
-        assert_eq!(
-            parse(&variant).as_ref(),
-            Ok(&clean),
-            "{}",
-            String::from_utf8_lossy(&variant)
-        );
+        assert_eq!(parse(&variant).as_ref(), Ok(&clean), "{}", String::from_utf8_lossy(&variant));
     }
 }
 
@@ -109,14 +92,8 @@ fn other_files_are_told_apart() {
     assert_has(&parse("").unwrap_err(), "no allocation");
     assert_has(&parse(b"\xff\xfea\0").unwrap_err(), "UTF-16");
     assert_has(&parse(b"PK\x03\x04").unwrap_err(), "torch.save");
-    assert_has(
-        &parse(r#"{"traceEvents": []}"#).unwrap_err(),
-        "not a pool snapshot",
-    );
-    assert_has(
-        &parse(r#"{"format": "vmmpool-snapshot", "version": 2}"#).unwrap_err(),
-        "version 1",
-    );
+    assert_has(&parse(r#"{"traceEvents": []}"#).unwrap_err(), "not a pool snapshot");
+    assert_has(&parse(r#"{"format": "vmmpool-snapshot", "version": 2}"#).unwrap_err(), "version 1");
     let zipped = gzip(CLEAN.as_bytes());
     assert!(parse(&zipped[..zipped.len() - 10]).is_err());
 }
@@ -143,26 +120,15 @@ fn a_recording_may_stop_at_any_byte() {
 fn limits_are_enforced_without_reading_on() {
     let endless_line = b"a 1 1 0\n".chain(repeat(b'7'));
     let error = input::parse(BufReader::new(endless_line), Stacks::Skip).unwrap_err();
-    assert_has(
-        &format!("{error:#}"),
-        "line 2: a line may have at most 64 KiB",
-    );
+    assert_has(&format!("{error:#}"), "line 2: a line may have at most 64 KiB");
 
     let streams: String = (0..=8192).map(|stream| format!("s {stream}\n")).collect();
-    assert_has(
-        &parse(streams).unwrap_err(),
-        "line 8193: a device may have at most 8192 streams",
-    );
+    assert_has(&parse(streams).unwrap_err(), "line 8193: a device may have at most 8192 streams");
 
     let folder = Folder::new();
     folder.write("sparse", [0x80]);
     let path = folder.0.join("sparse");
-    File::options()
-        .write(true)
-        .open(&path)
-        .unwrap()
-        .set_len(3 << 30)
-        .unwrap();
+    File::options().write(true).open(&path).unwrap().set_len(3 << 30).unwrap();
     let error = input::read(&path).unwrap_err();
     std::fs::remove_file(path).unwrap();
     assert_has(&format!("{error:#}"), "at most 2 GiB");

@@ -15,9 +15,6 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     let values = compute.clone_dtoh(&output)?;
     compute.synchronize()?;
-    println!(
-        "{values:?} in {} live block",
-        vmmpool::stats(0)?.live_allocations
-    );
+    println!("{values:?} in {} live block", vmmpool::stats(0)?.live_allocations);
     Ok(())
 }

@@ -180,9 +180,7 @@ impl Sim {
             .take_while(|name| !name.is_null())
             .map(|name| {
                 // SAFETY: the stand-in gives static C strings.
-                unsafe { CStr::from_ptr(name) }
-                    .to_string_lossy()
-                    .into_owned()
+                unsafe { CStr::from_ptr(name) }.to_string_lossy().into_owned()
             })
             .collect()
     }

@@ -43,11 +43,7 @@ impl Cuda {
     pub fn open(path: impl AsRef<OsStr>) -> std::result::Result<Self, libloading::Error> {
         // SAFETY: a CUDA driver's initializers are sound to run.
         let library = Box::leak(Box::new(unsafe { Library::new(path.as_ref()) }?));
-        Ok(Self {
-            raw: Driver::load(library)?,
-            sim: Sim::load(library),
-            library,
-        })
+        Ok(Self { raw: Driver::load(library)?, sim: Sim::load(library), library })
     }
 
     /// The stand-in's controls; `None` on a real driver.
@@ -82,9 +78,7 @@ impl Cuda {
     pub fn error_name(&self, error: Error) -> String {
         match call!(self.cuGetErrorName(error.0, out) => out) {
             // SAFETY: on success the driver gives a static C string.
-            Ok(name) => unsafe { CStr::from_ptr(name) }
-                .to_string_lossy()
-                .into_owned(),
+            Ok(name) => unsafe { CStr::from_ptr(name) }.to_string_lossy().into_owned(),
             Err(_) => error.to_string(),
         }
     }
@@ -96,10 +90,7 @@ impl Cuda {
     pub fn device_name(&self, device: i32) -> Result<String> {
         let mut name = [0u8; 256];
         call!(self.cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
-        Ok(CStr::from_bytes_until_nul(&name)
-            .unwrap_or_default()
-            .to_string_lossy()
-            .into_owned())
+        Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
     }
 
     pub fn device_attribute(&self, device: i32, attribute: i32) -> Result<i32> {
@@ -232,11 +223,7 @@ impl Cuda {
 
     /// Lets a device read and write whole mappings.
     pub fn mem_set_access(&self, address: u64, size: usize, device: i32) -> Result {
-        let access = AccessDesc {
-            location_kind: 1,
-            location_id: device,
-            flags: 3,
-        };
+        let access = AccessDesc { location_kind: 1, location_id: device, flags: 3 };
         call!(self.cuMemSetAccess(address, size, &access, 1))
     }
 
@@ -296,9 +283,8 @@ impl Cuda {
     /// Orders `stream`'s later work after `other`'s work so far. `other`'s context must be current.
     pub fn stream_wait_stream(&self, stream: Stream, other: Stream) -> Result {
         let event = self.event_create()?;
-        let waited = self
-            .event_record(event, other)
-            .and_then(|()| self.stream_wait_event(stream, event));
+        let waited =
+            self.event_record(event, other).and_then(|()| self.stream_wait_event(stream, event));
         waited.and(self.event_destroy(event))
     }
 

@@ -74,17 +74,11 @@ impl In<c_char> {
     pub fn text(&self) -> Result<&str> {
         self.get()?;
         // SAFETY: it is not null, and the caller vouches that it is a C string.
-        unsafe { CStr::from_ptr(self.0) }
-            .to_str()
-            .map_err(|_| Code::INVALID_VALUE)
+        unsafe { CStr::from_ptr(self.0) }.to_str().map_err(|_| Code::INVALID_VALUE)
     }
 }
 
 /// Fails with "invalid value" unless the condition holds.
 pub fn valid(condition: bool) -> Result {
-    if condition {
-        Ok(())
-    } else {
-        Err(Code::INVALID_VALUE)
-    }
+    if condition { Ok(()) } else { Err(Code::INVALID_VALUE) }
 }

@@ -169,18 +169,13 @@ fn create(kind: ContextKind, device: i32, out: &Out<u64>) -> Result<u64> {
     let mut driver = lock();
     let context = driver.add_context(kind, device_index(device)?);
     driver.activate(context);
-    out.put(context_handle(context))
-        .map(|()| context_handle(context))
+    out.put(context_handle(context)).map(|()| context_handle(context))
 }
 
 fn of_kind(driver: &Driver, kind: ContextKind, handle: u64) -> Result<usize> {
     valid(handle != 0)?;
     let context = driver.context(handle)?;
-    if driver.contexts[context].kind == kind {
-        Ok(context)
-    } else {
-        Err(Code::INVALID_CONTEXT)
-    }
+    if driver.contexts[context].kind == kind { Ok(context) } else { Err(Code::INVALID_CONTEXT) }
 }
 
 fn destroy(kind: ContextKind, handle: u64) -> Result {
@@ -210,10 +205,7 @@ fn synchronize_context(handle: u64) -> Result {
 fn set_peer_access(peer: u64, is_enabled: bool) -> Result {
     valid(peer != 0)?;
     let mut driver = lock();
-    let (current, peer) = (
-        driver.current()?,
-        driver.contexts[driver.context(peer)?].device,
-    );
+    let (current, peer) = (driver.current()?, driver.contexts[driver.context(peer)?].device);
     let context = &mut driver.contexts[current];
     if peer == context.device || !settings::PEER.is_on() {
         return Err(Code::PEER_ACCESS_UNSUPPORTED);

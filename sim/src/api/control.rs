@@ -50,15 +50,12 @@ struct Counts {
 }
 
 fn text(name: &In<c_char>) -> &str {
-    name.text()
-        .unwrap_or_else(|_| stop!("a control was given a name that is null or not UTF-8"))
+    name.text().unwrap_or_else(|_| stop!("a control was given a name that is null or not UTF-8"))
 }
 
 /// The base name of a known function, or "*".
 fn known(name: &str) -> &'static str {
-    let mut names = functions()
-        .map(|function| function.name())
-        .chain([faults::ANY]);
+    let mut names = functions().map(|function| function.name()).chain([faults::ANY]);
     names
         .find(|&known| known == base_name(name))
         .unwrap_or_else(|| stop!("no driver function is named {name:?}"))
@@ -165,42 +162,21 @@ extern "C" fn cudasim_wait_callbacks() {
 #[unsafe(no_mangle)]
 extern "C" fn cudasim_read(stream: u64, address: u64, size: u64) -> i32 {
     like_a_call("cudasim_read", |mut driver| {
-        driver.submit(
-            stream,
-            Work::Touch {
-                address,
-                size,
-                is_write: false,
-            },
-        )
+        driver.submit(stream, Work::Touch { address, size, is_write: false })
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cudasim_write(stream: u64, address: u64, size: u64) -> i32 {
     like_a_call("cudasim_write", |mut driver| {
-        driver.submit(
-            stream,
-            Work::Touch {
-                address,
-                size,
-                is_write: true,
-            },
-        )
+        driver.submit(stream, Work::Touch { address, size, is_write: true })
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cudasim_expect(stream: u64, address: u64, size: u64, value: u8) -> i32 {
     like_a_call("cudasim_expect", |mut driver| {
-        driver.submit(
-            stream,
-            Work::Expect {
-                address,
-                size,
-                value,
-            },
-        )
+        driver.submit(stream, Work::Expect { address, size, value })
     })
 }
 
@@ -281,14 +257,9 @@ extern "C" fn cudasim_calls(function: In<c_char>) -> u64 {
 extern "C" fn cudasim_function(index: usize) -> *const c_char {
     static NAMES: LazyLock<Vec<CString>> = LazyLock::new(|| {
         let names: BTreeSet<_> = functions().map(|function| function.name()).collect();
-        names
-            .into_iter()
-            .filter_map(|name| CString::new(name).ok())
-            .collect()
+        names.into_iter().filter_map(|name| CString::new(name).ok()).collect()
     });
-    NAMES
-        .get(index)
-        .map_or(std::ptr::null(), |name| name.as_ptr())
+    NAMES.get(index).map_or(std::ptr::null(), |name| name.as_ptr())
 }
 
 #[unsafe(no_mangle)]

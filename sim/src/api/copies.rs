@@ -68,15 +68,7 @@ driver_calls! {
 }
 
 fn fill(address: u64, first: u32, size: u64, stream: u64) -> Result {
-    lock().submit(
-        stream,
-        Work::Fill {
-            address,
-            size,
-            first,
-            step: 0,
-        },
-    )
+    lock().submit(stream, Work::Fill { address, size, first, step: 0 })
 }
 
 fn fill_words(address: u64, value: u32, words: u64, stream: u64) -> Result {
@@ -86,12 +78,7 @@ fn fill_words(address: u64, value: u32, words: u64, stream: u64) -> Result {
 
 fn copy(to: u64, from: u64, size: u64, is_peer: bool) -> Result<Work> {
     valid(size == 0 || (to != 0 && from != 0))?;
-    Ok(Work::Copy {
-        to,
-        from,
-        size,
-        is_peer,
-    })
+    Ok(Work::Copy { to, from, size, is_peer })
 }
 
 /// Waits no more than CUDA promises: not at all between devices, and from pageable memory only for

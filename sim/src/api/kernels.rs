@@ -92,27 +92,11 @@ fn work(function: u64, parameters: &In<In<c_void>>) -> Result<Work> {
         _ => return Ok(Work::Nothing),
     }
     let wide = |index| parameters.at(index)?.of::<u64>().get();
-    let (address, size, first) = (
-        wide(0)?,
-        wide(1)?.saturating_mul(4),
-        parameters.at(2)?.of().get()?,
-    );
-    require!(
-        address.is_multiple_of(4),
-        "address {address:#x} is not aligned for words"
-    );
+    let (address, size, first) =
+        (wide(0)?, wide(1)?.saturating_mul(4), parameters.at(2)?.of().get()?);
+    require!(address.is_multiple_of(4), "address {address:#x} is not aligned for words");
     Ok(match function {
-        FILL => Work::Fill {
-            address,
-            size,
-            first,
-            step: 1,
-        },
-        _ => Work::Count {
-            address,
-            size,
-            first,
-            counter: wide(3)?,
-        },
+        FILL => Work::Fill { address, size, first, step: 1 },
+        _ => Work::Count { address, size, first, counter: wide(3)? },
     })
 }

@@ -74,19 +74,12 @@ fn find(name: &str, version: i32, flags: u64) -> Result<*mut c_void> {
     } else {
         name
     };
-    let forms: &[&str] = if flags == PER_THREAD_DEFAULT_STREAM {
-        &["_ptsz", "_ptds", ""]
-    } else {
-        &[""]
-    };
-    let suffixes = ["_v4", "_v3", "_v2", ""]
-        .into_iter()
-        .filter(|suffix| introduced(name, suffix) <= version);
-    let symbols = suffixes.flat_map(|suffix| {
-        forms
-            .iter()
-            .map(move |form| format!("{name}{suffix}{form}"))
-    });
+    let forms: &[&str] =
+        if flags == PER_THREAD_DEFAULT_STREAM { &["_ptsz", "_ptds", ""] } else { &[""] };
+    let suffixes =
+        ["_v4", "_v3", "_v2", ""].into_iter().filter(|suffix| introduced(name, suffix) <= version);
+    let symbols =
+        suffixes.flat_map(|suffix| forms.iter().map(move |form| format!("{name}{suffix}{form}")));
     let mut addresses = symbols
         .filter(|symbol| symbol.starts_with("cu"))
         .filter_map(|symbol| CString::new(symbol).ok())
@@ -99,7 +92,5 @@ fn find(name: &str, version: i32, flags: u64) -> Result<*mut c_void> {
                 )
             }
         });
-    Ok(addresses
-        .find(|address| !address.is_null())
-        .unwrap_or(std::ptr::null_mut()))
+    Ok(addresses.find(|address| !address.is_null()).unwrap_or(std::ptr::null_mut()))
 }

@@ -139,17 +139,11 @@ fn free(kinds: &[Kind], address: u64, waits: bool) -> Result {
     }
     driver.check_unsafe_call()?;
     if waits {
-        let owner = driver
-            .memory
-            .allocation(address, kinds)?
-            .context
-            .unwrap_or(current);
+        let owner = driver.memory.allocation(address, kinds)?.context.unwrap_or(current);
         let mut clock = driver.context_clock(owner);
         clock.join(driver.context_clock(current).stamps(), &driver.time);
         driver = synchronize(driver, &clock);
     }
     let driver = &mut *driver;
-    driver
-        .memory
-        .free(address, kinds, &Clock::default(), &driver.time)
+    driver.memory.free(address, kinds, &Clock::default(), &driver.time)
 }

@@ -39,31 +39,21 @@ fn answer(
     found: Option<(u64, &Region)>,
 ) -> Result {
     let wide = |get: &dyn Fn(u64, &Region) -> u64| {
-        value
-            .of()
-            .put(found.map_or(0, |(start, region)| get(start, region)))
+        value.of().put(found.map_or(0, |(start, region)| get(start, region)))
     };
     let is = |kind| found.is_some_and(|(_, region)| region.kind == kind);
     match attribute {
         1 => wide(&|_, region| region.context.map_or(0, context_handle)),
-        2 => value.of::<u32>().put(if is(Kind::Pinned) {
-            1
-        } else {
-            2 * u32::from(found.is_some())
-        }),
+        2 => {
+            value.of::<u32>().put(if is(Kind::Pinned) { 1 } else { 2 * u32::from(found.is_some()) })
+        }
         3 => wide(&|_, _| address),
         4 => wide(&|_, _| {
-            if is(Kind::Pinned) || is(Kind::Managed) {
-                address
-            } else {
-                0
-            }
+            if is(Kind::Pinned) || is(Kind::Managed) { address } else { 0 }
         }),
         7 => wide(&|_, region| region.physical),
         8 => value.of::<u32>().put(is(Kind::Managed).into()),
-        9 => value
-            .of::<i32>()
-            .put(found.map_or(-2, |(_, region)| region.device as i32)),
+        9 => value.of::<i32>().put(found.map_or(-2, |(_, region)| region.device as i32)),
         10 => value.of::<u32>().put(is(Kind::Plain).into()),
         11 => wide(&|start, _| start),
         12 => wide(&|_, region| region.size),

@@ -106,11 +106,7 @@ driver_calls! {
 
 fn supported(flags: u64) -> Result<Locked> {
     require!(flags == 0, "flags must be 0, not {flags}");
-    if settings::VMM.is_on() {
-        Ok(lock())
-    } else {
-        Err(Code::NOT_SUPPORTED)
-    }
+    if settings::VMM.is_on() { Ok(lock()) } else { Err(Code::NOT_SUPPORTED) }
 }
 
 impl Properties {
@@ -124,15 +120,8 @@ impl Properties {
 
 impl Access {
     fn rights(&self) -> Result<Rights> {
-        require!(
-            self.location.kind == LOCATION_DEVICE,
-            "device pages cannot be given host access"
-        );
-        require!(
-            matches!(self.flags, 0 | 1 | 3),
-            "{} is no access flag",
-            self.flags
-        );
+        require!(self.location.kind == LOCATION_DEVICE, "device pages cannot be given host access");
+        require!(matches!(self.flags, 0 | 1 | 3), "{} is no access flag", self.flags);
         Ok(Rights {
             device: device_index(self.location.id)?,
             read: self.flags & 1 != 0,

@@ -33,11 +33,8 @@ struct Faults {
     holds_made: u64,
 }
 
-static FAULTS: Mutex<Faults> = Mutex::new(Faults {
-    failures: Vec::new(),
-    holds: Vec::new(),
-    holds_made: 0,
-});
+static FAULTS: Mutex<Faults> =
+    Mutex::new(Faults { failures: Vec::new(), holds: Vec::new(), holds_made: 0 });
 static CHANGED: Condvar = Condvar::new();
 /// Lets calls skip the lock while there is no fault.
 static ARMED: AtomicBool = AtomicBool::new(false);
@@ -68,28 +65,20 @@ pub fn is_armed() -> bool {
 pub fn apply(function: &str) -> Result {
     let is_meant = |pattern: &str| pattern == ANY || pattern == function;
     let mut faults = lock();
-    if let Some(hold) = faults
-        .holds
-        .iter_mut()
-        .find(|hold| hold.calls > 0 && is_meant(hold.function))
+    if let Some(hold) =
+        faults.holds.iter_mut().find(|hold| hold.calls > 0 && is_meant(hold.function))
     {
         hold.calls -= 1;
         hold.has_caught = true;
         let id = hold.id;
         CHANGED.notify_all();
         faults = CHANGED
-            .wait_while(faults, |faults| {
-                faults.holds.iter().any(|hold| hold.id == id)
-            })
+            .wait_while(faults, |faults| faults.holds.iter().any(|hold| hold.id == id))
             .unwrap_or_else(PoisonError::into_inner);
     }
 
     let mut result = Ok(());
-    for failure in faults
-        .failures
-        .iter_mut()
-        .filter(|failure| is_meant(failure.function))
-    {
+    for failure in faults.failures.iter_mut().filter(|failure| is_meant(failure.function)) {
         if failure.skip > 0 {
             failure.skip -= 1;
         } else {
@@ -110,12 +99,7 @@ pub fn fail(function: &'static str, nth: u64, times: u64, code: i32) {
         stop!("a failure of {function} needs a call number, a count and a code that are not 0");
     }
     change(|faults| {
-        faults.failures.push(Failure {
-            function,
-            skip: nth - 1,
-            times,
-            code: Code(code),
-        })
+        faults.failures.push(Failure { function, skip: nth - 1, times, code: Code(code) })
     });
 }
 
@@ -126,21 +110,13 @@ pub fn clear_failures() {
 pub fn hold(function: &'static str, calls: u64) {
     change(|faults| {
         faults.holds_made += 1;
-        faults.holds.push(Hold {
-            id: faults.holds_made,
-            function,
-            calls,
-            has_caught: false,
-        });
+        faults.holds.push(Hold { id: faults.holds_made, function, calls, has_caught: false });
     });
 }
 
 pub fn wait_held(function: &str, timeout: Duration) -> bool {
     let is_empty = |faults: &mut Faults| {
-        !faults
-            .holds
-            .iter()
-            .any(|hold| hold.function == function && hold.has_caught)
+        !faults.holds.iter().any(|hold| hold.function == function && hold.has_caught)
     };
     let waited = CHANGED.wait_timeout_while(lock(), timeout, is_empty);
     !waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()

@@ -65,9 +65,5 @@ pub fn check_health() -> Result {
 
 pub fn check() -> Result {
     check_health()?;
-    if is_initialized() {
-        Ok(())
-    } else {
-        Err(Code::NOT_INITIALIZED)
-    }
+    if is_initialized() { Ok(()) } else { Err(Code::NOT_INITIALIZED) }
 }

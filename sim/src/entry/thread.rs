@@ -84,21 +84,14 @@ pub fn id() -> u64 {
 #[inline]
 pub fn context() -> u64 {
     THREAD.with(|thread| {
-        thread
-            .depth
-            .get()
-            .checked_sub(1)
-            .map_or(0, |top| thread.contexts[top].get())
+        thread.depth.get().checked_sub(1).map_or(0, |top| thread.contexts[top].get())
     })
 }
 
 pub fn push_context(handle: u64) {
     THREAD.with(|thread| {
         let Some(slot) = thread.contexts.get(thread.depth.get()) else {
-            stop!(
-                "{}: {MAX_DEPTH} contexts were pushed and never popped",
-                function()
-            );
+            stop!("{}: {MAX_DEPTH} contexts were pushed and never popped", function());
         };
         slot.set(handle);
         thread.depth.set(thread.depth.get() + 1);

@@ -35,11 +35,7 @@ impl Region {
             Kind::Mapping if self.is_stale => Some("was mapped before its device was reset"),
             Kind::Mapping => {
                 let granted = if is_write { self.writers } else { self.readers };
-                let helper = if reach == Reach::Staged {
-                    self.device
-                } else {
-                    actor.device
-                };
+                let helper = if reach == Reach::Staged { self.device } else { actor.device };
                 (granted & (1 << actor.device | 1 << helper) == 0)
                     .then_some("is mapped, but cuMemSetAccess has not granted that")
             }
@@ -61,9 +57,7 @@ impl Memory {
 
     pub fn is_on_host(&self, address: u64) -> bool {
         self.find(address)
-            .map_or(!DEVICE_SPACE.contains(&address), |(_, region)| {
-                region.kind == Kind::Pinned
-            })
+            .map_or(!DEVICE_SPACE.contains(&address), |(_, region)| region.kind == Kind::Pinned)
     }
 
     /// Checks and records an access, or stops the program.
@@ -71,11 +65,7 @@ impl Memory {
         if size == 0 {
             return;
         }
-        let touch = Touch {
-            stamp: actor.stamp,
-            function: actor.function,
-            is_write,
-        };
+        let touch = Touch { stamp: actor.stamp, function: actor.function, is_write };
         let describe = || {
             format!(
                 "{} by device {} of {size} bytes at {address:#x}",
@@ -114,16 +104,11 @@ impl Memory {
                     start + race.offset,
                 );
             }
-            region
-                .uses
-                .retain(|earlier| !actor.clock.is_after(earlier.stamp, actor.time));
+            region.uses.retain(|earlier| !actor.clock.is_after(earlier.stamp, actor.time));
             region.uses.push(touch);
         }
         if reached < end {
-            stop!(
-                "bad access: {}: {reached:#x} is not mapped or allocated",
-                describe()
-            );
+            stop!("bad access: {}: {reached:#x} is not mapped or allocated", describe());
         }
     }
 
@@ -142,16 +127,10 @@ impl Memory {
             let physical = &mut self.physical[key];
             let backing = physical.backing.get_or_insert_with(|| {
                 Backing::new(physical.size, None).unwrap_or_else(|_| {
-                    stop!(
-                        "the host has no room to keep {} device bytes",
-                        physical.size
-                    )
+                    stop!("the host has no room to keep {} device bytes", physical.size)
                 })
             });
-            visitor(
-                done as usize,
-                &mut backing.bytes()[offset as usize..][..length as usize],
-            );
+            visitor(done as usize, &mut backing.bytes()[offset as usize..][..length as usize]);
             done += length;
         }
     }

@@ -25,20 +25,12 @@ impl Default for Addresses {
 
 impl Addresses {
     pub fn take(&mut self, size: u64, alignment: u64) -> Option<u64> {
-        let ranges = if alignment <= 512 {
-            &mut self.small
-        } else {
-            &mut self.large
-        };
+        let ranges = if alignment <= 512 { &mut self.small } else { &mut self.large };
         ranges.take(size, alignment)
     }
 
     pub fn give_back(&mut self, address: u64, size: u64) {
-        let ranges = if address < SMALL_END {
-            &mut self.small
-        } else {
-            &mut self.large
-        };
+        let ranges = if address < SMALL_END { &mut self.small } else { &mut self.large };
         ranges.give_back(address..address + size);
     }
 }

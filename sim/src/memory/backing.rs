@@ -16,20 +16,13 @@ impl Backing {
     pub fn new(size: u64, file: Option<File>) -> Result<Self> {
         let (flags, descriptor) = match &file {
             Some(file) => (libc::MAP_SHARED, file.as_raw_fd()),
-            None => (
-                libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE,
-                -1,
-            ),
+            None => (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE, -1),
         };
         let (size, rights) = (size as usize, libc::PROT_READ | libc::PROT_WRITE);
         // SAFETY: a new mapping at an address of the kernel's choosing disturbs nothing.
         match unsafe { libc::mmap(std::ptr::null_mut(), size, rights, flags, descriptor, 0) } {
             libc::MAP_FAILED => Err(Code::OUT_OF_MEMORY),
-            address => Ok(Self {
-                address: address as u64,
-                size,
-                file,
-            }),
+            address => Ok(Self { address: address as u64, size, file }),
         }
     }
 

@@ -38,22 +38,13 @@ fn shared_copy(size: u64, old: Option<&mut Backing>) -> Result<Backing> {
 
 impl Memory {
     pub fn export(&mut self, address: u64) -> Result<IpcHandle> {
-        let found = self
-            .find(address)
-            .filter(|(_, region)| region.kind == Kind::Plain);
+        let found = self.find(address).filter(|(_, region)| region.kind == Kind::Plain);
         let key = found.ok_or(Code::INVALID_VALUE)?.1.physical;
         let physical = &mut self.physical[key];
-        if physical
-            .backing
-            .as_ref()
-            .is_none_or(|backing| backing.file.is_none())
-        {
+        if physical.backing.as_ref().is_none_or(|backing| backing.file.is_none()) {
             physical.backing = Some(shared_copy(physical.size, physical.backing.as_mut())?);
         }
-        let file = physical
-            .backing
-            .as_ref()
-            .and_then(|backing| backing.file.as_ref());
+        let file = physical.backing.as_ref().and_then(|backing| backing.file.as_ref());
         Ok(IpcHandle {
             magic: MAGIC,
             process: std::process::id().into(),
@@ -71,11 +62,8 @@ impl Memory {
             return Err(Code::INVALID_CONTEXT);
         }
         let path = format!("/proc/{}/fd/{}", handle.process, handle.descriptor);
-        let file = File::options()
-            .read(true)
-            .write(true)
-            .open(path)
-            .map_err(|_| Code::INVALID_HANDLE)?;
+        let file =
+            File::options().read(true).write(true).open(path).map_err(|_| Code::INVALID_HANDLE)?;
         let backing = Backing::new(handle.size, Some(file))?;
         let address = self.allocate(Kind::Imported, handle.size, device, context)?;
         self.physical[self.regions[&address].physical].backing = Some(backing);

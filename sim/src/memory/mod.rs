@@ -106,10 +106,7 @@ impl Region {
 
     /// Stops the program unless every use is ordered before `clock`, or was seen by the host.
     fn check_idle(&self, address: u64, clock: &Clock, time: &Timelines) {
-        let pending = self
-            .uses
-            .iter()
-            .find(|touch| !clock.is_after(touch.stamp, time));
+        let pending = self.uses.iter().find(|touch| !clock.is_after(touch.stamp, time));
         if let Some(touch) = pending.filter(|_| settings::RACES.is_on()) {
             stop!(
                 "{}: the {} bytes at {address:#x} are still in use by {}, which the host has not seen complete",
@@ -129,17 +126,12 @@ impl Memory {
     }
 
     pub fn free_bytes(&self, device: usize) -> u64 {
-        settings::CAPACITY
-            .get()
-            .saturating_sub(self.devices[device].held)
+        settings::CAPACITY.get().saturating_sub(self.devices[device].held)
     }
 
     /// How many reservations there are, and their bytes.
     pub fn reserved(&self) -> (u64, u64) {
-        (
-            self.reservations.len() as u64,
-            self.reservations.values().sum(),
-        )
+        (self.reservations.len() as u64, self.reservations.values().sum())
     }
 
     pub fn reset_counts(&mut self) {
@@ -177,13 +169,7 @@ impl Memory {
 
     /// Gives the memory back if nothing leads to it any more, and says whether it did.
     fn collect(&mut self, key: u64) -> bool {
-        let &Physical {
-            device,
-            held,
-            handles,
-            regions,
-            ..
-        } = &self.physical[key];
+        let &Physical { device, held, handles, regions, .. } = &self.physical[key];
         let is_unreachable = handles == 0 && regions == 0;
         if is_unreachable {
             self.physical.remove(key);

@@ -12,11 +12,7 @@ use crate::time::{Clock, Timelines};
 const SMALL: u64 = 1 << 20;
 
 fn alignment(kind: Kind, size: u64) -> u64 {
-    if size <= SMALL || kind == Kind::Async {
-        512
-    } else {
-        settings::GRANULARITY.get()
-    }
+    if size <= SMALL || kind == Kind::Async { 512 } else { settings::GRANULARITY.get() }
 }
 
 impl Memory {
@@ -38,14 +34,8 @@ impl Memory {
             ));
         }
         let alignment = alignment(kind, size);
-        let rounded = size
-            .checked_next_multiple_of(alignment)
-            .ok_or(Code::OUT_OF_MEMORY)?;
-        let held = if matches!(kind, Kind::Pinned | Kind::Imported) {
-            0
-        } else {
-            rounded
-        };
+        let rounded = size.checked_next_multiple_of(alignment).ok_or(Code::OUT_OF_MEMORY)?;
+        let held = if matches!(kind, Kind::Pinned | Kind::Imported) { 0 } else { rounded };
         let key = self.new_physical(device, size, held)?;
         let address = if matches!(kind, Kind::Managed | Kind::Pinned) {
             Backing::new(size, None)
@@ -59,8 +49,7 @@ impl Memory {
             return Err(Code::OUT_OF_MEMORY);
         };
         self.physical[key].regions = 1;
-        self.regions
-            .insert(address, Region::new(kind, size, device, Some(context), key));
+        self.regions.insert(address, Region::new(kind, size, device, Some(context), key));
         self.account(device, |usage| {
             usage.allocations += u64::from(held != 0);
             usage.held_async += if kind == Kind::Async { held } else { 0 };
@@ -73,10 +62,7 @@ impl Memory {
 
     /// The allocation, of one of these kinds, that starts at an address.
     pub fn allocation(&self, address: u64, kinds: &[Kind]) -> Result<&Region> {
-        let region = self
-            .regions
-            .get(&address)
-            .filter(|region| kinds.contains(&region.kind));
+        let region = self.regions.get(&address).filter(|region| kinds.contains(&region.kind));
         region.ok_or_else(|| {
             broken!(
                 INVALID_VALUE,
@@ -103,26 +89,17 @@ impl Memory {
     }
 
     pub fn free_all_of(&mut self, context: usize) {
-        let owned = self
-            .regions
-            .iter()
-            .filter(|(_, region)| region.context == Some(context));
+        let owned = self.regions.iter().filter(|(_, region)| region.context == Some(context));
         for address in owned.map(|(&address, _)| address).collect::<Vec<_>>() {
             self.remove_allocation(address);
         }
     }
 
     fn remove_allocation(&mut self, address: u64) {
-        let Region {
-            kind,
-            size,
-            device,
-            physical,
-            ..
-        } = self.regions.remove(&address).expect("a checked allocation");
+        let Region { kind, size, device, physical, .. } =
+            self.regions.remove(&address).expect("a checked allocation");
         if DEVICE_SPACE.contains(&address) {
-            self.addresses
-                .give_back(address, size.next_multiple_of(alignment(kind, size)));
+            self.addresses.give_back(address, size.next_multiple_of(alignment(kind, size)));
         }
         let held = self.physical[physical].held;
         self.physical[physical].regions = 0;

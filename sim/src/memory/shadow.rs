@@ -17,11 +17,7 @@ pub struct Touch {
 impl Touch {
     pub fn describe(&self, time: &Timelines) -> String {
         let verb = if self.is_write { "write" } else { "read" };
-        format!(
-            "a {verb} on stream {} ({})",
-            time.owner(self.stamp.line),
-            self.function
-        )
+        format!("a {verb} on stream {} ({})", time.owner(self.stamp.line), self.function)
     }
 }
 
@@ -36,26 +32,14 @@ struct Span {
 impl Span {
     fn new(end: u64, touch: Touch) -> Self {
         match touch.is_write {
-            true => Self {
-                end,
-                write: Some(touch),
-                reads: Vec::new(),
-            },
-            false => Self {
-                end,
-                write: None,
-                reads: vec![touch],
-            },
+            true => Self { end, write: Some(touch), reads: Vec::new() },
+            false => Self { end, write: None, reads: vec![touch] },
         }
     }
 
     fn conflict(&self, touch: Touch, clock: &Clock, time: &Timelines) -> Option<Touch> {
         let reads = if touch.is_write { &self.reads[..] } else { &[] };
-        self.write
-            .iter()
-            .chain(reads)
-            .find(|earlier| !clock.is_after(earlier.stamp, time))
-            .copied()
+        self.write.iter().chain(reads).find(|earlier| !clock.is_after(earlier.stamp, time)).copied()
     }
 
     fn add(&mut self, touch: Touch, clock: &Clock, time: &Timelines) {
@@ -64,8 +48,7 @@ impl Span {
             self.reads.clear();
         } else {
             // Whatever is ordered after this read is ordered after those before it.
-            self.reads
-                .retain(|earlier| !clock.is_after(earlier.stamp, time));
+            self.reads.retain(|earlier| !clock.is_after(earlier.stamp, time));
             self.reads.push(touch);
         }
     }
@@ -98,11 +81,7 @@ impl Shadow {
                 .map_or(Ok(()), |earlier| Err(Race { earlier, offset }))
         };
         // By far the usual case: a page inside a large block, or a block used again.
-        if let Some(span) = self
-            .spans
-            .get_mut(&range.start)
-            .filter(|span| span.end == range.end)
-        {
+        if let Some(span) = self.spans.get_mut(&range.start).filter(|span| span.end == range.end) {
             check(range.start, span)?;
             span.add(touch, clock, time);
             return Ok(());
@@ -125,14 +104,7 @@ impl Shadow {
             }
             offset = end;
         }
-        self.fill(
-            if touch.is_write {
-                range
-            } else {
-                offset..range.end
-            },
-            touch,
-        );
+        self.fill(if touch.is_write { range } else { offset..range.end }, touch);
         self.sweep(time);
         Ok(())
     }
@@ -156,10 +128,7 @@ impl Shadow {
     fn sweep(&mut self, time: &Timelines) {
         if self.spans.len() > self.sweep_above {
             self.spans.retain(|_, span| {
-                span.write
-                    .iter()
-                    .chain(&span.reads)
-                    .any(|touch| !time.is_seen(touch.stamp))
+                span.write.iter().chain(&span.reads).any(|touch| !time.is_seen(touch.stamp))
             });
             self.sweep_above = 2 * self.spans.len() + 16;
         }

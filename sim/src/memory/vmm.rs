@@ -41,10 +41,7 @@ impl Memory {
             return Err(Code::OUT_OF_MEMORY);
         }
         let alignment = alignment.max(settings::GRANULARITY.get());
-        let address = self
-            .addresses
-            .take(size, alignment)
-            .ok_or(Code::OUT_OF_MEMORY)?;
+        let address = self.addresses.take(size, alignment).ok_or(Code::OUT_OF_MEMORY)?;
         self.reservations.insert(address, size);
         Ok(address)
     }
@@ -74,28 +71,19 @@ impl Memory {
     }
 
     fn handle(&mut self, handle: u64) -> Result<&mut Physical> {
-        let physical = self
-            .physical
-            .get_mut(handle)
-            .filter(|physical| physical.handles > 0);
+        let physical = self.physical.get_mut(handle).filter(|physical| physical.handles > 0);
         physical.ok_or_else(|| {
-            broken!(
-                INVALID_VALUE,
-                "handle {handle:#x} was released, or never created"
-            )
+            broken!(INVALID_VALUE, "handle {handle:#x} was released, or never created")
         })
     }
 
     /// A handle's device, and whether it was created for export.
     pub fn properties(&mut self, handle: u64) -> Result<(usize, bool)> {
-        self.handle(handle)
-            .map(|physical| (physical.device, physical.is_exportable))
+        self.handle(handle).map(|physical| (physical.device, physical.is_exportable))
     }
 
     pub fn retain(&mut self, address: u64) -> Result<u64> {
-        let found = self
-            .find(address)
-            .filter(|(_, region)| region.kind == Kind::Mapping);
+        let found = self.find(address).filter(|(_, region)| region.kind == Kind::Mapping);
         let handle = found.ok_or(Code::INVALID_VALUE)?.1.physical;
         self.physical[handle].handles += 1;
         Ok(handle)
@@ -118,22 +106,13 @@ impl Memory {
     fn check_reserved(&self, address: u64, size: u64) -> Result {
         check_granules(address, size)?;
         let around = self.reservations.range(..=address).next_back();
-        let room = around.map_or(0, |(start, length)| {
-            (start + length).saturating_sub(address)
-        });
-        require!(
-            size <= room,
-            "{size} bytes at {address:#x} are not inside one reservation"
-        );
+        let room = around.map_or(0, |(start, length)| (start + length).saturating_sub(address));
+        require!(size <= room, "{size} bytes at {address:#x} are not inside one reservation");
         Ok(())
     }
 
     pub fn map(&mut self, address: u64, size: u64, offset: u64, handle: u64) -> Result {
-        let &mut Physical {
-            device,
-            size: whole,
-            ..
-        } = self.handle(handle)?;
+        let &mut Physical { device, size: whole, .. } = self.handle(handle)?;
         require!(
             offset == 0 && size == whole,
             "a handle maps whole: this one has {whole} bytes, not {size} from offset {offset}"
@@ -147,10 +126,7 @@ impl Memory {
         if self.devices[device].mappings >= MAX_MAPPINGS {
             return Err(Code::OUT_OF_MEMORY);
         }
-        self.regions.insert(
-            address,
-            Region::new(Kind::Mapping, size, device, None, handle),
-        );
+        self.regions.insert(address, Region::new(Kind::Mapping, size, device, None, handle));
         self.physical[handle].regions += 1;
         self.account(device, |usage| usage.mappings += 1);
         self.modelled_us += cost::MAP;
@@ -174,10 +150,7 @@ impl Memory {
             } else {
                 "have a hole that is not mapped"
             };
-            return Err(broken!(
-                INVALID_VALUE,
-                "the {size} bytes at {address:#x} {fault}"
-            ));
+            return Err(broken!(INVALID_VALUE, "the {size} bytes at {address:#x} {fault}"));
         }
         Ok(())
     }
@@ -191,10 +164,7 @@ impl Memory {
     ) -> Result {
         self.check_mapped(address, size)?;
         for (start, region) in self.regions.range(address..address + size) {
-            require!(
-                !region.is_stale,
-                "{start:#x} was mapped before its device was reset"
-            );
+            require!(!region.is_stale, "{start:#x} was mapped before its device was reset");
             if !settings::PEER.is_on() && grants.iter().any(|rights| rights.device != region.device)
             {
                 return Err(Code::INVALID_DEVICE);
@@ -202,12 +172,7 @@ impl Memory {
         }
         for (&start, region) in self.regions.range_mut(address..address + size) {
             let before = (region.readers, region.writers);
-            for &Rights {
-                device,
-                read,
-                write,
-            } in grants
-            {
+            for &Rights { device, read, write } in grants {
                 region.readers = region.readers & !(1 << device) | u16::from(read) << device;
                 region.writers = region.writers & !(1 << device) | u16::from(write) << device;
             }
@@ -240,11 +205,7 @@ impl Memory {
 
     /// Nothing says what a reset does to mappings, so from here on they may only be unmapped.
     pub fn spoil_mappings(&mut self, device: usize) {
-        for region in self
-            .regions
-            .values_mut()
-            .filter(|region| region.device == device)
-        {
+        for region in self.regions.values_mut().filter(|region| region.device == device) {
             region.is_stale = true;
         }
     }

@@ -47,21 +47,12 @@ impl Callbacks {
 
 impl Driver {
     pub(super) fn schedule(&mut self, callback: Callback, after: Clock, blocks: Option<Line>) {
-        let index = if blocks.is_some() {
-            HOST_FUNCTIONS
-        } else {
-            DESTRUCTORS
-        };
+        let index = if blocks.is_some() { HOST_FUNCTIONS } else { DESTRUCTORS };
         let queue = &mut self.callbacks.0[index];
-        queue.jobs.push(Job {
-            callback,
-            after,
-            blocks,
-        });
+        queue.jobs.push(Job { callback, after, blocks });
         if !std::mem::replace(&mut queue.has_thread, true) {
-            let spawned = std::thread::Builder::new()
-                .name("cudasim".into())
-                .spawn(move || serve(index));
+            let spawned =
+                std::thread::Builder::new().name("cudasim".into()).spawn(move || serve(index));
             if let Err(error) = spawned {
                 stop!("cannot start a thread for callbacks: {error}");
             }
@@ -71,12 +62,7 @@ impl Driver {
 
     /// To be called whenever work may have completed.
     pub fn wake_callbacks(&self) {
-        if self
-            .callbacks
-            .0
-            .iter()
-            .any(|queue| queue.due(&self.time).is_some())
-        {
+        if self.callbacks.0.iter().any(|queue| queue.due(&self.time).is_some()) {
             CALLBACK_NEWS.notify_all();
         }
     }

@@ -66,8 +66,7 @@ impl Driver {
     }
 
     fn capture_of(&mut self, member: Membership) -> &mut Capture {
-        self.capture(member.capture)
-            .expect("members leave when a capture ends")
+        self.capture(member.capture).expect("members leave when a capture ends")
     }
 
     /// Invalidates the captures that match, and fails with `code` if any does.
@@ -81,9 +80,7 @@ impl Driver {
     }
 
     pub(super) fn invalidate(&mut self, id: u64, code: Code) -> Code {
-        self.forbid(code, |capture| capture.id == id)
-            .err()
-            .unwrap_or(code)
+        self.forbid(code, |capture| capture.id == id).err().unwrap_or(code)
     }
 
     /// For the calls that CUDA names "potentially unsafe".
@@ -92,21 +89,16 @@ impl Driver {
             return Ok(());
         }
         let (me, my_mode) = (thread::id(), thread::capture_mode());
-        self.forbid(Code::STREAM_CAPTURE_UNSUPPORTED, |capture| {
-            match (my_mode, capture.mode) {
-                (CaptureMode::Relaxed, _) | (_, CaptureMode::Relaxed) => false,
-                (CaptureMode::Global, CaptureMode::Global) => true,
-                _ => capture.thread == me,
-            }
+        self.forbid(Code::STREAM_CAPTURE_UNSUPPORTED, |capture| match (my_mode, capture.mode) {
+            (CaptureMode::Relaxed, _) | (_, CaptureMode::Relaxed) => false,
+            (CaptureMode::Global, CaptureMode::Global) => true,
+            _ => capture.thread == me,
         })
     }
 
     pub fn forbid_captures_in(&mut self, context: usize) -> Result {
         self.forbid(Code::STREAM_CAPTURE_UNSUPPORTED, |capture| {
-            capture
-                .branches
-                .iter()
-                .any(|branch| branch.context == context)
+            capture.branches.iter().any(|branch| branch.context == context)
         })
     }
 
@@ -157,10 +149,7 @@ impl Driver {
         };
         let capture = self.capture_of(member);
         if !capture.is_valid {
-            return Ok(CaptureInfo {
-                status: 2,
-                ..CaptureInfo::default()
-            });
+            return Ok(CaptureInfo { status: 2, ..CaptureInfo::default() });
         }
         let tips = &capture.branches[member.branch].tips;
         Ok(CaptureInfo {
@@ -172,10 +161,7 @@ impl Driver {
     }
 
     pub fn dependencies(&self, node: u64) -> Result<&[u64]> {
-        let found = self
-            .captures
-            .iter()
-            .find_map(|capture| capture.nodes.get(&node));
+        let found = self.captures.iter().find_map(|capture| capture.nodes.get(&node));
         found.map(Vec::as_slice).ok_or(Code::INVALID_VALUE)
     }
 
@@ -208,10 +194,7 @@ impl Driver {
         let stream = &self.streams.lines[line];
         let (context, is_blocking) = (stream.context, stream.is_blocking);
         let branches = &mut self.capture(id).expect("an open capture").branches;
-        let member = Membership {
-            capture: id,
-            branch: branches.len(),
-        };
+        let member = Membership { capture: id, branch: branches.len() };
         branches.push(Branch {
             line: Some(line),
             context,
@@ -228,17 +211,12 @@ impl Driver {
         let tips = std::mem::replace(&mut capture.branches[member.branch].tips, vec![node]);
         capture.nodes.insert(node, tips);
         capture.branches[member.branch].reach[member.branch] += 1;
-        capture.steps.push(Step::Work {
-            branch: member.branch,
-            work,
-        });
+        capture.steps.push(Step::Work { branch: member.branch, work });
     }
 
     pub(super) fn capture_mark(&mut self, member: Membership) -> Mark {
         let capture = self.capture_of(member);
-        capture.steps.push(Step::Mark {
-            branch: member.branch,
-        });
+        capture.steps.push(Step::Mark { branch: member.branch });
         capture.marks += 1;
         Mark {
             capture: capture.id,
@@ -253,9 +231,7 @@ impl Driver {
         let is_legacy = self.is_legacy(line);
         match self.capture(mark.capture) {
             None => return Err(Code::INVALID_VALUE),
-            Some(Capture {
-                is_valid: false, ..
-            }) => return Err(Code::STREAM_CAPTURE_INVALIDATED),
+            Some(Capture { is_valid: false, .. }) => return Err(Code::STREAM_CAPTURE_INVALIDATED),
             Some(_) if is_legacy => {
                 return Err(self.invalidate(mark.capture, Code::STREAM_CAPTURE_IMPLICIT));
             }
@@ -271,10 +247,7 @@ impl Driver {
             None => self.enter_capture(line, mark.capture),
         };
         let capture = self.capture_of(member);
-        capture.steps.push(Step::Wait {
-            branch: member.branch,
-            mark: mark.index,
-        });
+        capture.steps.push(Step::Wait { branch: member.branch, mark: mark.index });
         let Branch { reach, tips, .. } = &mut capture.branches[member.branch];
         tips.extend(&mark.tips);
         tips.sort_unstable();
@@ -288,9 +261,7 @@ impl Driver {
 
     pub fn end_capture(&mut self, stream: u64) -> Result<u64> {
         let line = self.line(stream)?;
-        let member = self.streams.lines[line]
-            .capture
-            .ok_or(Code::ILLEGAL_STATE)?;
+        let member = self.streams.lines[line].capture.ok_or(Code::ILLEGAL_STATE)?;
         if member.branch != 0 {
             return Err(self.invalidate(member.capture, Code::STREAM_CAPTURE_UNMATCHED));
         }
@@ -314,17 +285,11 @@ impl Driver {
     /// Gives the graph, which is already destroyed if the capture was invalid.
     fn close_capture(&mut self, id: u64) -> u64 {
         let position = self.captures.iter().position(|capture| capture.id == id);
-        let capture = self
-            .captures
-            .swap_remove(position.expect("an open capture"));
+        let capture = self.captures.swap_remove(position.expect("an open capture"));
         for line in capture.branches.iter().filter_map(|branch| branch.line) {
             self.streams.lines[line].capture = None;
         }
-        let contexts = capture
-            .branches
-            .iter()
-            .map(|branch| branch.context)
-            .collect();
+        let contexts = capture.branches.iter().map(|branch| branch.context).collect();
         self.graphs[capture.graph].complete(contexts, capture.steps);
         if !capture.is_valid {
             self.discard_graph(capture.graph);

@@ -42,9 +42,7 @@ pub fn context_handle(context: usize) -> u64 {
 
 pub fn device_index(device: i32) -> Result<usize> {
     let index = usize::try_from(device).ok();
-    index
-        .filter(|&index| (index as u64) < settings::DEVICES.get())
-        .ok_or(Code::INVALID_DEVICE)
+    index.filter(|&index| (index as u64) < settings::DEVICES.get()).ok_or(Code::INVALID_DEVICE)
 }
 
 impl Driver {
@@ -84,25 +82,13 @@ impl Driver {
     pub fn any_context(&self, handle: u64) -> Result<usize> {
         let index = (handle.wrapping_sub(FIRST_HANDLE) / 16) as usize;
         let is_known = index < self.contexts.len() && context_handle(index) == handle;
-        if is_known {
-            Ok(index)
-        } else {
-            Err(Code::INVALID_CONTEXT)
-        }
+        if is_known { Ok(index) } else { Err(Code::INVALID_CONTEXT) }
     }
 
     /// A live context by its handle; 0 is the current one.
     pub fn context(&self, handle: u64) -> Result<usize> {
-        let index = self.any_context(if handle == 0 {
-            thread::context()
-        } else {
-            handle
-        })?;
-        if self.contexts[index].is_alive {
-            Ok(index)
-        } else {
-            Err(Code::CONTEXT_IS_DESTROYED)
-        }
+        let index = self.any_context(if handle == 0 { thread::context() } else { handle })?;
+        if self.contexts[index].is_alive { Ok(index) } else { Err(Code::CONTEXT_IS_DESTROYED) }
     }
 
     pub fn current(&self) -> Result<usize> {
@@ -111,11 +97,7 @@ impl Driver {
 
     /// All work submitted to a context so far, on destroyed streams too.
     pub fn context_clock(&self, context: usize) -> Clock {
-        let streams = self
-            .streams
-            .lines
-            .iter()
-            .filter(|stream| stream.context == context);
+        let streams = self.streams.lines.iter().filter(|stream| stream.context == context);
         let mut clock = Clock::default();
         clock.join(streams.flat_map(|stream| stream.clock.stamps()), &self.time);
         clock
@@ -136,10 +118,7 @@ impl Driver {
         if driver.contexts[context].kind == ContextKind::Primary {
             let device = driver.contexts[context].device;
             driver.memory.spoil_mappings(device);
-            driver
-                .contexts
-                .iter_mut()
-                .for_each(|other| other.peers &= !(1 << device));
+            driver.contexts.iter_mut().for_each(|other| other.peers &= !(1 << device));
         }
     }
 }

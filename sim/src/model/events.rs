@@ -69,11 +69,8 @@ impl Driver {
         let event = &mut self.events[handle];
         event.snapshot = snapshot;
         event.recorded_at = event.is_timed.then(Instant::now);
-        self.tally.event_us += if event.is_timed {
-            cost::EVENT_RECORD_TIMED
-        } else {
-            cost::EVENT_RECORD
-        };
+        self.tally.event_us +=
+            if event.is_timed { cost::EVENT_RECORD_TIMED } else { cost::EVENT_RECORD };
     }
 
     pub fn record_event(&mut self, handle: u64, stream: u64) -> Result {
@@ -134,11 +131,7 @@ impl Driver {
     pub fn query_event(&mut self, handle: u64) -> Result {
         let clock = self.event_clock(handle)?;
         self.tally.event_us += cost::EVENT_QUERY;
-        if clock.query(&mut self.time) {
-            Ok(())
-        } else {
-            Err(Code::NOT_READY)
-        }
+        if clock.query(&mut self.time) { Ok(()) } else { Err(Code::NOT_READY) }
     }
 
     pub fn elapsed_ms(&mut self, start: u64, end: u64) -> Result<f32> {

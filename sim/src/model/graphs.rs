@@ -53,28 +53,18 @@ impl Graph {
 impl Driver {
     fn graph(&mut self, handle: u64) -> Result<&mut Graph> {
         let graph = self.graphs.get_mut(handle);
-        graph.ok_or_else(|| {
-            broken!(
-                INVALID_VALUE,
-                "graph {handle:#x} was destroyed, or never made"
-            )
-        })
+        graph
+            .ok_or_else(|| broken!(INVALID_VALUE, "graph {handle:#x} was destroyed, or never made"))
     }
 
     fn program(&mut self, graph: u64) -> Result<Arc<Program>> {
-        self.graph(graph)?
-            .program
-            .clone()
-            .ok_or(Code::ILLEGAL_STATE)
+        self.graph(graph)?.program.clone().ok_or(Code::ILLEGAL_STATE)
     }
 
     fn executable(&self, handle: u64) -> Result<&Executable> {
         let executable = self.executables.get(handle);
         executable.ok_or_else(|| {
-            broken!(
-                INVALID_VALUE,
-                "executable graph {handle:#x} was destroyed, or never made"
-            )
+            broken!(INVALID_VALUE, "executable graph {handle:#x} was destroyed, or never made")
         })
     }
 
@@ -105,10 +95,8 @@ impl Driver {
     }
 
     pub fn clone_graph(&mut self, graph: u64) -> Result<u64> {
-        let clone = Graph {
-            program: Some(self.program(graph)?),
-            references: self.copy_references(graph),
-        };
+        let clone =
+            Graph { program: Some(self.program(graph)?), references: self.copy_references(graph) };
         Ok(self.graphs.insert(clone))
     }
 
@@ -126,24 +114,13 @@ impl Driver {
 
     pub fn instantiate(&mut self, graph: u64) -> Result<u64> {
         let program = self.program(graph)?;
-        if program
-            .contexts
-            .iter()
-            .any(|&context| !self.contexts[context].is_alive)
-        {
+        if program.contexts.iter().any(|&context| !self.contexts[context].is_alive) {
             return Err(Code::CONTEXT_IS_DESTROYED);
         }
-        let lines = program
-            .contexts
-            .iter()
-            .map(|&context| self.open_stream(context, false, 0))
-            .collect();
+        let lines =
+            program.contexts.iter().map(|&context| self.open_stream(context, false, 0)).collect();
         let references = self.copy_references(graph);
-        Ok(self.executables.insert(Executable {
-            program,
-            references,
-            lines,
-        }))
+        Ok(self.executables.insert(Executable { program, references, lines }))
     }
 
     pub fn destroy_executable(&mut self, handle: u64) -> Result {
@@ -154,23 +131,16 @@ impl Driver {
     }
 
     pub(super) fn destroy_executables_of(&mut self, context: usize) {
-        for executable in self
-            .executables
-            .extract(|executable| executable.program.contexts.contains(&context))
+        for executable in
+            self.executables.extract(|executable| executable.program.contexts.contains(&context))
         {
             self.discard_executable(executable);
         }
     }
 
     fn discard_executable(&mut self, executable: Executable) {
-        self.drop_references(
-            executable.references,
-            &self.stream_clock(executable.lines[0]),
-        );
-        executable
-            .lines
-            .into_iter()
-            .for_each(|line| self.close_stream(line));
+        self.drop_references(executable.references, &self.stream_clock(executable.lines[0]));
+        executable.lines.into_iter().for_each(|line| self.close_stream(line));
     }
 
     pub fn launch(&mut self, handle: u64, stream: u64) -> Result {
@@ -205,10 +175,7 @@ impl Driver {
 
     /// An object to which the program holds at least `count` references.
     fn owned_object(&mut self, handle: u64, count: u64) -> Result<&mut UserObject> {
-        let object = self
-            .objects
-            .get_mut(handle)
-            .filter(|object| object.own_references >= count);
+        let object = self.objects.get_mut(handle).filter(|object| object.own_references >= count);
         object.ok_or_else(|| {
             broken!(
                 INVALID_VALUE,

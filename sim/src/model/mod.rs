@@ -60,9 +60,7 @@ pub fn lock() -> Locked {
 }
 
 fn wait_for_news(driver: Locked) -> Locked {
-    CALLBACK_NEWS
-        .wait(driver)
-        .unwrap_or_else(PoisonError::into_inner)
+    CALLBACK_NEWS.wait(driver).unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The host waits for work. Only a host function can make that take time, and then the lock is

@@ -82,13 +82,7 @@ impl Driver {
     /// The stream's work goes on; its line is reused once the host has seen all of it.
     pub(super) fn close_stream(&mut self, line: Line) {
         self.leave_capture(line);
-        let Streams {
-            lines,
-            closed,
-            sweep_above,
-            free_lines,
-            ..
-        } = &mut self.streams;
+        let Streams { lines, closed, sweep_above, free_lines, .. } = &mut self.streams;
         closed.push(line);
         if closed.len() > *sweep_above {
             for line in closed.extract_if(.., |&mut line| lines[line].clock.is_seen(&self.time)) {
@@ -99,9 +93,7 @@ impl Driver {
                 lines[line].clock = Clock::default();
             }
             for context in &mut self.contexts {
-                context
-                    .ahead_of_legacy
-                    .retain(|&line| lines[line].is_ahead_of_legacy);
+                context.ahead_of_legacy.retain(|&line| lines[line].is_ahead_of_legacy);
             }
             *sweep_above = 2 * closed.len() + 64;
         }
@@ -109,11 +101,7 @@ impl Driver {
 
     pub fn create_stream(&mut self, context: usize, is_blocking: bool, priority: i32) -> u64 {
         let line = self.open_stream(context, is_blocking, priority);
-        let Streams {
-            handles,
-            free_handles,
-            ..
-        } = &mut self.streams;
+        let Streams { handles, free_handles, .. } = &mut self.streams;
         let slot = free_handles.pop().unwrap_or_else(|| {
             handles.push(None);
             handles.len() - 1
@@ -144,10 +132,7 @@ impl Driver {
             }
         }
         let per_thread = std::mem::take(&mut self.contexts[context].per_thread);
-        for line in per_thread
-            .into_values()
-            .chain([self.contexts[context].legacy])
-        {
+        for line in per_thread.into_values().chain([self.contexts[context].legacy]) {
             self.close_stream(line);
         }
     }
@@ -183,10 +168,7 @@ impl Driver {
         let mut clock = lines[line].clock.clone();
         if self.is_legacy(line) {
             let ahead = &self.contexts[lines[line].context].ahead_of_legacy;
-            clock.join(
-                ahead.iter().flat_map(|&other| lines[other].clock.stamps()),
-                &self.time,
-            );
+            clock.join(ahead.iter().flat_map(|&other| lines[other].clock.stamps()), &self.time);
         }
         clock
     }
@@ -194,11 +176,7 @@ impl Driver {
     /// Gives the stream's next operation its implicit order: the legacy stream's comes after the
     /// work of all blocking streams, and theirs after the legacy stream's.
     pub(super) fn begin_operation(&mut self, line: Line) {
-        let Stream {
-            context,
-            is_blocking,
-            ..
-        } = self.streams.lines[line];
+        let Stream { context, is_blocking, .. } = self.streams.lines[line];
         if !is_blocking {
             return;
         }
@@ -214,11 +192,8 @@ impl Driver {
             return;
         }
         let context = &mut self.contexts[context];
-        let [stream, legacy] = self
-            .streams
-            .lines
-            .get_disjoint_mut([line, context.legacy])
-            .expect("two streams");
+        let [stream, legacy] =
+            self.streams.lines.get_disjoint_mut([line, context.legacy]).expect("two streams");
         if stream.legacy_operations != context.legacy_operations {
             stream.legacy_operations = context.legacy_operations;
             stream.clock.join(legacy.clock.stamps(), &self.time);
@@ -229,9 +204,7 @@ impl Driver {
     }
 
     pub(super) fn order_after(&mut self, line: Line, clock: &Clock) {
-        self.streams.lines[line]
-            .clock
-            .join(clock.stamps(), &self.time);
+        self.streams.lines[line].clock.join(clock.stamps(), &self.time);
     }
 }
 

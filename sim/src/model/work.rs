@@ -85,25 +85,16 @@ impl Driver {
 }
 
 fn word(first: u32, step: u32, offset: usize) -> [u8; 4] {
-    first
-        .wrapping_add(step.wrapping_mul((offset / 4) as u32))
-        .to_le_bytes()
+    first.wrapping_add(step.wrapping_mul((offset / 4) as u32)).to_le_bytes()
 }
 
 fn perform(work: Work, actor: &Actor, memory: &mut Memory) {
     match work {
         Work::Nothing | Work::Spin | Work::Host(_) => {}
-        Work::Touch {
-            address,
-            size,
-            is_write,
-        } => memory.touch(actor, Reach::Kernel, address, size, is_write),
-        Work::Fill {
-            address,
-            size,
-            first,
-            step,
-        } => {
+        Work::Touch { address, size, is_write } => {
+            memory.touch(actor, Reach::Kernel, address, size, is_write)
+        }
+        Work::Fill { address, size, first, step } => {
             memory.touch(actor, Reach::Kernel, address, size, true);
             let is_one_byte = step == 0 && first == first.rotate_left(8);
             memory.visit(address, size, |offset, bytes| {
@@ -115,12 +106,7 @@ fn perform(work: Work, actor: &Actor, memory: &mut Memory) {
                 }
             });
         }
-        Work::Count {
-            address,
-            size,
-            first,
-            counter,
-        } => {
+        Work::Count { address, size, first, counter } => {
             read_kept(actor, memory, address, size);
             let mut wrong = 0;
             memory.visit(address, size, |offset, bytes| {
@@ -136,34 +122,18 @@ fn perform(work: Work, actor: &Actor, memory: &mut Memory) {
                 bytes.copy_from_slice(&old.wrapping_add(wrong as u32).to_le_bytes());
             });
         }
-        Work::Expect {
-            address,
-            size,
-            value,
-        } => {
+        Work::Expect { address, size, value } => {
             read_kept(actor, memory, address, size);
             memory.visit(address, size, |offset, bytes| {
                 if let Some(index) = bytes.iter().position(|&byte| byte != value) {
                     let at = address + (offset + index) as u64;
-                    stop!(
-                        "wrong bytes: {at:#x} holds {:#04x}, not {value:#04x}",
-                        bytes[index]
-                    );
+                    stop!("wrong bytes: {at:#x} holds {:#04x}, not {value:#04x}", bytes[index]);
                 }
             });
         }
-        Work::Copy {
-            to,
-            from,
-            size,
-            is_peer,
-        } => {
+        Work::Copy { to, from, size, is_peer } => {
             let is_staged = is_peer || memory.is_on_host(to) || memory.is_on_host(from);
-            let reach = if is_staged {
-                Reach::Staged
-            } else {
-                Reach::Copy
-            };
+            let reach = if is_staged { Reach::Staged } else { Reach::Copy };
             for (address, is_write) in [(from, false), (to, true)] {
                 if !memory.is_pageable(address) {
                     memory.touch(actor, reach, address, size, is_write);
@@ -178,10 +148,7 @@ fn perform(work: Work, actor: &Actor, memory: &mut Memory) {
 fn read_kept(actor: &Actor, memory: &mut Memory, address: u64, size: u64) {
     memory.touch(actor, Reach::Kernel, address, size, false);
     if !memory.has_bytes(address) {
-        stop!(
-            "{}: checking device bytes needs the `bytes` setting",
-            actor.function
-        );
+        stop!("{}: checking device bytes needs the `bytes` setting", actor.function);
     }
 }
 
@@ -198,11 +165,7 @@ fn copy_bytes(memory: &mut Memory, to: u64, from: u64, size: u64) {
         let buffer = &mut buffer[..length as usize];
         if is_from_pageable {
             // SAFETY: the caller of the copy vouches for host memory that the driver does not know.
-            unsafe {
-                buffer
-                    .as_mut_ptr()
-                    .copy_from((from + done) as *const u8, buffer.len())
-            };
+            unsafe { buffer.as_mut_ptr().copy_from((from + done) as *const u8, buffer.len()) };
         } else {
             memory.visit(from + done, length, |offset, bytes| {
                 buffer[offset..][..bytes.len()].copy_from_slice(bytes)
@@ -210,11 +173,7 @@ fn copy_bytes(memory: &mut Memory, to: u64, from: u64, size: u64) {
         }
         if is_to_pageable {
             // SAFETY: as above.
-            unsafe {
-                buffer
-                    .as_ptr()
-                    .copy_to((to + done) as *mut u8, buffer.len())
-            };
+            unsafe { buffer.as_ptr().copy_to((to + done) as *mut u8, buffer.len()) };
         } else {
             memory.visit(to + done, length, |offset, bytes| {
                 bytes.copy_from_slice(&buffer[offset..][..bytes.len()])

@@ -38,9 +38,7 @@ impl Clock {
     }
 
     pub fn join(&mut self, stamps: impl Iterator<Item = Stamp>, time: &Timelines) {
-        let news: Vec<_> = stamps
-            .filter(|&stamp| !self.is_after(stamp, time))
-            .collect();
+        let news: Vec<_> = stamps.filter(|&stamp| !self.is_after(stamp, time)).collect();
         if !news.is_empty() {
             self.rebuild(news, time);
         }
@@ -48,11 +46,7 @@ impl Clock {
 
     /// Drops seen work if a glance suggests that there is some.
     pub fn tidy(&mut self, time: &Timelines) {
-        if self
-            .others()
-            .first()
-            .is_some_and(|&stamp| time.is_seen(stamp))
-        {
+        if self.others().first().is_some_and(|&stamp| time.is_seen(stamp)) {
             self.rebuild(Vec::new(), time);
         }
     }

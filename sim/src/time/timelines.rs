@@ -56,15 +56,8 @@ impl Timelines {
     pub fn stamp(&mut self, line: Line, previous: Option<Stamp>, latency: u64) -> Stamp {
         self.sequence += 1;
         let behind = previous.filter(|stamp| stamp.sequence > self.lines[line].finished);
-        let due = self
-            .now
-            .saturating_add(latency)
-            .max(behind.map_or(0, |stamp| stamp.due));
-        Stamp {
-            line,
-            sequence: self.sequence,
-            due,
-        }
+        let due = self.now.saturating_add(latency).max(behind.map_or(0, |stamp| stamp.due));
+        Stamp { line, sequence: self.sequence, due }
     }
 
     pub fn is_seen(&self, stamp: Stamp) -> bool {
@@ -75,10 +68,7 @@ impl Timelines {
     pub fn is_complete(&self, stamp: Stamp) -> bool {
         let progress = &self.lines[stamp.line];
         (stamp.due <= self.now || stamp.sequence <= progress.finished)
-            && progress
-                .blockers
-                .front()
-                .is_none_or(|&blocker| blocker > stamp.sequence)
+            && progress.blockers.front().is_none_or(|&blocker| blocker > stamp.sequence)
     }
 
     pub fn finish(&mut self, stamp: Stamp) {

@@ -11,8 +11,7 @@ fn one_byte_past_the_end_is_caught() {
             let block = gpu.mem_alloc(size).unwrap();
             gpu.mem_alloc(size).unwrap();
             assert!(block.is_multiple_of(512));
-            gpu.memset_async(block, 0, size + usize::from(!careful), Stream::NULL)
-                .unwrap();
+            gpu.memset_async(block, 0, size + usize::from(!careful), Stream::NULL).unwrap();
         });
     }
 }
@@ -29,9 +28,7 @@ fn a_free_does_not_wait_unless_asked_to() {
 
 #[test]
 fn only_a_live_allocation_can_be_freed() {
-    stops("not the start", |gpu| {
-        _ = gpu.mem_free(gpu.mem_alloc(1024).unwrap() + 512)
-    });
+    stops("not the start", |gpu| _ = gpu.mem_free(gpu.mem_alloc(1024).unwrap() + 512));
     stops("not the start", |gpu| _ = gpu.mem_free(gpu.pages(1)));
     passes(|gpu| {
         gpu.sim.set("strict", 0);
@@ -67,8 +64,7 @@ fn the_host_reads_managed_memory_even_with_bytes_off() {
 fn managed_memory_may_not_exceed_what_is_free() {
     twins("can hang a real card", |gpu, careful| {
         gpu.sim.set("capacity", 4 * MIB as u64);
-        gpu.mem_alloc_managed(4 * MIB + usize::from(!careful))
-            .unwrap();
+        gpu.mem_alloc_managed(4 * MIB + usize::from(!careful)).unwrap();
     });
 }
 
@@ -111,14 +107,11 @@ fn only_plain_memory_has_an_ipc_handle() {
 fn expected_bytes_are_checked() {
     twins("wrong bytes", |gpu, careful| {
         let block = gpu.mem_alloc(64).unwrap();
-        gpu.memset_async(block, 5, if careful { 64 } else { 63 }, Stream::NULL)
-            .unwrap();
+        gpu.memset_async(block, 5, if careful { 64 } else { 63 }, Stream::NULL).unwrap();
         gpu.sim.expect(Stream::NULL, block, 64, 5).unwrap();
     });
     stops("needs the `bytes` setting", |gpu| {
         gpu.sim.set("bytes", 0);
-        _ = gpu
-            .sim
-            .expect(Stream::NULL, gpu.mem_alloc(64).unwrap(), 64, 0);
+        _ = gpu.sim.expect(Stream::NULL, gpu.mem_alloc(64).unwrap(), 64, 0);
     });
 }

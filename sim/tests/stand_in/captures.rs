@@ -49,10 +49,7 @@ fn unsafe_calls_invalidate_by_the_two_modes() {
             } else {
                 std::thread::scope(|scope| scope.spawn(allocate).join().unwrap())
             };
-            assert_eq!(
-                result.err(),
-                is_harmed.then_some(Error::CAPTURE_UNSUPPORTED)
-            );
+            assert_eq!(result.err(), is_harmed.then_some(Error::CAPTURE_UNSUPPORTED));
             assert_eq!(
                 gpu.end_capture(stream).err(),
                 is_harmed.then_some(Error::CAPTURE_INVALIDATED)
@@ -93,15 +90,9 @@ fn the_legacy_stream_can_be_probed_but_not_used_while_a_blocking_stream_captures
     passes(|gpu| {
         let stream = gpu.stream_create_blocking().unwrap();
         gpu.begin_capture(stream, Relaxed).unwrap();
-        assert_eq!(
-            gpu.capture_status(Stream::NULL),
-            Err(Error::CAPTURE_IMPLICIT)
-        );
+        assert_eq!(gpu.capture_status(Stream::NULL), Err(Error::CAPTURE_IMPLICIT));
         assert_eq!(gpu.capture_status(stream), Ok(CaptureStatus::Active));
-        assert_eq!(
-            gpu.sim.write(Stream::NULL, 0, 0),
-            Err(Error::CAPTURE_IMPLICIT)
-        );
+        assert_eq!(gpu.sim.write(Stream::NULL, 0, 0), Err(Error::CAPTURE_IMPLICIT));
         assert_eq!(gpu.capture_status(stream), Ok(CaptureStatus::Invalidated));
     });
 }
@@ -125,8 +116,7 @@ fn branches_race_at_launch() {
         let (stream, branch) = (capturing(gpu, Global), gpu.stream_create().unwrap());
         gpu.memset_async(block, 1, 64, stream).unwrap();
         gpu.stream_wait_stream(branch, stream).unwrap();
-        gpu.memset_async(block, 2, if careful { 32 } else { 33 }, branch)
-            .unwrap();
+        gpu.memset_async(block, 2, if careful { 32 } else { 33 }, branch).unwrap();
         gpu.memset_async(block + 32, 2, 32, stream).unwrap();
         gpu.stream_wait_stream(stream, branch).unwrap();
         let executable = executable(gpu, stream);

@@ -23,14 +23,8 @@ fn settings_come_from_the_environment() {
         assert_eq!(gpu.total_memory(2), Ok(3 << 29));
         assert_eq!(gpu.granularity(2), Ok(64 << 10));
         assert_eq!(gpu.can_access_peer(0, 1), Ok(false));
-        assert_eq!(
-            [1 << 30, 2 << 30].map(|size| gpu.address_reserve(size).is_ok()),
-            [true, false]
-        );
-        assert_eq!(
-            [(); 3].map(|()| gpu.mem_alloc(8).is_ok()),
-            [true, false, true]
-        );
+        assert_eq!([1 << 30, 2 << 30].map(|size| gpu.address_reserve(size).is_ok()), [true, false]);
+        assert_eq!([(); 3].map(|()| gpu.mem_alloc(8).is_ok()), [true, false, true]);
     }));
     assert_passed(run(&[("CUDASIM_DEVICES", "0")], |gpu| {
         assert_eq!(gpu.init(), Err(Error::NO_DEVICE))
@@ -44,14 +38,8 @@ fn settings_come_from_the_environment() {
 
 #[test]
 fn a_mistyped_name_or_value_is_not_ignored() {
-    assert_stopped(
-        "CUDASIM_CAPACITY",
-        run(&[("CUDASIM_CAPACITY", "lots")], |gpu| _ = gpu.init()),
-    );
-    assert_stopped(
-        "CUDASIM_FAIL",
-        run(&[("CUDASIM_FAIL", "cuMemMap")], |gpu| _ = gpu.init()),
-    );
+    assert_stopped("CUDASIM_CAPACITY", run(&[("CUDASIM_CAPACITY", "lots")], |gpu| _ = gpu.init()));
+    assert_stopped("CUDASIM_FAIL", run(&[("CUDASIM_FAIL", "cuMemMap")], |gpu| _ = gpu.init()));
     stops("no setting", |gpu| gpu.sim.set("lateny", 1));
     stops("no driver function", |gpu| _ = gpu.sim.calls("cuMemMop"));
     stops("after cuInit", |gpu| gpu.sim.set("devices", 1));
@@ -63,10 +51,7 @@ fn the_nth_call_fails_and_does_nothing() {
         gpu.sim.fail("cuMemCreate", 2, 2, Error(226));
         let errors = [(); 4].map(|()| gpu.mem_create(PAGE, 0).err());
         assert_eq!(errors, [None, Some(Error(226)), Some(Error(226)), None]);
-        assert_eq!(
-            (gpu.sim.counts().handles, gpu.sim.counts().injected_failures),
-            (2, 2)
-        );
+        assert_eq!((gpu.sim.counts().handles, gpu.sim.counts().injected_failures), (2, 2));
         gpu.sim.fail("*", 1, 1, Error::UNKNOWN);
         assert_eq!(gpu.current(), Err(Error::UNKNOWN));
     });
@@ -98,24 +83,15 @@ fn counts_follow_the_cost_model() {
         gpu.synchronize().unwrap();
         gpu.synchronize().unwrap();
         let counts = gpu.sim.counts();
-        assert_eq!(
-            (counts.held_bytes, counts.peak_held_bytes),
-            (PAGE as u64, 3 * PAGE as u64)
-        );
-        assert_eq!(
-            (counts.calls, counts.memory_calls, gpu.sim.calls("cuMemMap")),
-            (14, 12, 3)
-        );
+        assert_eq!((counts.held_bytes, counts.peak_held_bytes), (PAGE as u64, 3 * PAGE as u64));
+        assert_eq!((counts.calls, counts.memory_calls, gpu.sim.calls("cuMemMap")), (14, 12, 3));
         assert_eq!((counts.synchronizations, counts.stalls), (2, 1));
         assert!(
             (counts.modelled_memory_us - (3.0 * (10.0 + 77.4 + 38.0) + 2.0 * 36.0)).abs() < 1e-6
         );
         assert_eq!(gpu.sim.device_counts(1).peak_held_bytes, 0);
         gpu.sim.reset_counts();
-        assert_eq!(
-            (gpu.sim.counts().calls, gpu.sim.counts().peak_held_bytes),
-            (0, PAGE as u64)
-        );
+        assert_eq!((gpu.sim.counts().calls, gpu.sim.counts().peak_held_bytes), (0, PAGE as u64));
     });
 }
 
@@ -129,19 +105,11 @@ fn functions_are_found_by_version_and_default_stream() {
             (c"cuMemAlloc", 12000, 0, "cuMemAlloc_v2"),
             (c"cuCtxCreate", 12000, 0, "cuCtxCreate_v2"),
             (c"cuCtxCreate", 13000, 0, "cuCtxCreate_v4"),
-            (
-                c"cuStreamGetCaptureInfo",
-                13000,
-                2,
-                "cuStreamGetCaptureInfo_v3_ptsz",
-            ),
+            (c"cuStreamGetCaptureInfo", 13000, 2, "cuStreamGetCaptureInfo_v3_ptsz"),
             (c"cuNothing", 13000, 0, "cuNothing"),
         ] {
             let (mut address, mut status) = (1, 0);
-            assert_eq!(
-                find(name.as_ptr(), &mut address, version, flags, &mut status),
-                0
-            );
+            assert_eq!(find(name.as_ptr(), &mut address, version, flags, &mut status), 0);
             // SAFETY: the address is only compared.
             let exported = unsafe { gpu.symbol::<usize>(symbol) };
             assert_eq!(address, exported.unwrap_or(0), "{symbol}");

@@ -29,8 +29,7 @@ impl Gpu {
         let base = self.address_reserve(count * PAGE).unwrap();
         for index in 0..count {
             let handle = self.mem_create(PAGE, 0).unwrap();
-            self.mem_map(base + (index * PAGE) as u64, PAGE, handle)
-                .unwrap();
+            self.mem_map(base + (index * PAGE) as u64, PAGE, handle).unwrap();
             self.mem_release(handle).unwrap();
         }
         self.mem_set_access(base, count * PAGE, 0).unwrap();
@@ -47,46 +46,28 @@ pub fn run(variables: &[(&str, &str)], case: impl FnOnce(&Gpu)) -> Option<Output
         if wanted == number {
             let cuda = Cuda::open(program.with_file_name("../sim/libcuda.so.1"))
                 .expect("run `make sim` first");
-            case(&Gpu {
-                sim: *cuda.sim().unwrap(),
-                cuda,
-            });
+            case(&Gpu { sim: *cuda.sim().unwrap(), cuda });
             println!("the case ran to its end");
             std::process::exit(0);
         }
         return None;
     }
     let mut child = Command::new(program);
-    child.args([
-        "--exact",
-        std::thread::current().name().unwrap(),
-        "--nocapture",
-    ]);
-    Some(
-        child
-            .env("STAND_IN_CASE", number)
-            .envs(variables.iter().copied())
-            .output()
-            .unwrap(),
-    )
+    child.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]);
+    Some(child.env("STAND_IN_CASE", number).envs(variables.iter().copied()).output().unwrap())
 }
 
 pub fn assert_passed(output: Option<Output>) {
     let Some(output) = output else { return };
-    assert!(
-        output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&output.stderr)
-    );
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     assert!(String::from_utf8_lossy(&output.stdout).contains("the case ran to its end"));
 }
 
 pub fn assert_stopped(message: &str, output: Option<Output>) {
     let Some(output) = output else { return };
     let errors = String::from_utf8_lossy(&output.stderr);
-    let is_said = errors
-        .lines()
-        .any(|line| line.starts_with("cudasim: ") && line.contains(message));
+    let is_said =
+        errors.lines().any(|line| line.starts_with("cudasim: ") && line.contains(message));
     assert!(is_said, "wanted {message:?}, got {errors:?}");
     assert_eq!(output.status.signal(), Some(libc::SIGABRT));
 }

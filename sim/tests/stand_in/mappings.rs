@@ -8,11 +8,7 @@ use crate::harness::{Gpu, PAGE, passes, stops, twins};
 const STEP: u64 = PAGE as u64;
 
 fn grant(gpu: &Gpu, address: u64, location_kind: i32, flags: i32) {
-    let access = AccessDesc {
-        location_kind,
-        location_id: 0,
-        flags,
-    };
+    let access = AccessDesc { location_kind, location_id: 0, flags };
     // SAFETY: one description is given, and it is there.
     Error::check(unsafe { (gpu.raw.cuMemSetAccess)(address, PAGE, &access, 1) }).unwrap();
 }
@@ -70,29 +66,18 @@ fn a_handle_maps_whole_into_free_reserved_space() {
 fn unmap_and_set_access_take_whole_mappings() {
     let large_then_small = |gpu: &Gpu| {
         let base = gpu.address_reserve(4 * PAGE).unwrap();
-        gpu.mem_map(base, 2 * PAGE, gpu.mem_create(2 * PAGE, 0).unwrap())
-            .unwrap();
-        gpu.mem_map(base + 2 * STEP, PAGE, gpu.mem_create(PAGE, 0).unwrap())
-            .unwrap();
+        gpu.mem_map(base, 2 * PAGE, gpu.mem_create(2 * PAGE, 0).unwrap()).unwrap();
+        gpu.mem_map(base + 2 * STEP, PAGE, gpu.mem_create(PAGE, 0).unwrap()).unwrap();
         base
     };
-    passes(|gpu| {
-        gpu.mem_set_access(large_then_small(gpu), 3 * PAGE, 0)
-            .unwrap()
-    });
+    passes(|gpu| gpu.mem_set_access(large_then_small(gpu), 3 * PAGE, 0).unwrap());
     passes(|gpu| gpu.mem_unmap(gpu.pages(3), 3 * PAGE).unwrap());
-    stops("part of a mapping", |gpu| {
-        _ = gpu.mem_unmap(large_then_small(gpu), PAGE)
-    });
+    stops("part of a mapping", |gpu| _ = gpu.mem_unmap(large_then_small(gpu), PAGE));
     stops("part of a mapping", |gpu| {
         _ = gpu.mem_set_access(large_then_small(gpu) + STEP, 2 * PAGE, 0)
     });
-    stops("different sizes", |gpu| {
-        _ = gpu.mem_unmap(large_then_small(gpu), 3 * PAGE)
-    });
-    stops("hole", |gpu| {
-        _ = gpu.mem_set_access(large_then_small(gpu), 4 * PAGE, 0)
-    });
+    stops("different sizes", |gpu| _ = gpu.mem_unmap(large_then_small(gpu), 3 * PAGE));
+    stops("hole", |gpu| _ = gpu.mem_set_access(large_then_small(gpu), 4 * PAGE, 0));
     stops("inside one reservation", |gpu| {
         let first = gpu.pages(1);
         gpu.pages(1);
@@ -117,9 +102,7 @@ fn an_access_needs_every_page() {
     twins("not mapped", |gpu, careful| {
         let base = gpu.pages(3);
         gpu.mem_unmap(base + STEP, PAGE).unwrap();
-        gpu.sim
-            .write(Stream::NULL, base, if careful { PAGE } else { 3 * PAGE })
-            .unwrap();
+        gpu.sim.write(Stream::NULL, base, if careful { PAGE } else { 3 * PAGE }).unwrap();
     });
 }
 
@@ -152,12 +135,8 @@ fn bytes_cross_pages() {
         gpu.upload(from, &bytes, Stream::NULL).unwrap();
         gpu.copy_async(to, from, bytes.len(), Stream::NULL).unwrap();
         assert!(gpu.download(to, bytes.len(), Stream::NULL).unwrap() == bytes);
-        gpu.memset32_async(to + 1, 0x0403_0201, 2, Stream::NULL)
-            .unwrap();
-        assert_eq!(
-            gpu.download(to, 10, Stream::NULL).unwrap(),
-            [0, 1, 2, 3, 4, 1, 2, 3, 4, 9]
-        );
+        gpu.memset32_async(to + 1, 0x0403_0201, 2, Stream::NULL).unwrap();
+        assert_eq!(gpu.download(to, 10, Stream::NULL).unwrap(), [0, 1, 2, 3, 4, 1, 2, 3, 4, 9]);
     });
 }
 

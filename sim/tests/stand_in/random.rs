@@ -47,15 +47,12 @@ impl Judge {
 
     fn is_race(&self, lane: usize, range: &Range<usize>, is_write: bool) -> bool {
         let past = &self.past_of_next(lane) | &self.seen;
-        self.operations
-            .iter()
-            .enumerate()
-            .any(|(index, (other, wrote))| {
-                (is_write || *wrote)
-                    && other.start < range.end
-                    && range.start < other.end
-                    && !past.contains(&index)
-            })
+        self.operations.iter().enumerate().any(|(index, (other, wrote))| {
+            (is_write || *wrote)
+                && other.start < range.end
+                && range.start < other.end
+                && !past.contains(&index)
+        })
     }
 }
 
@@ -66,28 +63,15 @@ fn program(gpu: &Gpu, seed: u64, race_from: usize) {
     let base = gpu.address_reserve(4 * PAGE).unwrap();
     let handles = [(); 2].map(|()| gpu.mem_create(PAGE, 0).unwrap());
     for index in 0..4 {
-        gpu.mem_map(base + (index * PAGE) as u64, PAGE, handles[index % 2])
-            .unwrap();
+        gpu.mem_map(base + (index * PAGE) as u64, PAGE, handles[index % 2]).unwrap();
     }
     gpu.mem_set_access(base, 4 * PAGE, 0).unwrap();
     let new_lane = |is_blocking| {
-        let stream = if is_blocking {
-            gpu.stream_create_blocking()
-        } else {
-            gpu.stream_create()
-        };
-        Lane {
-            stream: stream.unwrap(),
-            is_blocking,
-            past: Past::new(),
-        }
+        let stream = if is_blocking { gpu.stream_create_blocking() } else { gpu.stream_create() };
+        Lane { stream: stream.unwrap(), is_blocking, past: Past::new() }
     };
     let mut judge = Judge::default();
-    judge.lanes.push(Lane {
-        stream: Stream::NULL,
-        is_blocking: true,
-        past: Past::new(),
-    });
+    judge.lanes.push(Lane { stream: Stream::NULL, is_blocking: true, past: Past::new() });
     judge.lanes.extend([true, true, false, false].map(new_lane));
     let mut events = [(); 3].map(|()| (gpu.event_create().unwrap(), Past::new()));
 
@@ -133,11 +117,7 @@ fn program(gpu: &Gpu, seed: u64, race_from: usize) {
                     continue;
                 }
                 let address = base + ((first + 32 * random.usize(..2)) * CELL) as u64;
-                let touch = if is_write {
-                    cudasim_api::Sim::write
-                } else {
-                    cudasim_api::Sim::read
-                };
+                let touch = if is_write { cudasim_api::Sim::write } else { cudasim_api::Sim::read };
                 touch(&gpu.sim, stream, address, range.len() * CELL).unwrap();
                 assert!(!is_race, "a race went unnoticed");
                 judge.advance(lane, Past::from([judge.operations.len()]));
@@ -178,16 +158,11 @@ fn host_memory_stays_flat() {
         let mut fences = std::collections::VecDeque::new();
         let mut settled = 0;
         for round in 0..rounds {
-            let (stream, fence) = (
-                gpu.stream_create_blocking().unwrap(),
-                gpu.event_create().unwrap(),
-            );
+            let (stream, fence) =
+                (gpu.stream_create_blocking().unwrap(), gpu.event_create().unwrap());
             let slice = base + (round % 128 * PAGE / 2) as u64;
-            gpu.begin_capture(stream, cudasim_api::CaptureMode::Global)
-                .unwrap();
-            gpu.sim
-                .write(stream, slice + random.u64(..1 << 19), random.usize(..4096))
-                .unwrap();
+            gpu.begin_capture(stream, cudasim_api::CaptureMode::Global).unwrap();
+            gpu.sim.write(stream, slice + random.u64(..1 << 19), random.usize(..4096)).unwrap();
             let graph = gpu.end_capture(stream).unwrap();
             let executable = gpu.graph_instantiate(graph).unwrap();
             gpu.graph_launch(executable, stream).unwrap();
@@ -195,8 +170,7 @@ fn host_memory_stays_flat() {
             gpu.graph_destroy(graph).unwrap();
             gpu.event_record(fence, stream).unwrap();
             gpu.stream_destroy(stream).unwrap();
-            gpu.mem_free(gpu.mem_alloc(random.usize(1..PAGE)).unwrap())
-                .unwrap();
+            gpu.mem_free(gpu.mem_alloc(random.usize(1..PAGE)).unwrap()).unwrap();
             fences.push_back(fence);
             gpu.sim.advance(1);
             if gpu.event_query(fences[0]).unwrap() {
@@ -206,10 +180,6 @@ fn host_memory_stays_flat() {
                 settled = resident();
             }
         }
-        assert!(
-            resident() < settled + (512 << 10),
-            "{settled} bytes grew to {}",
-            resident()
-        );
+        assert!(resident() < settled + (512 << 10), "{settled} bytes grew to {}", resident());
     });
 }

@@ -61,9 +61,7 @@ fn a_wait_keeps_the_snapshot_it_was_given() {
         gpu.stream_wait_event(second, event).unwrap();
         gpu.sim.write(first, block + 32, 32).unwrap();
         gpu.event_record(event, first).unwrap();
-        gpu.sim
-            .write(second, block, if careful { 32 } else { 33 })
-            .unwrap();
+        gpu.sim.write(second, block, if careful { 32 } else { 33 }).unwrap();
     });
 }
 
@@ -71,18 +69,13 @@ fn a_wait_keeps_the_snapshot_it_was_given() {
 fn the_legacy_stream_orders_with_blocking_streams_only() {
     twins("race", |gpu, blocking| {
         let create = || {
-            if blocking {
-                gpu.stream_create_blocking()
-            } else {
-                gpu.stream_create()
-            }
+            if blocking { gpu.stream_create_blocking() } else { gpu.stream_create() }
         };
         let [first, second] = [(); 2].map(|()| create().unwrap());
         let block = gpu.mem_alloc(64).unwrap();
         gpu.sim.write(first, block, 64).unwrap();
         gpu.stream_destroy(first).unwrap();
-        gpu.event_record(gpu.event_create().unwrap(), Stream::LEGACY)
-            .unwrap();
+        gpu.event_record(gpu.event_create().unwrap(), Stream::LEGACY).unwrap();
         gpu.sim.write(second, block, 64).unwrap();
     });
 }
@@ -94,21 +87,10 @@ fn each_thread_has_its_own_default_stream() {
         gpu.sim.write(Stream::PER_THREAD, block, 64).unwrap();
         std::thread::scope(|scope| {
             scope.spawn(|| {
-                assert_eq!(
-                    gpu.stream_id(Stream::PER_THREAD),
-                    Err(Error::INVALID_CONTEXT)
-                );
+                assert_eq!(gpu.stream_id(Stream::PER_THREAD), Err(Error::INVALID_CONTEXT));
                 gpu.set_current(context).unwrap();
                 gpu.sim
-                    .write(
-                        if careful {
-                            Stream::NULL
-                        } else {
-                            Stream::PER_THREAD
-                        },
-                        block,
-                        64,
-                    )
+                    .write(if careful { Stream::NULL } else { Stream::PER_THREAD }, block, 64)
                     .unwrap();
             });
         });
@@ -191,8 +173,7 @@ fn a_host_function_holds_up_its_stream_but_not_the_driver() {
 fn a_host_function_may_not_call_the_driver() {
     stops("may not call CUDA", |gpu| {
         let cuda = (**gpu).clone();
-        gpu.launch_host_fn(Stream::NULL, move || _ = cuda.current())
-            .unwrap();
+        gpu.launch_host_fn(Stream::NULL, move || _ = cuda.current()).unwrap();
         gpu.synchronize().unwrap();
     });
 }

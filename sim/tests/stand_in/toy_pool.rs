@@ -27,19 +27,11 @@ struct Pool<'a> {
 
 impl<'a> Pool<'a> {
     fn new(gpu: &'a Gpu, bug: Bug) -> Self {
-        let (page, address) = (
-            gpu.mem_create(PAGE, 0).unwrap(),
-            gpu.address_reserve(2 * PAGE).unwrap(),
-        );
+        let (page, address) =
+            (gpu.mem_create(PAGE, 0).unwrap(), gpu.address_reserve(2 * PAGE).unwrap());
         gpu.mem_map(address, PAGE, page).unwrap();
         gpu.mem_set_access(address, PAGE, 0).unwrap();
-        Self {
-            gpu,
-            bug,
-            page,
-            address,
-            fence: gpu.event_create().unwrap(),
-        }
+        Self { gpu, bug, page, address, fence: gpu.event_create().unwrap() }
     }
 
     fn free(&self, stream: Stream) {
@@ -66,20 +58,15 @@ impl<'a> Pool<'a> {
         if self.bug != Bug::SkipsTheWaitOnAMove {
             self.gpu.stream_wait_event(stream, self.fence).unwrap();
         }
-        if self.bug == Bug::KeepsTheOldAddress {
-            self.address
-        } else {
-            address
-        }
+        if self.bug == Bug::KeepsTheOldAddress { self.address } else { address }
     }
 
     fn retire(&self) {
         match self.bug {
             Bug::UnmapsEarly => {}
-            Bug::TakesAStreamWaitForTheHost => self
-                .gpu
-                .stream_wait_event(Stream::NULL, self.fence)
-                .unwrap(),
+            Bug::TakesAStreamWaitForTheHost => {
+                self.gpu.stream_wait_event(Stream::NULL, self.fence).unwrap()
+            }
             _ => self.gpu.event_synchronize(self.fence).unwrap(),
         }
         self.gpu.mem_unmap(self.address, PAGE).unwrap();
@@ -93,8 +80,7 @@ fn work(gpu: &Gpu, bug: Bug, latency: u64) {
 
     gpu.memset_async(pool.take(first), 1, PAGE, first).unwrap();
     pool.free(first);
-    gpu.memset_async(pool.take(second), 2, PAGE, second)
-        .unwrap();
+    gpu.memset_async(pool.take(second), 2, PAGE, second).unwrap();
     pool.free(second);
     let moved = pool.take_moved(third);
     gpu.memset_async(moved, 3, 512, third).unwrap();
@@ -148,10 +134,7 @@ fn an_early_unmap() {
 
 #[test]
 fn an_unmap_behind_only_a_stream_wait() {
-    is_stopped(
-        Bug::TakesAStreamWaitForTheHost,
-        "the host has not seen complete",
-    );
+    is_stopped(Bug::TakesAStreamWaitForTheHost, "the host has not seen complete");
 }
 
 #[test]

@@ -23,12 +23,7 @@ const ALLOCATING: [&str; 6] = [
 ];
 
 /// When one of these fails, what it should have given back may stay taken.
-const RELEASING: [&str; 4] = [
-    "cuMemUnmap",
-    "cuMemRelease",
-    "cuMemFree",
-    "cuUserObjectRelease",
-];
+const RELEASING: [&str; 4] = ["cuMemUnmap", "cuMemRelease", "cuMemFree", "cuUserObjectRelease"];
 
 struct Fault {
     function: String,
@@ -55,11 +50,8 @@ impl Caller {
         let Some(fault) = &self.fault else {
             let value = call().unwrap();
             for function in sim.functions() {
-                *self
-                    .counts
-                    .borrow_mut()
-                    .entry(function.clone())
-                    .or_default() += sim.calls(&function);
+                *self.counts.borrow_mut().entry(function.clone()).or_default() +=
+                    sim.calls(&function);
             }
             return value;
         };
@@ -72,15 +64,11 @@ impl Caller {
         sim.fail(&fault.function, fault.nth.get(), fault.times, fault.error);
         let outcome = call();
         sim.clear_failures();
-        fault
-            .nth
-            .set(fault.nth.get().saturating_sub(sim.calls(&fault.function)));
+        fault.nth.set(fault.nth.get().saturating_sub(sim.calls(&fault.function)));
         assert_eq!(sim.counts().invalidated_captures, 0);
 
-        let (now, mode) = (
-            cuda.current().unwrap(),
-            cuda.exchange_capture_mode(CaptureMode::Global).unwrap(),
-        );
+        let (now, mode) =
+            (cuda.current().unwrap(), cuda.exchange_capture_mode(CaptureMode::Global).unwrap());
         assert!(now == context || fault.function == "cuCtxPopCurrent");
         assert!(
             mode == CaptureMode::Global || fault.function == "cuThreadExchangeStreamCaptureMode"
@@ -135,9 +123,7 @@ impl Sweep {
     fn rare() -> Self {
         Self {
             name: "rare",
-            setup: Setup::pages()
-                .ordinary()
-                .env("VMMPOOL_RESERVATION_SIZE", 2 * PAGE),
+            setup: Setup::pages().ordinary().env("VMMPOOL_RESERVATION_SIZE", 2 * PAGE),
             workload: workloads::rare,
             only: &[],
             releases_again: false,
@@ -168,11 +154,7 @@ impl Sweep {
             }),
             _ => None,
         };
-        let caller = Caller {
-            rig,
-            fault,
-            counts: RefCell::default(),
-        };
+        let caller = Caller { rig, fault, counts: RefCell::default() };
         (self.workload)(&caller);
         for (function, count) in caller.counts.take() {
             println!("\ncalls {function} {count}");
@@ -191,10 +173,7 @@ impl Sweep {
 
     /// How often a run with no fault calls each function that is to fail.
     fn counts(&self) -> BTreeMap<String, u64> {
-        let output = self
-            .with("count")
-            .run(|rig| self.run_case(rig, "count"))
-            .concat();
+        let output = self.with("count").run(|rig| self.run_case(rig, "count")).concat();
         output
             .lines()
             .filter_map(|line| line.strip_prefix("calls ")?.split_once(' '))
@@ -236,11 +215,7 @@ impl Sweep {
         }
         println!("{cases} cases");
         assert!(cases > 0);
-        assert!(
-            failures.is_empty(),
-            "{}",
-            failures.into_values().collect::<String>()
-        );
+        assert!(failures.is_empty(), "{}", failures.into_values().collect::<String>());
     }
 }
 
@@ -275,10 +250,7 @@ sweeps! {
 
 #[test]
 fn every_driver_function_that_the_pool_can_call_is_swept() {
-    let swept: Vec<_> = all_sweeps()
-        .iter()
-        .flat_map(|sweep| sweep.counts().into_keys())
-        .collect();
+    let swept: Vec<_> = all_sweeps().iter().flat_map(|sweep| sweep.counts().into_keys()).collect();
     let table: Vec<_> = include_str!("../../../src/driver/table.rs")
         .lines()
         .filter(|line| line.starts_with("    cu") && line.ends_with(");"))

@@ -9,11 +9,7 @@ pub fn everyday(caller: &Caller) {
     let (rig, pool) = (caller.rig, &caller.rig.pool);
     let [one, other, captured] = [(); 3].map(|()| rig.plain_stream());
     let peer = rig.with_device(1, || rig.plain_stream());
-    let registered = if rig.registered {
-        vec![one, other, Stream::NULL]
-    } else {
-        vec![]
-    };
+    let registered = if rig.registered { vec![one, other, Stream::NULL] } else { vec![] };
     for &stream in &registered {
         caller.call(|| pool.register(stream));
     }
@@ -122,9 +118,5 @@ pub fn cleaning_up(caller: &Caller) {
 /// Turns the failure that a call should end in into its success.
 fn fails_with(outcome: Outcome<Block>, status: Status) -> Outcome {
     let failure = outcome.unwrap_err();
-    if failure.status == status {
-        Ok(())
-    } else {
-        Err(failure)
-    }
+    if failure.status == status { Ok(()) } else { Err(failure) }
 }

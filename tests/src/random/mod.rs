@@ -23,10 +23,7 @@ const FLAT: [(&str, u64); 5] = [
 
 fn resident_bytes() -> u64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let line = status
-        .lines()
-        .find_map(|line| line.strip_prefix("RssAnon:"))
-        .unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
     line.trim_end_matches("kB").trim().parse::<u64>().unwrap() * KIB
 }
 
@@ -84,9 +81,7 @@ pub fn exercise(rig: &'static Rig, seed: u64, threads: u64, operations: u64) -> 
     rig.pool.set_limit(0, u64::MAX).unwrap();
     rig.pool.set_limit(1, u64::MAX).unwrap();
     for device in [0, 1] {
-        rig.pool
-            .free_sync(rig.with_device(device, || rig.malloc_sync(1)).address)
-            .unwrap();
+        rig.pool.free_sync(rig.with_device(device, || rig.malloc_sync(1)).address).unwrap();
     }
     rig.assert_nothing_leaks();
     samples
@@ -94,10 +89,7 @@ pub fn exercise(rig: &'static Rig, seed: u64, threads: u64, operations: u64) -> 
 
 pub fn setup(base: Setup, seed: u64) -> Setup {
     let latency = ["forever", "30", "3"][seed as usize % 3];
-    base.devices(2)
-        .capacity(CAPACITY)
-        .env("CUDASIM_LATENCY", latency)
-        .label(format!("seed {seed}"))
+    base.devices(2).capacity(CAPACITY).env("CUDASIM_LATENCY", latency).label(format!("seed {seed}"))
 }
 
 /// Runs `body` on each of `bases`, for each seed: `TEST_SEED` and `TEST_SEEDS` choose the first
@@ -108,9 +100,8 @@ fn for_each_seed(bases: &[Setup], body: impl Fn(&'static Rig, u64) + Sync) {
     let (test, body) = (std::thread::current(), &body);
     for seeds in seeds.chunks(3) {
         std::thread::scope(|scope| {
-            for (base, &seed) in bases
-                .iter()
-                .flat_map(|base| seeds.iter().map(move |seed| (base, seed)))
+            for (base, &seed) in
+                bases.iter().flat_map(|base| seeds.iter().map(move |seed| (base, seed)))
             {
                 let run = move || drop(setup(base.clone(), seed).run(|rig| body(rig, seed)));
                 if process::current_case().is_some() {
@@ -126,18 +117,12 @@ fn for_each_seed(bases: &[Setup], body: impl Fn(&'static Rig, u64) + Sync) {
 }
 
 fn each_of(backends: &[Backend]) -> Vec<Setup> {
-    backends
-        .iter()
-        .map(|&backend| Setup::on(&[backend]))
-        .collect()
+    backends.iter().map(|&backend| Setup::on(&[backend])).collect()
 }
 
 #[test]
 fn one_thread_agrees_with_the_model_after_every_call() {
-    let bases: Vec<_> = each_of(Backend::ALL)
-        .into_iter()
-        .map(Setup::bytes)
-        .collect();
+    let bases: Vec<_> = each_of(Backend::ALL).into_iter().map(Setup::bytes).collect();
     for_each_seed(&bases, |rig, seed| drop(exercise(rig, seed, 1, 2000)));
 }
 

@@ -31,20 +31,10 @@ impl Shadow {
     /// `graph` is the capture that the block was allocated in.
     pub fn allocated(&mut self, block: Block, device: usize, graph: Option<u64>) {
         if let Some((_, below)) = self.live.range(..block.end()).next_back() {
-            assert!(
-                !below.overlaps(block),
-                "{block:x?} overlaps {below:x?}, which is live"
-            );
+            assert!(!below.overlaps(block), "{block:x?} overlaps {below:x?}, which is live");
         }
-        for (_, pinned) in self
-            .pinned
-            .iter()
-            .filter(|(number, _)| Some(**number) != graph)
-        {
-            assert!(
-                !pinned.iter().any(|other| other.overlaps(block)),
-                "{block:x?} is a graph's"
-            );
+        for (_, pinned) in self.pinned.iter().filter(|(number, _)| Some(**number) != graph) {
+            assert!(!pinned.iter().any(|other| other.overlaps(block)), "{block:x?} is a graph's");
         }
         if let Some(graph) = graph {
             self.pin(graph, block);

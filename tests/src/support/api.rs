@@ -46,10 +46,7 @@ impl Options {
     pub const DEVICE: u32 = 2;
 
     pub fn of(kind: Kind) -> Self {
-        Self {
-            kind: kind as u32,
-            ..Self::default()
-        }
+        Self { kind: kind as u32, ..Self::default() }
     }
 
     pub fn aligned(self, alignment: u64) -> Self {
@@ -57,18 +54,11 @@ impl Options {
     }
 
     pub fn sync(self) -> Self {
-        Self {
-            flags: self.flags | Self::SYNC,
-            ..self
-        }
+        Self { flags: self.flags | Self::SYNC, ..self }
     }
 
     pub fn on_device(self, device: i32) -> Self {
-        Self {
-            flags: self.flags | Self::DEVICE,
-            device,
-            ..self
-        }
+        Self { flags: self.flags | Self::DEVICE, device, ..self }
     }
 }
 
@@ -198,10 +188,7 @@ macro_rules! call {
 fn text(pointer: *const c_char) -> String {
     assert!(!pointer.is_null());
     // SAFETY: the library's texts are C strings that last until this thread's next failure.
-    unsafe { CStr::from_ptr(pointer) }
-        .to_str()
-        .unwrap()
-        .to_owned()
+    unsafe { CStr::from_ptr(pointer) }.to_str().unwrap().to_owned()
 }
 
 /// A pointer and size for a struct, or for bytes standing in for another version's struct.
@@ -264,13 +251,7 @@ impl Pool {
 
     pub fn malloc_ex_without_out(&self, size: u64) -> Outcome {
         let (out, options) = (std::ptr::null_mut(), std::ptr::null());
-        self.check(call!(self.pool_malloc_ex(
-            out,
-            size,
-            Stream::NULL,
-            options,
-            0
-        )))
+        self.check(call!(self.pool_malloc_ex(out, size, Stream::NULL, options, 0)))
     }
 
     pub fn free(&self, address: u64, stream: Stream) -> Outcome {
@@ -340,15 +321,11 @@ impl Pool {
             unsafe { (*user.cast::<F>())(device, size as u64) }.into()
         }
         let user = Box::into_raw(Box::new(callback)).cast();
-        self.check(call!(self.pool_set_oom_callback(Some(run::<F>), user)))
-            .unwrap();
+        self.check(call!(self.pool_set_oom_callback(Some(run::<F>), user))).unwrap();
     }
 
     pub fn remove_callback(&self) {
-        self.check(call!(
-            self.pool_set_oom_callback(None, std::ptr::null_mut())
-        ))
-        .unwrap();
+        self.check(call!(self.pool_set_oom_callback(None, std::ptr::null_mut()))).unwrap();
     }
 
     pub fn version(&self) -> String {

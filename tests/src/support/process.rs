@@ -24,12 +24,7 @@ pub fn number(name: &str, default: u64) -> u64 {
 
 /// `target/release`.
 pub fn release_folder() -> PathBuf {
-    env::current_exe()
-        .unwrap()
-        .ancestors()
-        .nth(2)
-        .unwrap()
-        .into()
+    env::current_exe().unwrap().ancestors().nth(2).unwrap().into()
 }
 
 /// The library under test: the shipped one, unless `TEST_LIBRARY` names another build.
@@ -66,12 +61,7 @@ pub fn case(name: &str, tool: &[&str]) -> Command {
     let mut words = tool.iter().map(OsStr::new).chain([executable.as_os_str()]);
     let mut command = command(words.next().unwrap());
     command.args(words);
-    command.args([
-        thread.name().unwrap(),
-        "--exact",
-        "--include-ignored",
-        "--nocapture",
-    ]);
+    command.args([thread.name().unwrap(), "--exact", "--include-ignored", "--nocapture"]);
     command.env(CASE, name);
     command
 }
@@ -99,9 +89,7 @@ impl Ended {
 pub fn run(mut command: Command) -> Ended {
     let (mut reader, writer) = std::io::pipe().unwrap();
     command.stdout(writer.try_clone().unwrap()).stderr(writer);
-    let mut child = command
-        .spawn()
-        .unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    let mut child = command.spawn().unwrap_or_else(|error| panic!("{command:?}: {error}"));
     drop(command);
 
     let (sender, receiver) = mpsc::channel();
@@ -112,13 +100,7 @@ pub fn run(mut command: Command) -> Ended {
     });
     let output = receiver.recv_timeout(timeout()).unwrap_or_else(|_| {
         child.kill().unwrap();
-        receiver
-            .recv_timeout(Duration::from_secs(1))
-            .unwrap_or_default()
-            + "\nIt hung."
+        receiver.recv_timeout(Duration::from_secs(1)).unwrap_or_default() + "\nIt hung."
     });
-    Ended {
-        status: child.wait().unwrap(),
-        output,
-    }
+    Ended { status: child.wait().unwrap(), output }
 }

@@ -52,13 +52,7 @@ impl Rig {
             cuda.use_device(0).unwrap();
         }
         let sim = *cuda.sim().unwrap();
-        Self {
-            pool: Pool::open(&process::library()),
-            cuda,
-            sim,
-            backend,
-            registered,
-        }
+        Self { pool: Pool::open(&process::library()), cuda, sim, backend, registered }
     }
 
     pub fn options(&self) -> Options {
@@ -105,11 +99,7 @@ impl Rig {
         let before = self.cuda.current().unwrap();
         self.cuda.set_current(context).unwrap();
         let result = body();
-        assert_eq!(
-            self.cuda.current().unwrap(),
-            context,
-            "the caller's context changed"
-        );
+        assert_eq!(self.cuda.current().unwrap(), context, "the caller's context changed");
         self.cuda.set_current(before).unwrap();
         result
     }
@@ -140,14 +130,9 @@ impl Rig {
     #[track_caller]
     pub fn malloc_sync(&self, size: u64) -> Block {
         if self.backend.kind() != Kind::Device {
-            return self
-                .try_malloc_ex(size, Stream::NULL, self.options().sync())
-                .unwrap();
+            return self.try_malloc_ex(size, Stream::NULL, self.options().sync()).unwrap();
         }
-        Block {
-            address: self.pool.malloc_sync(size).unwrap(),
-            size,
-        }
+        Block { address: self.pool.malloc_sync(size).unwrap(), size }
     }
 
     pub fn malloc_many(&self, count: usize, size: u64, stream: Stream) -> Vec<Block> {
@@ -195,23 +180,17 @@ impl Rig {
 
     #[track_caller]
     pub fn write(&self, block: Block, stream: Stream) {
-        self.sim
-            .write(stream, block.address, block.size as usize)
-            .unwrap();
+        self.sim.write(stream, block.address, block.size as usize).unwrap();
     }
 
     #[track_caller]
     pub fn read(&self, block: Block, stream: Stream) {
-        self.sim
-            .read(stream, block.address, block.size as usize)
-            .unwrap();
+        self.sim.read(stream, block.address, block.size as usize).unwrap();
     }
 
     pub fn mark(&self, block: Block, value: u8, stream: Stream) {
         for (start, length) in block.samples() {
-            self.cuda
-                .memset_async(start, value, length, stream)
-                .unwrap();
+            self.cuda.memset_async(start, value, length, stream).unwrap();
         }
     }
 
@@ -235,14 +214,9 @@ impl Rig {
     /// Captures `body` in the strictest mode.
     #[track_caller]
     pub fn capture<T>(&self, stream: Stream, body: impl FnOnce() -> T) -> (Replay, T) {
-        self.cuda
-            .begin_capture(stream, CaptureMode::Global)
-            .unwrap();
+        self.cuda.begin_capture(stream, CaptureMode::Global).unwrap();
         let result = body();
-        let graph = self
-            .cuda
-            .end_capture(stream)
-            .expect("the capture is still valid");
+        let graph = self.cuda.end_capture(stream).expect("the capture is still valid");
         let exec = self.cuda.graph_instantiate(graph).unwrap();
         (Replay { graph, exec }, result)
     }
@@ -306,12 +280,7 @@ impl Rig {
             assert_eq!(left, [0; 9], "{stats:?}");
         }
         let counts = self.sim.counts();
-        let left = [
-            counts.held_bytes,
-            counts.handles,
-            counts.mappings,
-            counts.allocations,
-        ];
+        let left = [counts.held_bytes, counts.handles, counts.mappings, counts.allocations];
         assert_eq!(left, [0; 4], "{counts:?}");
     }
 }

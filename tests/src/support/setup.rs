@@ -89,17 +89,11 @@ impl Setup {
     }
 
     pub fn ordinary(self) -> Self {
-        Self {
-            registered: vec![false],
-            ..self
-        }
+        Self { registered: vec![false], ..self }
     }
 
     pub fn registered(self) -> Self {
-        Self {
-            registered: vec![true],
-            ..self
-        }
+        Self { registered: vec![true], ..self }
     }
 
     /// Nothing has called the driver when the test begins. Otherwise device 0 is current.
@@ -114,10 +108,7 @@ impl Setup {
 
     /// Tells apart the cases of a loop that differ in more than their settings.
     pub fn label(self, label: impl std::fmt::Debug) -> Self {
-        Self {
-            label: format!(" {label:?}"),
-            ..self
-        }
+        Self { label: format!(" {label:?}"), ..self }
     }
 
     /// Runs each case under a command, such as valgrind.
@@ -147,24 +138,15 @@ impl Setup {
     pub fn judge(&self, body: impl Fn(&'static Rig), mut judge: impl FnMut(String, Ended)) {
         let current = process::current_case();
         // `TEST_QUICK` keeps to the first back end.
-        let count = if std::env::var_os("TEST_QUICK").is_some() {
-            1
-        } else {
-            usize::MAX
-        };
+        let count = if std::env::var_os("TEST_QUICK").is_some() { 1 } else { usize::MAX };
         for &backend in self.backends.iter().take(count) {
             for &registered in &self.registered {
                 let streams = if registered { "registered" } else { "ordinary" };
-                let name = format!(
-                    "{backend:?} {streams}{} {:?}",
-                    self.label,
-                    &self.variables[1..]
-                );
+                let name =
+                    format!("{backend:?} {streams}{} {:?}", self.label, &self.variables[1..]);
                 if current.is_none() {
                     let mut command = process::case(&name, self.tool);
-                    command
-                        .envs(self.variables.clone())
-                        .envs(backend.variable());
+                    command.envs(self.variables.clone()).envs(backend.variable());
                     judge(name, process::run(command));
                 } else if current == Some(name) {
                     // A panic on any thread ends the case, whoever waits for that thread.

@@ -39,11 +39,7 @@ impl Worker<'_> {
             self.order(CAPTURED, BRANCH);
         });
         self.capturing = false;
-        let outputs = self.blocks.drain(..).map(|owned| Owned {
-            lane: CAPTURED,
-            mark: 0,
-            ..owned
-        });
+        let outputs = self.blocks.drain(..).map(|owned| Owned { lane: CAPTURED, mark: 0, ..owned });
         outside.extend(outputs);
         self.blocks = outside;
         self.graphs.push((number, replay));
@@ -64,9 +60,7 @@ impl Worker<'_> {
 
     pub(super) fn discard_graph(&mut self) {
         if !self.graphs.is_empty() {
-            let (number, replay) = self
-                .graphs
-                .swap_remove(self.random.usize(..self.graphs.len()));
+            let (number, replay) = self.graphs.swap_remove(self.random.usize(..self.graphs.len()));
             self.shadow().unpin(number);
             self.rig.discard(replay);
         }

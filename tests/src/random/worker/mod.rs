@@ -127,21 +127,16 @@ impl<'a> Worker<'a> {
                 let (lane, chosen) = (self.random.usize(LEGACY..LANES), self.random.u8(..4) != 0);
                 self.set_registered(lane, chosen == self.rig.registered);
             }
-            977..980 => self
-                .rig
-                .pool
-                .trim(self.random.i32(-1..2), self.random.u64(..CAPACITY))
-                .unwrap(),
+            977..980 => {
+                self.rig.pool.trim(self.random.i32(-1..2), self.random.u64(..CAPACITY)).unwrap()
+            }
             980..983 => {
                 let limit = if self.random.u8(..3) != 0 {
                     u64::MAX
                 } else {
                     self.random.u64(CAPACITY / 8..CAPACITY)
                 };
-                self.rig
-                    .pool
-                    .set_limit(self.random.i32(0..2), limit)
-                    .unwrap();
+                self.rig.pool.set_limit(self.random.i32(0..2), limit).unwrap();
             }
             983..988 if self.graphs.len() < 2 && self.is_time_for_graphs() => self.capture(),
             983..992 => self.discard_graph(),
@@ -189,18 +184,12 @@ impl<'a> Worker<'a> {
     }
 
     fn any_lane(&mut self) -> usize {
-        if self.random.bool() {
-            self.favourite
-        } else {
-            self.random.usize(..LANES)
-        }
+        if self.random.bool() { self.favourite } else { self.random.usize(..LANES) }
     }
 
     fn with_any_block(&mut self, action: impl FnOnce(&mut Self, Owned)) {
         if !self.blocks.is_empty() {
-            let owned = self
-                .blocks
-                .swap_remove(self.random.usize(..self.blocks.len()));
+            let owned = self.blocks.swap_remove(self.random.usize(..self.blocks.len()));
             action(self, owned);
         }
     }
@@ -216,10 +205,7 @@ impl<'a> Worker<'a> {
     }
 
     fn wait(&self, lane: usize, event: Event) {
-        self.rig
-            .cuda
-            .stream_wait_event(self.stream(lane), event)
-            .unwrap();
+        self.rig.cuda.stream_wait_event(self.stream(lane), event).unwrap();
         self.rig.cuda.event_destroy(event).unwrap();
     }
 
@@ -282,13 +268,7 @@ impl<'a> Worker<'a> {
         if options.flags == Options::SYNC && !self.capturing {
             lane = self.any_lane();
         }
-        let mut owned = Owned {
-            block,
-            device,
-            lane,
-            mark: 0,
-            shared: graph.is_some(),
-        };
+        let mut owned = Owned { block, device, lane, mark: 0, shared: graph.is_some() };
         self.write(&mut owned);
         self.blocks.push(owned);
         true
@@ -324,17 +304,13 @@ impl<'a> Worker<'a> {
     fn read(&self, owned: &Owned, lane: usize) {
         self.rig.read(owned.block, self.stream(lane));
         if self.bytes && owned.mark != 0 {
-            self.rig
-                .expect(Self::tail(owned), owned.mark, self.stream(lane));
+            self.rig.expect(Self::tail(owned), owned.mark, self.stream(lane));
         }
     }
 
     fn tail(owned: &Owned) -> Block {
         let size = owned.block.size.min(SMALL_PAGE);
-        Block {
-            address: owned.block.end() - size,
-            size,
-        }
+        Block { address: owned.block.end() - size, size }
     }
 
     fn free(&mut self, owned: Owned) {
@@ -372,15 +348,9 @@ impl<'a> Worker<'a> {
             self.read(&owned, lane);
             self.write(&mut owned);
         }
-        let info = self
-            .rig
-            .pool
-            .query(owned.block.address + self.random.u64(..owned.block.size))
-            .unwrap();
-        assert_eq!(
-            (info.address, info.requested_bytes),
-            (owned.block.address, owned.block.size)
-        );
+        let info =
+            self.rig.pool.query(owned.block.address + self.random.u64(..owned.block.size)).unwrap();
+        assert_eq!((info.address, info.requested_bytes), (owned.block.address, owned.block.size));
         self.blocks.push(owned);
     }
 
@@ -390,10 +360,7 @@ impl<'a> Worker<'a> {
             let user = self.random.usize(..TRANSIENT);
             self.order(user, owned.lane);
             self.read(&owned, user);
-            self.rig
-                .pool
-                .record_stream(owned.block.address, self.stream(user))
-                .unwrap();
+            self.rig.pool.record_stream(owned.block.address, self.stream(user)).unwrap();
             owned.shared = true;
         }
         self.blocks.push(owned);
@@ -418,10 +385,7 @@ impl<'a> Worker<'a> {
 
     fn set_registered(&mut self, lane: usize, registered: bool) {
         let lane = &mut self.lanes[lane];
-        match (
-            std::mem::replace(&mut lane.registered, registered),
-            registered,
-        ) {
+        match (std::mem::replace(&mut lane.registered, registered), registered) {
             (false, true) => self.rig.pool.register(lane.stream).unwrap(),
             (true, false) => self.rig.pool.unregister(lane.stream).unwrap(),
             _ => {}
@@ -431,28 +395,15 @@ impl<'a> Worker<'a> {
     /// Destroys a stream with its frees pending, and takes a new one, often with the same handle.
     fn replace_stream(&mut self) {
         let lane = self.random.usize(TRANSIENT..LANES);
-        for owned in self
-            .blocks
-            .extract_if(.., |owned| owned.lane == lane)
-            .collect::<Vec<_>>()
-        {
+        for owned in self.blocks.extract_if(.., |owned| owned.lane == lane).collect::<Vec<_>>() {
             self.free(owned);
         }
         self.set_registered(lane, false);
         self.rig.cuda.stream_destroy(self.stream(lane)).unwrap();
         let device = usize::from(self.random.u8(..8) == 0) % DEVICES;
-        let stream = self
-            .rig
-            .with_device(device as i32, || self.rig.plain_stream());
-        self.rig
-            .sim
-            .stream_latency(stream, [0, 3, FOREVER][self.random.usize(..3)])
-            .unwrap();
-        self.lanes[lane] = Lane {
-            stream,
-            device,
-            registered: false,
-        };
+        let stream = self.rig.with_device(device as i32, || self.rig.plain_stream());
+        self.rig.sim.stream_latency(stream, [0, 3, FOREVER][self.random.usize(..3)]).unwrap();
+        self.lanes[lane] = Lane { stream, device, registered: false };
         self.set_registered(lane, self.rig.registered);
     }
 }
