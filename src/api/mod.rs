@@ -29,7 +29,15 @@ pub fn query(address: u64) -> Result<pool_block_info_t> {
         return Ok(pool_block_info_t::default());
     }
     let pools = process::started()?.map_or(&[][..], |process| &process.pools);
-    Ok(pools.iter().find_map(|pool| pool.query(address)).unwrap_or_default())
+    let mut idle = pool_block_info_t::default();
+    for info in pools.iter().filter_map(|pool| pool.query(address)) {
+        if info.id != 0 {
+            return Ok(info);
+        }
+        // A pool still lists addresses while it gives them back, and another may have them by now.
+        idle = info;
+    }
+    Ok(idle)
 }
 
 pub fn register_stream(stream: Stream) -> Result<()> {
