@@ -4,10 +4,16 @@
  * works from exit handlers and thread-local destructors. A failed call loses no memory and harms
  * no live block. Any call that starts CUDA may fail with POOL_ERROR_NO_DRIVER, _NO_DEVICE or
  * _INVALID_SETTING, one that takes a stream with _INVALID_CONTEXT, one that reaches the driver
- * with _DRIVER, and any call in a child forked after first use with _FORKED. No call invalidates
- * a capture, except as pool_free_sync and pool_register_stream say. But a call must not race the
- * start of its own stream's capture nor, as in CUDA itself, a call on the legacy stream that of a
- * blocking stream's. After a device reset that device's blocks are gone, and the pool serves again.
+ * with _DRIVER, and any call in a child forked after first use with _FORKED. After a device reset
+ * that device's blocks are gone, and the pool serves again.
+ *
+ * No call invalidates a capture, but for what CUDA itself forbids beside one:
+ * - pool_free_sync, like cudaFree.
+ * - A call that races the start or the end of a capture on the stream that it names or, for the
+ *   legacy stream, on a blocking one.
+ * - A device fence, in a capture that the pool has had no call in yet. Such a fence covers all of a
+ *   device's streams. Only stream-bound blocks, and blocks from before a capture that were freed
+ *   in it, ever need one, and it is made only to give memory back or when memory runs short.
  */
 
 #ifndef VMMPOOL_H
@@ -25,6 +31,17 @@
  * `pool_options_t.device` is set. Device 0 needs it; any other number implies it.
  */
 #define POOL_FLAG_DEVICE 2
+
+/**
+ * Gives the block the rule of PyTorch's, CuPy's and cumo's own pools, under which a program may
+ * free a block that other streams still use. It cannot be combined with `POOL_FLAG_SYNC`.
+ *
+ * `pool_free` then ignores its stream: the block returns to the one that allocated it, which need
+ * not exist any more, and whose next stream-bound blocks may have it at once. Nothing else gets
+ * it, and it is not unmapped, before the work queued on all of the device's streams at the free
+ * has finished. That takes a device fence.
+ */
+#define POOL_FLAG_STREAM_BOUND 4
 
 /**
  * CUDA's opaque stream.
@@ -353,10 +370,8 @@ void *pool_malloc(size_t size, pool_stream_t stream);
  * block's device, and the current device's as well if that is an enabled peer. NULL is accepted.
  * A free after the driver has shut down succeeds.
  *
- * A capturing stream may free a block from before the capture. Its uses from before the capture
- * must then be on this stream, or have been waited for by it. A fork inside the capture is enough
- * only if it is from the stream that allocated the block. The memory returns once the graph is
- * gone and both streams have had a later malloc or free, or after a `pool_free_sync`.
+ * A block from before a capture may be freed in it. Its memory returns once the graph is gone and
+ * a device fence has passed. For a stream-bound block, see `POOL_FLAG_STREAM_BOUND`.
  *
  * Fails with `POOL_ERROR_INVALID_POINTER` unless `ptr` starts a live block. After any other
  * failure the block is still live, and the free may be tried again.
@@ -405,8 +420,8 @@ pool_status pool_free_sync(void *ptr);
 /**
  * Names one more stream whose work, up to the free, must finish before the block is reused.
  *
- * That stream must outlive the block, and so must the graph that it is capturing during the free.
- * A default stream is read as in `pool_free`, and makes the free a call on the legacy stream. NULL
+ * That stream must outlive the block, and the free counts as a call on it. A default stream is
+ * read as in `pool_free`, and makes the free a call on the legacy stream. NULL
  * is accepted as `ptr`. Fails with `POOL_ERROR_INVALID_POINTER` unless `ptr` starts a live block.
  */
 pool_status pool_record_stream(void *ptr, pool_stream_t stream);
@@ -434,19 +449,21 @@ pool_status pool_unregister_stream(pool_stream_t stream);
 /**
  * Gives idle memory back to the driver, until at most `keep_bytes` are held or none is idle.
  *
- * `device` -1 means each device. It may wait for work pending on freed blocks. A page that a
- * live block or a graph touches stays. Fails with `POOL_ERROR_NO_DEVICE` or `POOL_ERROR_DRIVER`.
+ * `device` -1 means each device. It may wait for work pending on freed blocks, and make a device
+ * fence for them. A page that a live block or a graph touches stays. Fails with `POOL_ERROR_NO_DEVICE` or `POOL_ERROR_DRIVER`.
  */
-pool_status pool_trim(int device, size_t keep_bytes);
+pool_status pool_trim(int device,
+                      size_t keep_bytes);
 
 /**
  * Sets the most bytes that the pool may hold on a device; `SIZE_MAX` means no limit.
  *
  * It replaces `VMMPOOL_LIMIT`. A limit below `held_bytes` trims what it can, as `pool_trim`
- * does, and harms no live block. Later frees give back pages down to it; managed and fixed memory
- * needs another trim. Fails as `pool_trim` does; the limit is then set all the same.
+ * does, and harms no live block. Later frees give back pages down to it; managed, fixed and
+ * stream-bound memory needs another trim. Fails as `pool_trim` does; the limit is then set all the same.
  */
-pool_status pool_set_limit(int device, size_t bytes);
+pool_status pool_set_limit(int device,
+                           size_t bytes);
 
 /**
  * Lets `peer` use all of `device`'s blocks, present and future, until `device` is reset.

@@ -50,6 +50,10 @@ impl Error {
     pub(crate) fn is(&self, driver_code: i32) -> bool {
         self.0.driver_code == Some(driver_code)
     }
+
+    pub(crate) fn is_any(&self, driver_codes: &[i32]) -> bool {
+        driver_codes.iter().any(|&code| self.is(code))
+    }
 }
 
 impl fmt::Display for Error {

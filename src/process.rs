@@ -53,7 +53,7 @@ pub fn recorder() -> Option<&'static Recorder> {
 fn start() -> Result<&'static Process> {
     watch_for_forks();
     PROCESS.get_or_try_init(|| {
-        let settings = Settings::read(|name| std::env::var_os(name))?;
+        let settings = Settings::from_environment()?;
         settings.log.as_ref().inspect(|filter| log::start(filter));
         let devices = driver::start()?;
         Context::prepare(devices);

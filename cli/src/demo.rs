@@ -14,7 +14,7 @@ const PAIRS: u8 = 8;
 const KEPT_BYTES: u64 = 24 * MIB;
 const HOLE_BYTES: u64 = 96 * MIB;
 const METHOD: Method =
-    Method { capacity: None, device: None, streams: Streams::Registered, lag: replay::LAG };
+    Method { capacity: None, device: None, streams: Streams::Bound, lag: replay::LAG };
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,7 +38,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
     let target = if gpu.is_ok() { Target::Gpu } else { Target::StandIn(device_bytes) };
     print!("{}", isolate::run(|| fragmented(target))?);
 
-    println!("\n2. Model workloads, through the C interface\n");
+    println!("\n2. Model workloads, through the C interface, under PyTorch's rule about streams\n");
     let (mut on_gpu, mut on_stand_in) = (Vec::new(), Vec::new());
     for path in args.traces {
         let fits = |free| -> Result<bool> {

@@ -19,7 +19,7 @@ pub struct Method {
     /// Only this device of the file [default: each]
     #[arg(long, value_name = "N")]
     pub device: Option<u32>,
-    /// Whether streams are registered with the pool, as PyTorch's are
+    /// How the job treats its streams
     #[arg(long, value_enum, default_value_t = Streams::Registered)]
     pub streams: Streams,
     /// Work completes this many allocations late, unless the job waits for it
@@ -29,8 +29,12 @@ pub struct Method {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Streams {
+    /// Registered with the pool, under the rule of cudaMallocAsync
     Registered,
+    /// Not registered, under that same rule
     Ordinary,
+    /// Registered, and each block is bound to its stream, as under PyTorch
+    Bound,
 }
 
 /// What a replay runs on.
@@ -98,7 +102,7 @@ impl Method {
         let doing = format!("{doing} {}", size::show(capacity_bytes));
         let bar = progress::bar(&doing, trace.events.len() as u64);
         let (watched, mut requested, mut peak_requested) = (pool, 0, 0);
-        let registered = self.streams == Streams::Registered;
+        let registered = self.streams != Streams::Ordinary;
         let run = replay::play(&cuda, &mut pool, trace, registered, |moment| {
             if moment.at % 4096 == 0 {
                 bar.set_position(moment.at as u64);
@@ -128,7 +132,9 @@ impl Method {
             Target::StandIn(capacity) => replay::stand_in(capacity, self.lag)?,
             Target::Gpu => replay::gpu()?,
         };
-        Ok((cuda, Pool::load()?))
+        let mut pool = Pool::load()?;
+        pool.bound = self.streams == Streams::Bound;
+        Ok((cuda, pool))
     }
 
     /// The smallest device that fits, given how the job did on another.

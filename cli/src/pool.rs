@@ -16,6 +16,7 @@ use crate::trace::{Block, Kind};
 type Status = i32;
 const OUT_OF_MEMORY: Status = 1;
 const FLAG_SYNC: u32 = 1;
+const FLAG_STREAM_BOUND: u32 = 4;
 
 /// `pool_options_t`, up to the last field that is set here.
 #[repr(C)]
@@ -44,6 +45,8 @@ pub struct Pool {
     version: extern "C" fn() -> *const c_char,
     /// The device that statistics, trims and limits are for.
     pub device: c_int,
+    /// Whether blocks that have a stream are stream-bound, as PyTorch's are.
+    pub bound: bool,
 }
 
 impl Pool {
@@ -70,6 +73,7 @@ impl Pool {
                 last_error: *library.get("pool_last_error")?,
                 version: *library.get("pool_version")?,
                 device: 0,
+                bound: false,
             })
         };
         load().with_context(|| format!("cannot load {}", path.display()))
@@ -121,12 +125,16 @@ impl Allocator for Pool {
         let &Block { bytes, kind, alignment, tag, .. } = block;
         let mut address = 0;
         let status = match stream {
-            Some(stream) if (kind, alignment, tag) == (Kind::Device, 0, 0) => {
+            Some(stream) if (kind, alignment, tag, self.bound) == (Kind::Device, 0, 0, false) => {
                 address = (self.malloc)(bytes as usize, stream);
                 if address == 0 && bytes != 0 { (self.last_status)() } else { 0 }
             }
             _ => {
-                let flags = if stream.is_none() { FLAG_SYNC } else { 0 };
+                let flags = match stream {
+                    None => FLAG_SYNC,
+                    Some(_) if self.bound => FLAG_STREAM_BOUND,
+                    Some(_) => 0,
+                };
                 let options = Options { alignment, tag, kind: kind as u32, flags };
                 let (stream, size) = (stream.unwrap_or(Stream::NULL), size_of::<Options>());
                 // SAFETY: `address` is writable, and `options` readable for the size given.

@@ -14,6 +14,7 @@ SIZE_MAX = c_size_t(-1).value
 ERROR_OUT_OF_MEMORY = 1
 ERROR_INVALID_POINTER = 2
 FLAG_DEVICE = 2
+FLAG_STREAM_BOUND = 4
 
 
 class Error(RuntimeError):

@@ -6,29 +6,27 @@ import ctypes
 import gc
 from typing import TYPE_CHECKING
 
-from ._library import ERROR_OUT_OF_MEMORY, FLAG_DEVICE, SIZE_MAX, Options, check, last_error, library
+from ._library import ERROR_OUT_OF_MEMORY, FLAG_DEVICE, FLAG_STREAM_BOUND, SIZE_MAX, Options, check, last_error, library
 from ._pool import stats
 
 if TYPE_CHECKING:
-    from cupy.cuda import MemoryPointer, Stream
+    from cupy.cuda import MemoryPointer
 
 __all__ = ["allocator", "install"]
 
 
 class _Block:
-    """Owns a block for CuPy, and keeps its stream alive until the free on it."""
+    """Owns a block for CuPy. It is stream-bound, so any thread may free it, and its stream may be gone by then."""
 
-    __slots__ = ("_address", "_free", "_handle", "_stream")
+    __slots__ = ("_address", "_free")
 
-    def __init__(self, address: int, stream: Stream) -> None:
+    def __init__(self, address: int) -> None:
         self._address = address
-        self._stream = stream
         # Kept here, since at exit this module's names may go before the last array does.
-        self._handle = stream.ptr
         self._free = library().pool_free
 
     def __del__(self) -> None:
-        self._free(self._address, self._handle)
+        self._free(self._address, None)
 
 
 def allocator(size: int) -> MemoryPointer:
@@ -37,7 +35,7 @@ def allocator(size: int) -> MemoryPointer:
 
     device = cupy.cuda.runtime.getDevice()
     stream = cupy.cuda.get_current_stream()
-    options = Options(flags=FLAG_DEVICE, device=device)
+    options = Options(flags=FLAG_DEVICE | FLAG_STREAM_BOUND, device=device)
     block = ctypes.c_void_p()
 
     def ask() -> int:
@@ -55,7 +53,7 @@ def allocator(size: int) -> MemoryPointer:
         raise cupy.cuda.memory.OutOfMemoryError(size, now["held_bytes"], limit) from reason
     check(status)
     address = block.value or 0
-    return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, size, _Block(address, stream), device), 0)
+    return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, size, _Block(address), device), 0)
 
 
 def install() -> None:

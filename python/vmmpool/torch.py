@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
-import sys
+import re
 import threading
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 
 from ._library import Error, address_of, library, library_path
 
@@ -78,6 +79,7 @@ def install_pluggable() -> None:
         if _pluggable is not None:
             return
         _check_replaceable()
+        library().pool_private_torch_set_threshold(ctypes.c_double(_collection_threshold()))
         allocator = torch.cuda.memory.CUDAPluggableAllocator(library_path(), "pool_torch_malloc", "pool_torch_free")
         hooks = allocator.allocator()
         hooks.set_record_stream_fn(address_of("pool_torch_record_stream"))
@@ -102,8 +104,25 @@ def fixed() -> Iterator[None]:
 
 
 def _keep_nccl_off_the_pool() -> None:
-    """NCCL registers a captured collective's buffers unasked, and a registration goes stale when a page moves."""
+    """NCCL registers a captured collective's buffers unasked, and a registration goes stale when a page moves.
+
+    NCCL lets the environment win over its files, so the variable is left alone if one of them sets it.
+    """
+    for name in (os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"):
+        with contextlib.suppress(OSError):
+            if re.search(rb"^NCCL_GRAPH_REGISTER=", Path(name).read_bytes(), re.MULTILINE):
+                return
     os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
+
+
+def _collection_threshold() -> float:
+    """PyTorch reads its configuration only for its own allocator and the adapter."""
+    settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
+    found = re.findall(r"garbage_collection_threshold:([^,]*)", "".join(settings.split()))
+    try:
+        return float(found[-1]) if found else 0.0
+    except ValueError:
+        raise Error(f"garbage_collection_threshold must be a number from 0 to 1, not {found[-1]!r}") from None
 
 
 def _backend() -> str:
@@ -141,5 +160,16 @@ def _autoload() -> None:
             raise Error("the value must be 1 or 0.")
         install()
     except Exception as error:
-        # Not a warning, which a filter could hide or turn into an exception.
-        print(f"vmmpool: VMMPOOL={value} has no effect, and PyTorch keeps its allocator: {error}", file=sys.stderr)
+        _fail_at_first_use(f"VMMPOOL={value} cannot be honoured: {error}", error)
+
+
+def _fail_at_first_use(message: str, cause: Exception) -> None:
+    """A job must not run for hours on another allocator. One that never uses CUDA has lost nothing."""
+    import torch
+
+    def fail() -> None:
+        if _pluggable is None and _backend() != "vmmpool":
+            raise Error(f"vmmpool: {message}\nUnset VMMPOOL to run on PyTorch's own allocator.") from cause
+
+    # If CUDA has started, its first use is past, and this raises at once.
+    torch.cuda._lazy_call(fail)

@@ -39,6 +39,10 @@ struct CUstream_st;
  *   granularity      2 MiB    of virtual memory calls; a power of two. Before cuInit only.
  *   vmm              1        0: attribute 102 is 0 and the virtual memory calls fail with 801
  *   managed          1        0: attribute 83 is 0 and cuMemAllocManaged fails with 801
+ *   oversubscribe    1        more managed memory than the device has free is served, as on Linux.
+ *                             0: it fails with 2. 2: it stops the program, for programs that are
+ *                             also meant for a real card, which it can hang.
+ *   unreported       0        free bytes that cuMemGetInfo leaves out, as on WSL2 and integrated GPUs
  *   max_reservation  forever  a larger cuMemAddressReserve fails with 2; 0 refuses them all
  *   peer             1        whether devices can reach each other's memory
  *   bytes            0        1: device memory keeps its bytes, shared by all mappings of a handle.

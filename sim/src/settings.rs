@@ -26,6 +26,8 @@ settings! {
     GRANULARITY "granularity" = 2 << 20, at most 1 << 30;
     VMM "vmm" = 1, at most 1;
     MANAGED "managed" = 1, at most 1;
+    OVERSUBSCRIBE "oversubscribe" = 1, at most 2;
+    UNREPORTED "unreported" = 0, at most FOREVER;
     MAX_RESERVATION "max_reservation" = FOREVER, at most FOREVER;
     PEER "peer" = 1, at most 1;
     BYTES "bytes" = 0, at most 1;

@@ -22,7 +22,7 @@ pub fn allocate(size: usize, stream: Stream, options: &Options) -> Result<u64> {
         return Ok(0);
     }
     let process = process::get()?;
-    let named = Named::new(stream)?;
+    let named = Named { bound: options.bound, ..Named::new(stream)? };
     // Only the long way records.
     if !options.sync
         && process.recorder.is_none()
@@ -54,7 +54,11 @@ fn allocate_routed(
         let (pool, context, result) = {
             let route = route(process, named, options)?;
             let pool = &process.pools[route.context.device as usize];
-            (pool, route.context, pool.allocate(&route, size, options))
+            route.watch_capture()?;
+            // New memory must keep off the addresses that any device's reset has made stale.
+            let others = process.pools.iter().filter(|other| other.device != pool.device);
+            let notice_resets = || others.for_each(|other| drop(other.notice_reset()));
+            (pool, route.context, pool.allocate(&route, size, options, notice_resets))
         };
         let request = (size, named.stream, options);
         if let (Some(recorder), &Ok(address)) = (&process.recorder, &result) {

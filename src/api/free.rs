@@ -2,10 +2,12 @@
 
 use std::cell::Cell;
 
-use crate::driver::{Context, Current, Stream, code};
+use crate::driver::{Current, Stream, code};
 use crate::error::{Error, Result};
 use crate::fence::keep_latest;
+use crate::ffi::types::POOL_ERROR_INVALID_POINTER;
 use crate::order::{self, Lease, Named, Route};
+use crate::pages::stale;
 use crate::pool::{Block, Pool, Release, User};
 use crate::process;
 
@@ -21,15 +23,23 @@ pub fn free(address: u64, stream: Stream) -> Result<()> {
     }
     let Some(process) = process::started()? else { return Err(Error::invalid_pointer(address)) };
     let named = Named::new(stream);
+    let lease = named.as_ref().ok().and_then(|&named| Lease::find(named));
     // Only the long way records.
-    if let Ok(named) = named
-        && process.recorder.is_none()
-        && let Some(lease) = Lease::find(named)
-        && process.pools[lease.context.device as usize].free_leased(&lease, address)
+    if let Some(lease) = lease.filter(|_| process.recorder.is_none())
+        && process.pools[lease.context.device as usize].free_at_once(Some(&lease), address)
     {
         return Ok(());
     }
     quiet_at_exit(named.and_then(|named| free_routed(address, named)))
+}
+
+/// `free` for a stream-bound block, which makes no driver call.
+#[inline(always)]
+pub fn free_bound(address: u64) -> Result<()> {
+    match process::started()?.filter(|process| process.recorder.is_none()) {
+        Some(process) if process.pools[LAST_DEVICE.get()].free_at_once(None, address) => Ok(()),
+        _ => free(address, Stream::LEGACY),
+    }
 }
 
 /// Once the driver has shut down there is nothing left to protect.
@@ -46,6 +56,15 @@ fn locate(address: u64) -> Result<(&'static Pool, Block)> {
         Some((&pools[device], block))
     });
     found.ok_or_else(|| Error::invalid_pointer(address))
+}
+
+/// Runs a free. If it names a block that a reset has taken, that address may be used again.
+fn freeing(address: u64, free: impl FnOnce(&Pool, &Block) -> Result<()>) -> Result<()> {
+    let result = locate(address).and_then(|(pool, block)| free(pool, &block));
+    if result.as_ref().is_err_and(|error| error.status() == POOL_ERROR_INVALID_POINTER) {
+        stale::remove(address);
+    }
+    result
 }
 
 /// Fails if a reset has taken the block.
@@ -66,6 +85,13 @@ fn for_each_route(
         if route.context.device == pool.device && !route.context.is(block.context) {
             require_alive(pool, block)?;
         }
+        // A capturing stream is taken to be the current device's, which a free cannot rely on.
+        if route.graph().is_some()
+            && route.context.is(block.context)
+            && (block.stream == route.stream || pool.peers().is_empty())
+        {
+            route.watch_capture()?;
+        }
         return each(&route);
     }
     if !block.context.is_alive()? {
@@ -73,6 +99,7 @@ fn for_each_route(
     }
     let here = named.current.selects(block.context) || named.current == Current::NONE;
     let current = if here { None } else { Some(named.current.or_first()?) };
+    let mut each = |route: &Route| route.watch_capture().and_then(|()| each(route));
     each(&Route::new(named, Some(block.context))?)?;
     match current.filter(|current| pool.peers().contains(&current.device)) {
         Some(peer) => each(&Route::new(named, Some(peer))?),
@@ -82,28 +109,33 @@ fn for_each_route(
 
 #[inline(never)]
 fn free_routed(address: u64, named: Named) -> Result<()> {
-    let (pool, block) = locate(address)?;
-    let (mut release, mut first) = (Release::default(), true);
-    // The capture in which the block may be used again.
-    let mut reusing = None;
-    for_each_route(pool, &block, named, |route| {
-        let home = std::mem::take(&mut first);
-        match route.graph() {
-            Some((capture, fence)) if home && block.ties.born_in == Some(capture) => {
-                (release.home, release.captured, reusing) = (fence, true, Some(capture));
-                Ok(())
+    freeing(address, |pool, block| {
+        let mut release = Release::default();
+        // The capture in which the block may be used again.
+        let mut reusing = None;
+        if let Some(home) = block.home {
+            (release.home, release.captured) = (home.defer(), home.is_graph());
+        } else {
+            let mut first = true;
+            for_each_route(pool, block, named, |route| {
+                let home = std::mem::take(&mut first);
+                match route.graph() {
+                    Some((capture, fence)) if home && block.ties.born_in == Some(capture) => {
+                        (release.home, release.captured, reusing) = (fence, true, Some(capture));
+                        Ok(())
+                    }
+                    _ => fence(route, block, home, &mut release),
+                }
+            })?;
+        }
+        for user in &block.ties.streams {
+            if let Some(route) = user.route()? {
+                fence(&route, block, false, &mut release)?;
             }
-            _ => fence(route, &block, home, &mut release),
         }
-    })?;
-    for user in &block.ties.streams {
-        if let Some(route) = user.route()? {
-            fence(&route, &block, false, &mut release)?;
-        }
-    }
-    wait_for_graphs(&block, reusing, &mut release);
-    process::recorder().inspect(|recorder| recorder.freed(address, Some(named.stream)));
-    pool.free(&block, release)
+        let stream = if block.home.is_some() { block.stream } else { named.stream };
+        finish(pool, block, Some(stream), reusing, release)
+    })
 }
 
 /// Adds what the block must wait for on one stream. `home` is the stream that frees it.
@@ -116,29 +148,45 @@ fn fence(route: &Route, block: &Block, home: bool, release: &mut Release) -> Res
         None => {
             release.captured = true;
             let graph = route.graph();
-            release.waits.extend(graph.map(|(_, fence)| fence));
-            if graph.is_some_and(|(capture, _)| block.ties.born_in == Some(capture)) {
-                return Ok(());
+            match graph {
+                Some((_, fence)) => release.waits.push(fence),
+                // The legacy stream orders after the blocking one that captures, whichever it is.
+                None if route.stream == Stream::LEGACY => {
+                    release.waits.extend(order::open_graphs(route.context)?);
+                }
+                None => {}
             }
-            // The graph may never be launched, so its end does not cover work from before it.
-            keep_latest(&mut release.waits, route.defer()?);
-            // Nor does a fence on a stream that the capture forked to: the block's earlier work
-            // is then on the stream that began it, which is most likely the block's own.
-            if graph.is_some() && block.ties.born_in.is_none() && block.stream != route.stream {
-                release.waits.extend(Route::defer_on(block.stream, block.context));
+            // Work from before the capture may be on any stream, as CUDA does not tell where a
+            // capture began, and a graph that is never launched covers none of it.
+            if graph.is_none_or(|(capture, _)| block.ties.born_in != Some(capture)) {
+                release.unfenced_on.push(route.context.device);
             }
         }
     }
     Ok(())
 }
 
-fn wait_for_graphs(block: &Block, except: Option<u64>, release: &mut Release) {
+/// `stream` is for the trace, and `reusing` is the capture in which the block may be used again.
+fn finish(
+    pool: &Pool,
+    block: &Block,
+    stream: Option<Stream>,
+    reusing: Option<u64>,
+    mut release: Release,
+) -> Result<()> {
+    if !release.unfenced_on.is_empty() {
+        let device = order::device_timeline(block.context).defer();
+        let home = std::mem::replace(&mut release.home, device);
+        keep_latest(&mut release.waits, home);
+    }
     for &(capture, fence) in &block.ties.graphs {
-        if Some(capture) != except && !order::is_complete(fence) {
+        if Some(capture) != reusing && !order::is_complete(fence) {
             release.captured = true;
             keep_latest(&mut release.waits, fence);
         }
     }
+    process::recorder().inspect(|recorder| recorder.freed(block.address, stream));
+    pool.free(block, release)
 }
 
 /// Another thread cannot name a per-thread stream, but the legacy stream orders after all of them.
@@ -150,28 +198,26 @@ pub fn free_sync(address: u64) -> Result<()> {
     if address == 0 {
         return Ok(());
     }
-    let (pool, block) = locate(address)?;
-    quiet_at_exit(require_alive(pool, &block).and_then(|()| {
+    quiet_at_exit(freeing(address, |pool, block| {
+        require_alive(pool, block)?;
         // What was launched in a context that is not primary would not be waited for.
         let current = Current::get()?;
         if current != Current::NONE && !current.selects(block.context) {
             current.or_first()?;
         }
         pool.count_stall();
-        order::synchronize(block.context)?;
-        for peer in pool.peers() {
-            order::synchronize(Context::primary(peer)?)?;
-        }
+        order::synchronize(block.context, &pool.fenced_devices())?;
         let mut release = Release::default();
+        if let Some(graph) = block.home.filter(|home| home.is_graph()) {
+            (release.home, release.captured) = (graph.defer(), true);
+        }
         for user in &block.ties.streams {
             // A managed block may be in use on a device that is no peer.
             if let Some(route) = user.route()?.filter(|route| route.context.device != pool.device) {
-                fence(&route, &block, false, &mut release)?;
+                fence(&route, block, false, &mut release)?;
             }
         }
-        wait_for_graphs(&block, None, &mut release);
-        process::recorder().inspect(|recorder| recorder.freed(address, None));
-        pool.free(&block, release)
+        finish(pool, block, None, None, release)
     }))
 }
 

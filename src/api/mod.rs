@@ -5,12 +5,12 @@ mod free;
 mod janitor;
 
 pub use allocate::{allocate, set_oom_callback};
-pub use free::{free, free_sync, record_stream};
+pub use free::{free, free_bound, free_sync, record_stream};
 
 use crate::driver::Stream;
 use crate::error::Result;
 use crate::ffi::types::{pool_block_info_t, pool_stats_t};
-use crate::pool::Pool;
+use crate::pool::{Budget, Pool};
 pub use crate::pool::{Kind, Options};
 pub use crate::snapshot::take as snapshot;
 use crate::{order, process};
@@ -63,10 +63,18 @@ pub fn trim(device: i32, keep: u64) -> Result<()> {
     }
 }
 
+fn record_limit(pool: &Pool) -> impl FnOnce(u64) {
+    |limit| _ = process::recorder().inspect(|recorder| recorder.limited(pool, limit))
+}
+
 pub fn set_limit(device: i32, bytes: u64) -> Result<()> {
     let pool = process::get()?.pool(device)?;
-    process::recorder().inspect(|recorder| recorder.limited(pool, bytes));
-    pool.set_limit(bytes)
+    pool.set_limit(bytes, record_limit(pool))
+}
+
+pub fn set_budget(device: i32, edit: impl Fn(&mut Budget)) -> Result<()> {
+    let pool = process::get()?.pool(device)?;
+    pool.set_budget(edit, record_limit(pool))
 }
 
 pub fn enable_peer(device: i32, peer: i32) -> Result<()> {

@@ -1,13 +1,14 @@
 //! The heap's invariants, checked by walking all of it.
 
 use super::node::NIL;
+use super::regions::Region;
 use super::{ALIGNMENT, Heap, SPACES, State};
 use crate::fence::NOBODY;
 
 impl Heap {
     pub fn check(&self) {
         let (mut nodes, mut holes, mut free, mut free_bytes, mut end) = (0, 0, 0, 0, 0);
-        for (&start, &first) in &self.regions {
+        for (&start, &Region { first, end: region_end }) in &self.regions {
             assert!(start >= end, "regions overlap");
             let (mut before, mut id) = (NIL, first);
             end = start;
@@ -39,13 +40,14 @@ impl Heap {
                 }
                 (nodes, end, before, id) = (nodes + 1, node.end(), id, node.after);
             }
+            assert_eq!(end, region_end);
         }
         assert_eq!(nodes, self.nodes.count(), "nodes outside every region");
         assert_eq!(holes, self.holes.iter().map(|holes| holes.len()).sum::<usize>());
         assert_eq!((free, free_bytes), (self.free_blocks(), self.free_bytes()));
 
         let mut binned = 0;
-        for owner in self.owners().chain([NOBODY]) {
+        for owner in self.lanes.all_owners().chain([NOBODY]) {
             for space in 0..SPACES as u8 {
                 self.lanes.bins(owner, space).inspect(|bins| bins.check(&self.nodes));
                 for node in self.falling(owner, space).map(|id| &self[id]) {

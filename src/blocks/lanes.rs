@@ -13,20 +13,22 @@ struct Lane {
     /// No block here has, or ever had, a later sequence.
     newest: u64,
     blocks: u32,
-    /// Whether it is in `owners`, as every owner's lane with bins is.
+    /// Whether it is in `owners` or suspended, as every owner's lane with bins is.
     listed: bool,
+    suspended: bool,
 }
 
 pub struct Lanes {
     by_timeline: Vec<Lane>,
     owners: VecDeque<TimelineId>,
+    pub suspended: usize,
     pub bytes: u64,
     pub blocks: u64,
 }
 
 impl Lanes {
     pub fn new() -> Self {
-        Self { by_timeline: Vec::new(), owners: VecDeque::new(), bytes: 0, blocks: 0 }
+        Self { by_timeline: Vec::new(), owners: VecDeque::new(), suspended: 0, bytes: 0, blocks: 0 }
     }
 
     #[inline(always)]
@@ -96,6 +98,25 @@ impl Lanes {
 
     pub fn owners(&self) -> impl Iterator<Item = TimelineId> {
         self.owners.iter().copied()
+    }
+
+    /// The suspended ones too.
+    pub fn all_owners(&self) -> impl Iterator<Item = TimelineId> {
+        (0..).zip(&self.by_timeline).filter(|(_, lane)| lane.listed).map(|(owner, _)| owner)
+    }
+
+    pub fn suspend_last(&mut self) {
+        let owner = self.owners.pop_back().expect("an owner has just had its turn");
+        self.by_timeline[owner as usize].suspended = true;
+        self.suspended += 1;
+    }
+
+    pub fn resume(&mut self, owner: TimelineId) {
+        if let Some(lane) = self.by_timeline.get_mut(owner as usize).filter(|lane| lane.suspended) {
+            lane.suspended = false;
+            self.suspended -= 1;
+            self.owners.push_front(owner);
+        }
     }
 
     pub fn owner_count(&self) -> usize {

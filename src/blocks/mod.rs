@@ -33,8 +33,8 @@ pub struct Heap {
     lanes: Lanes,
     stamps: stamps::Stamps,
     stamping: bool,
-    /// The first node of each region, by address.
-    regions: BTreeMap<u64, NodeId>,
+    /// By address.
+    regions: BTreeMap<u64, regions::Region>,
     holes: [BTreeMap<u64, NodeId>; SPACES],
 }
 
@@ -138,6 +138,7 @@ impl Heap {
         node.previous = u32::try_from(node.size - label.requested).expect("less than 4 GiB spare");
         (node.state, node.flagged, node.number) = (State::Live, false, label.id);
         (node.stream, node.tag, node.born_ns) = (label.stream, label.tag, label.born_ns);
+        node.timeline = label.bound_to;
         self.live.insert(&mut self.nodes, id);
     }
 
@@ -209,7 +210,8 @@ impl Heap {
         if std::mem::replace(&mut self.stamping, true) {
             return;
         }
-        let owned: Vec<_> = self.owners().flat_map(|owner| self.all_free(owner)).collect();
+        let owned: Vec<_> =
+            self.lanes.all_owners().flat_map(|owner| self.all_free(owner)).collect();
         for id in owned {
             self.stamp(self[id].range(), self[id].fence(), NIL);
         }
@@ -242,7 +244,7 @@ impl Heap {
         self.lanes.drop_if_empty(passed.timeline);
     }
 
-    /// The timelines that may own free blocks.
+    /// The timelines that may own free blocks, but for the suspended ones.
     pub fn owners(&self) -> impl Iterator<Item = TimelineId> {
         self.lanes.owners()
     }
@@ -250,6 +252,20 @@ impl Heap {
     /// The newest fence of the next owner in turn. Owners with nothing free drop out.
     pub fn next_owner(&mut self) -> Option<Fence> {
         self.lanes.next_owner()
+    }
+
+    /// Takes the owner that `next_owner` has just given out of the turns, until it is resumed.
+    pub fn suspend_last_owner(&mut self) {
+        self.lanes.suspend_last();
+    }
+
+    /// A suspended owner has the next turn.
+    pub fn resume_owner(&mut self, owner: TimelineId) {
+        self.lanes.resume(owner);
+    }
+
+    pub fn has_suspended_owners(&self) -> bool {
+        self.lanes.suspended > 0
     }
 
     pub fn owner_count(&self) -> usize {
@@ -284,6 +300,12 @@ impl Heap {
         self.lanes.bytes
     }
 
+    /// By a walk over the free blocks. The ownerless ones are left out.
+    pub fn free_bytes_by_owner(&self) -> impl Iterator<Item = (TimelineId, u64)> {
+        let bytes = |owner| self.all_free(owner).map(|id| self[id].size).sum();
+        self.lanes.all_owners().map(move |owner| (owner, bytes(owner)))
+    }
+
     pub fn free_blocks(&self) -> u64 {
         self.lanes.blocks
     }
@@ -295,7 +317,7 @@ impl Heap {
             let first = sizes.next().unwrap_or(0);
             sizes.take_while(|&size| size >= first - first / 16).fold(first, u64::max)
         };
-        let owners = self.owners().chain([NOBODY]);
+        let owners = self.lanes.all_owners().chain([NOBODY]);
         owners
             .flat_map(|owner| (0..SPACES as u8).map(move |space| largest(owner, space)))
             .max()

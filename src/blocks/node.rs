@@ -2,7 +2,7 @@
 
 use std::ops::{Index, IndexMut, Range};
 
-use crate::fence::Fence;
+use crate::fence::{Fence, TimelineId};
 
 pub type NodeId = u32;
 /// No node. Slot 0 of the arena is a dummy that may be written, which spares a branch per link.
@@ -34,6 +34,8 @@ pub struct Label {
     pub stream: u64,
     pub tag: u64,
     pub born_ns: u64,
+    /// The timeline that a stream-bound block returns to, or `NOBODY`.
+    pub bound_to: TimelineId,
 }
 
 /// 72 bytes. A node is never free and live at once, so those two share fields.
@@ -50,7 +52,8 @@ pub struct Node {
     pub(super) next: NodeId,
     /// Free: the one before in its bin. Live: `size` less the bytes requested.
     pub(super) previous: u32,
-    pub(super) timeline: u32,
+    /// Free: the fence's. Live: the one that it is bound to.
+    pub(super) timeline: TimelineId,
     pub state: State,
     pub space: u8,
     /// Whether the pool keeps more about this live block elsewhere.
@@ -85,6 +88,7 @@ impl Node {
             stream: self.stream,
             tag: self.tag,
             born_ns: self.born_ns,
+            bound_to: self.timeline,
         }
     }
 

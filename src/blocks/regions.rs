@@ -5,13 +5,18 @@ use std::ops::Range;
 use super::Heap;
 use super::node::{Node, NodeId, State};
 
+pub(super) struct Region {
+    pub first: NodeId,
+    pub end: u64,
+}
+
 impl Heap {
     /// Adds a region as one claimed node. Blocks never merge across a region's ends.
     pub fn add_region(&mut self, space: u8, range: Range<u64>) -> NodeId {
         let id = self.nodes.add();
         let (address, size) = (range.start, range.end - range.start);
         self.nodes[id] = Node { address, size, space, state: State::Claimed, ..Node::default() };
-        self.regions.insert(address, id);
+        self.regions.insert(address, Region { first: id, end: range.end });
         id
     }
 
@@ -105,26 +110,34 @@ impl Heap {
 
     /// The space of the region that contains `address`.
     pub fn space_at(&self, address: u64) -> u8 {
-        let (_, &first) = self.regions.range(..=address).next_back().expect("it is in a region");
-        self[first].space
+        self[self.region_at(address).expect("it is in a region").first].space
     }
 
-    /// By a walk over the region.
+    fn region_at(&self, address: u64) -> Option<&Region> {
+        let (_, region) = self.regions.range(..=address).next_back()?;
+        Some(region).filter(|region| address < region.end)
+    }
+
     pub fn region_end(&self, start: u64) -> u64 {
-        self.from(self.regions[&start]).last().map_or(start, Node::end)
+        self.regions[&start].end
     }
 
     /// Every node, in address order.
     pub fn walk(&self) -> impl Iterator<Item = &Node> {
-        self.regions.values().flat_map(|&first| self.from(first))
+        self.regions.values().flat_map(|region| self.from(region.first))
     }
 
-    /// The node that contains `address`, by a walk over its region.
+    /// The node that contains `address`, unless that is a hole. Only for an address that is in
+    /// memory of the heap's, and starts no live block, does this walk over nodes.
     pub fn containing(&self, address: u64) -> Option<&Node> {
         if let Some(id) = self.find(address) {
             return Some(&self[id]);
         }
-        let (_, &first) = self.regions.range(..=address).next_back()?;
+        let first = self.region_at(address)?.first;
+        let hole = self.holes[self[first].space as usize].range(..=address).next_back();
+        if hole.is_some_and(|(_, &hole)| address < self[hole].end()) {
+            return None;
+        }
         self.from(first).find(|node| address < node.end())
     }
 }

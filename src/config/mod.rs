@@ -1,8 +1,10 @@
 //! The `VMMPOOL_*` settings, read once at first use.
 
+mod names;
 pub mod units;
 
 use std::ffi::{OsStr, OsString};
+use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -142,7 +144,24 @@ fn not_understood(name: &str, value: &OsStr, accepted: &str) -> Error {
 }
 
 impl Settings {
-    pub fn read(variable: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
+    /// Also says on standard error which variables only look like settings. That is no error, since
+    /// a user's own scripts may have such a name.
+    pub fn from_environment() -> Result<Self> {
+        let warnings = names::warnings(std::env::vars_os().map(|(name, _)| name), &Self::names());
+        warnings.iter().for_each(|line| drop(writeln!(std::io::stderr(), "{line}")));
+        Self::read(|name| std::env::var_os(name))
+    }
+
+    fn names() -> Vec<&'static str> {
+        let mut names = Vec::new();
+        let unset = Self::read(|name| {
+            names.push(name);
+            None
+        });
+        unset.map(|_| names).expect("no setting is required")
+    }
+
+    fn read(mut variable: impl FnMut(&'static str) -> Option<OsString>) -> Result<Self> {
         macro_rules! read {
             ($form:ident, $name:literal) => {
                 $form.read($name, variable($name))?
@@ -243,6 +262,27 @@ mod tests {
         }
         assert_eq!(with("VMMPOOL_TRACE", "0").unwrap().trace, None);
         assert_eq!(with("VMMPOOL_PAGE_SIZE", "default").unwrap().page_size, None);
+    }
+
+    #[test]
+    fn a_misspelled_name_is_reported_with_the_nearest_real_one() {
+        let warnings = |name: &str| names::warnings([name.into()].into_iter(), &Settings::names());
+        for (typed, meant) in [
+            ("VMMPOOL_LIMT", "VMMPOOL_LIMIT"),
+            ("VMMPOOL_LGO", "VMMPOOL_LOG"),
+            ("vmmpool_limit", "VMMPOOL_LIMIT"),
+            ("VMMPOOL_MEMORY_LIMIT", "VMMPOOL_LIMIT"),
+            ("VMMPOOL_TIMEOUT", "VMMPOOL_IDLE_TIMEOUT"),
+            ("VMMPOOL_PREALLOC", "VMMPOOL_PREALLOCATE"),
+            ("VMMPOOL_MAXIDLE", "VMMPOOL_MAX_IDLE"),
+        ] {
+            let said = warnings(typed).concat();
+            assert!(said.contains(typed) && said.ends_with(&format!("{meant}?")), "{said}");
+        }
+        assert_eq!(warnings("VMMPOOL_").len(), 1);
+        for fine in ["VMMPOOL", "VMMPOOL_LIMIT", "_VMMPOOL_RUN_SOCKET", "PATH"] {
+            assert!(warnings(fine).is_empty());
+        }
     }
 
     #[test]

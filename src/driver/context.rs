@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use cudarc::driver::sys::CUcontext;
 use once_cell::sync::OnceCell;
 
-use super::code;
-use super::table::call;
+use super::table::{call, checked, table};
+use super::{Event, code};
 use crate::error::{Error, Result};
 use crate::ffi::types::POOL_ERROR_INVALID_CONTEXT;
 
@@ -89,35 +89,45 @@ impl Context {
         }
     }
 
-    /// The primary context that has this handle.
-    pub(super) fn find(handle: usize) -> Result<&'static Self> {
-        let device = match slots().iter().filter_map(load).find(|known| known.handle == handle) {
-            Some(known) => known.device,
-            None => Self::device_of(handle)?,
-        };
-        Some(Self::primary(device)?).filter(|found| found.handle == handle).ok_or_else(not_primary)
+    /// The device's primary context, unless that would have to be started.
+    pub fn if_active(device: i32) -> Result<Option<&'static Self>> {
+        let (mut flags, mut active) = (0, 0);
+        // SAFETY: both are valid out-parameters.
+        unsafe { call!(cuDevicePrimaryCtxGetState(device, &mut flags, &mut active)) }?;
+        (active != 0).then(|| Self::primary(device)).transpose()
     }
 
-    fn device_of(handle: usize) -> Result<i32> {
+    /// The primary context that has this handle.
+    pub(super) fn find(handle: usize) -> Result<&'static Self> {
+        let primary = match slots().iter().filter_map(load).find(|known| known.handle == handle) {
+            Some(known) => Some(Self::primary(known.device)?),
+            None => Self::primary_beside(handle)?,
+        };
+        primary.filter(|primary| primary.handle == handle).ok_or_else(not_primary)
+    }
+
+    /// The primary context of the device that a context is on. Starting one takes long and costs
+    /// device memory, so that is not done only to compare handles with a living context.
+    fn primary_beside(handle: usize) -> Result<Option<&'static Self>> {
         let mut device = 0;
         let asked = push(handle).and_then(|_entered| {
             // SAFETY: `device` is a valid out-parameter.
             unsafe { call!(cuCtxGetDevice(&mut device)) }
         });
-        let candidates = match asked {
-            Ok(()) => device..device + 1,
-            // A primary context stays current through a reset, and then does not say whose it is.
-            Err(error) if is_gone(&error) => 0..Self::devices(),
-            Err(error) => return Err(error),
-        };
-        for device in candidates {
+        match asked {
+            Ok(()) => return Self::if_active(device),
+            Err(error) if !is_gone(&error) => return Err(error),
+            Err(_) => {}
+        }
+        // A primary context stays current through a reset, and then does not say whose it is.
+        for device in 0..Self::devices() {
             if retain(device)? == handle {
-                return Ok(device);
+                return Self::primary(device).map(Some);
             }
             // SAFETY: this gives back the reference taken just above.
             unsafe { call!(cuDevicePrimaryCtxRelease_v2(device)) }?;
         }
-        Err(not_primary())
+        Ok(None)
     }
 
     /// Asks the driver whether the device has been reset since.
@@ -158,6 +168,19 @@ impl Context {
         let _entered = self.enter()?;
         // SAFETY: no arguments.
         unsafe { call!(cuCtxSynchronize()) }
+    }
+
+    /// Whether `record` is available.
+    pub fn can_record() -> bool {
+        table().cuCtxRecordEvent.is_some()
+    }
+
+    /// Makes one of this context's events cover all work submitted to it so far. Like
+    /// `synchronize`, it fails and invalidates every capture that is open in the context.
+    pub fn record(&self, event: &Event) -> Result<()> {
+        let record = table().cuCtxRecordEvent.expect("the caller has asked `can_record`");
+        // SAFETY: the driver checks the handle, and the event is alive.
+        checked("cuCtxRecordEvent", unsafe { record(self.handle as CUcontext, event.raw()) })
     }
 
     /// Lets this context use the plain allocations of `owner`.

@@ -4,8 +4,10 @@ use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Condvar, Mutex, PoisonError};
+use std::time::Duration;
 
-use cudarc::driver::sys::CUgraph;
+use cudarc::driver::sys::{CUgraph, CUuserObject};
 
 use super::Stream;
 use super::stream::STATUS_ACTIVE;
@@ -28,10 +30,38 @@ pub struct Graph {
     pub tips: Vec<Node>,
 }
 
-/// Runs on a driver thread, where it may neither call CUDA nor block.
-extern "C" fn count_up(counter: *mut c_void) {
-    // SAFETY: `count_when_gone` passes a static counter.
-    unsafe { &*counter.cast::<AtomicU64>() }.fetch_add(1, Ordering::SeqCst);
+/// Runs on a driver thread, where it may neither call CUDA nor wait for anything that does.
+pub type Destructor = extern "C" fn(*mut c_void);
+
+/// A driver thread that a host function holds up must not hold up an allocation for ever.
+const DESTRUCTOR_PATIENCE: Duration = Duration::from_millis(500);
+
+fn user_object(destructor: Destructor, data: *mut c_void) -> Result<CUuserObject> {
+    let mut object = null_mut();
+    // SAFETY: `object` is a valid out-parameter, and the library is never unloaded.
+    unsafe {
+        call!(cuUserObjectCreate(&mut object, data, destructor, 1, DESTRUCTOR_NOT_SYNCHRONIZED))
+    }?;
+    Ok(object)
+}
+
+/// Returns once the driver has reported the graphs that were destroyed before this call. It does
+/// so on a thread of its own, so this puts one more destructor in that thread's queue.
+pub fn wait_for_destructors() -> Result<()> {
+    static RUN: (Mutex<u64>, Condvar) = (Mutex::new(0), Condvar::new());
+    static QUEUED: AtomicU64 = AtomicU64::new(0);
+    extern "C" fn report(number: *mut c_void) {
+        let mut latest = RUN.0.lock().unwrap_or_else(PoisonError::into_inner);
+        *latest = (number.addr() as u64).max(*latest);
+        RUN.1.notify_all();
+    }
+    let number = QUEUED.fetch_add(1, Ordering::SeqCst) + 1;
+    let object = user_object(report, std::ptr::without_provenance_mut(number as usize))?;
+    // SAFETY: this gives back the one reference that it was created with.
+    unsafe { call!(cuUserObjectRelease(object, 1)) }?;
+    let latest = RUN.0.lock().unwrap_or_else(PoisonError::into_inner);
+    drop(RUN.1.wait_timeout_while(latest, DESTRUCTOR_PATIENCE, |latest| *latest < number));
+    Ok(())
 }
 
 impl Graph {
@@ -90,21 +120,12 @@ impl Graph {
         Ok(missing.is_empty())
     }
 
-    /// Adds one to `counter` once the graph, its clones, executables and launches are all gone.
-    /// After a failure that may happen at any time, or never.
-    pub fn count_when_gone(&self, counter: &'static AtomicU64) -> Result<()> {
-        let counter = std::ptr::from_ref(counter).cast_mut().cast();
-        let mut object = null_mut();
-        // SAFETY: the counter and, as the library is never unloaded, `count_up` last for ever.
-        // The graph is alive while its stream captures.
+    /// Runs `destructor` on `data` once the graph, its clones, executables and launches are all
+    /// gone. After a failure that may happen at any time, or never.
+    pub fn when_gone<T: Sync>(&self, destructor: Destructor, data: &'static T) -> Result<()> {
+        let object = user_object(destructor, std::ptr::from_ref(data).cast_mut().cast())?;
+        // SAFETY: the graph is alive while its stream captures.
         unsafe {
-            call!(cuUserObjectCreate(
-                &mut object,
-                counter,
-                count_up,
-                1,
-                DESTRUCTOR_NOT_SYNCHRONIZED
-            ))?;
             call!(cuGraphRetainUserObject(self.handle, object, 1, MOVE_REFERENCE))
                 .inspect_err(|_| drop(call!(cuUserObjectRelease(object, 1))))
         }

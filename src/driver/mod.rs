@@ -8,7 +8,7 @@ mod stream;
 mod table;
 
 pub use context::{Context, Current, Entered};
-pub use graph::{Graph, Node};
+pub use graph::{Graph, Node, wait_for_destructors};
 pub use stream::{Capture, Event, Relaxed, Stream};
 pub use table::start;
 
@@ -23,6 +23,10 @@ pub mod code {
     pub const PEER_ACCESS_ALREADY_ENABLED: i32 = 704;
     pub const CONTEXT_IS_DESTROYED: i32 = 709;
     pub const NOT_SUPPORTED: i32 = 801;
+    pub const STREAM_CAPTURE_UNSUPPORTED: i32 = 900;
     pub const STREAM_CAPTURE_IMPLICIT: i32 = 906;
     pub const CAPTURED_EVENT: i32 = 907;
+    /// After one of these no call succeeds again: a kernel has faulted, or the driver has ended.
+    pub const STICKY: [i32; 12] =
+        [DEINITIALIZED, 214, 220, 700, 702, 710, 714, 715, 716, 717, 718, 719];
 }

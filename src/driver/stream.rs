@@ -89,14 +89,12 @@ impl Stream {
         }
     }
 
-    /// The id of a stream made just now.
-    pub fn newest_id(_: &Entered, _: &Relaxed) -> Result<u64> {
+    /// A non-blocking stream of the pool's own, which lasts as long as the current context.
+    pub fn create(_: &Entered, _: &Relaxed) -> Result<Self> {
         let mut handle = null_mut();
         // SAFETY: `handle` is a valid out-parameter.
         unsafe { call!(cuStreamCreate(&mut handle, STREAM_NON_BLOCKING)) }?;
-        let id = Self(handle as usize).id();
-        // SAFETY: nobody else has the stream.
-        unsafe { call!(cuStreamDestroy_v2(handle)) }.and(id)
+        Ok(Self(handle as usize))
     }
 
     pub fn wait(self, event: &Event) -> Result<()> {
@@ -120,7 +118,7 @@ impl Event {
         Ok(Self { handle: handle as usize, context })
     }
 
-    fn raw(&self) -> CUevent {
+    pub(super) fn raw(&self) -> CUevent {
         self.handle as CUevent
     }
 

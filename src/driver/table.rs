@@ -52,6 +52,7 @@ functions! {
     cuDeviceCanAccessPeer(*mut c_int, CUdevice, CUdevice);
     cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
     cuDevicePrimaryCtxRelease_v2(CUdevice);
+    cuDevicePrimaryCtxGetState(CUdevice, *mut c_uint, *mut c_int);
     cuCtxGetCurrent(*mut CUcontext);
     cuCtxPushCurrent_v2(CUcontext);
     cuCtxPopCurrent_v2(*mut CUcontext);
@@ -82,11 +83,12 @@ functions! {
     cuStreamGetCaptureInfo_v2(CUstream, *mut c_uint, *mut u64, *mut CUgraph, *mut *const Node, *mut usize);
     cuGraphNodeGetDependencies(Node, *mut Node, *mut usize);
     cuStreamCreate(*mut CUstream, c_uint);
-    cuStreamDestroy_v2(CUstream);
     cuThreadExchangeStreamCaptureMode(*mut c_uint);
     cuUserObjectCreate(*mut CUuserObject, *mut c_void, extern "C" fn(*mut c_void), c_uint, c_uint);
     cuUserObjectRelease(CUuserObject, c_uint);
     cuGraphRetainUserObject(CUgraph, CUuserObject, c_uint, c_uint);
+    // From CUDA 12.5.
+    ? cuCtxRecordEvent(CUcontext, CUevent);
     // CUDA 12.3 gave edges data, and the older forms of these fail on an edge that has any.
     ? cuStreamGetCaptureInfo_v3(CUstream, *mut c_uint, *mut u64, *mut CUgraph, *mut *const Node, *mut *const u64, *mut usize);
     ? cuGraphNodeGetDependencies_v2(Node, *mut Node, *mut u64, *mut usize);

@@ -34,10 +34,8 @@ pub unsafe extern "C" fn pool_malloc(size: usize, stream: pool_stream_t) -> *mut
 /// block's device, and the current device's as well if that is an enabled peer. NULL is accepted.
 /// A free after the driver has shut down succeeds.
 ///
-/// A capturing stream may free a block from before the capture. Its uses from before the capture
-/// must then be on this stream, or have been waited for by it. A fork inside the capture is enough
-/// only if it is from the stream that allocated the block. The memory returns once the graph is
-/// gone and both streams have had a later malloc or free, or after a `pool_free_sync`.
+/// A block from before a capture may be freed in it. Its memory returns once the graph is gone and
+/// a device fence has passed. For a stream-bound block, see `POOL_FLAG_STREAM_BOUND`.
 ///
 /// Fails with `POOL_ERROR_INVALID_POINTER` unless `ptr` starts a live block. After any other
 /// failure the block is still live, and the free may be tried again.
@@ -105,8 +103,8 @@ pub extern "C" fn pool_free_sync(ptr: *mut c_void) -> pool_status {
 
 /// Names one more stream whose work, up to the free, must finish before the block is reused.
 ///
-/// That stream must outlive the block, and so must the graph that it is capturing during the free.
-/// A default stream is read as in `pool_free`, and makes the free a call on the legacy stream. NULL
+/// That stream must outlive the block, and the free counts as a call on it. A default stream is
+/// read as in `pool_free`, and makes the free a call on the legacy stream. NULL
 /// is accepted as `ptr`. Fails with `POOL_ERROR_INVALID_POINTER` unless `ptr` starts a live block.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pool_record_stream(
@@ -140,8 +138,8 @@ pub unsafe extern "C" fn pool_unregister_stream(stream: pool_stream_t) -> pool_s
 
 /// Gives idle memory back to the driver, until at most `keep_bytes` are held or none is idle.
 ///
-/// `device` -1 means each device. It may wait for work pending on freed blocks. A page that a
-/// live block or a graph touches stays. Fails with `POOL_ERROR_NO_DEVICE` or `POOL_ERROR_DRIVER`.
+/// `device` -1 means each device. It may wait for work pending on freed blocks, and make a device
+/// fence for them. A page that a live block or a graph touches stays. Fails with `POOL_ERROR_NO_DEVICE` or `POOL_ERROR_DRIVER`.
 #[unsafe(no_mangle)]
 pub extern "C" fn pool_trim(device: c_int, keep_bytes: usize) -> pool_status {
     status(|| api::trim(device, keep_bytes as u64))
@@ -150,8 +148,8 @@ pub extern "C" fn pool_trim(device: c_int, keep_bytes: usize) -> pool_status {
 /// Sets the most bytes that the pool may hold on a device; `SIZE_MAX` means no limit.
 ///
 /// It replaces `VMMPOOL_LIMIT`. A limit below `held_bytes` trims what it can, as `pool_trim`
-/// does, and harms no live block. Later frees give back pages down to it; managed and fixed memory
-/// needs another trim. Fails as `pool_trim` does; the limit is then set all the same.
+/// does, and harms no live block. Later frees give back pages down to it; managed, fixed and
+/// stream-bound memory needs another trim. Fails as `pool_trim` does; the limit is then set all the same.
 #[unsafe(no_mangle)]
 pub extern "C" fn pool_set_limit(device: c_int, bytes: usize) -> pool_status {
     status(|| api::set_limit(device, bytes as u64))

@@ -55,8 +55,12 @@ pub unsafe fn read_options(given: *const pool_options_t, size: usize) -> Result<
     if raw.reserved != 0 || unknown.iter().any(|&byte| byte != 0) {
         return refuse("a field that this version does not know is not zero".into());
     }
-    if raw.flags & !(POOL_FLAG_SYNC | POOL_FLAG_DEVICE) != 0 {
+    if raw.flags & !(POOL_FLAG_SYNC | POOL_FLAG_DEVICE | POOL_FLAG_STREAM_BOUND) != 0 {
         return refuse(format!("flags {:#x} has a bit that this version does not know", raw.flags));
+    }
+    let [sync, bound] = [POOL_FLAG_SYNC, POOL_FLAG_STREAM_BOUND].map(|flag| raw.flags & flag != 0);
+    if sync && bound {
+        return refuse("POOL_FLAG_SYNC and POOL_FLAG_STREAM_BOUND exclude each other".into());
     }
     if raw.alignment != 0 && !raw.alignment.is_power_of_two() {
         return refuse(format!("alignment {} is not a power of two", raw.alignment));
@@ -71,7 +75,8 @@ pub unsafe fn read_options(given: *const pool_options_t, size: usize) -> Result<
         alignment: raw.alignment.max(Options::DEFAULT.alignment),
         tag: raw.tag,
         kind,
-        sync: raw.flags & POOL_FLAG_SYNC != 0,
+        sync,
+        bound,
         device: (raw.flags & POOL_FLAG_DEVICE != 0 || raw.device != 0).then_some(raw.device),
     })
 }

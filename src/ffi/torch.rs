@@ -5,24 +5,27 @@
 //! gets a new name, since the package may meet another version's library in the process.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::io::Write;
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
-use super::boundary::{guard, last_message, last_status, status};
-use super::exports::{pool_enable_peer, pool_free, pool_query, pool_record_stream, pool_trim};
+use super::boundary::{guard, last_message, status};
+use super::exports::pool_trim;
 use super::structs;
 use super::types::*;
 use crate::api::{Kind, Options};
 use crate::driver::{Context, Current, Stream};
 use crate::error::{Error, Result};
 use crate::log::log;
-use crate::order::{Lease, Named};
-use crate::sync::Lock;
+use crate::order::{self, CaptureProbe, Lease, Named, Route};
 use crate::{api, process};
+
+const TENSOR: Options = Options { bound: true, ..Options::DEFAULT };
+
+/// The bits of `garbage_collection_threshold`, which is the whole process's.
+static THRESHOLD: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
     /// How many `vmmpool.torch.fixed()` blocks this thread is in.
@@ -43,10 +46,9 @@ pub unsafe extern "C-unwind" fn pool_torch_malloc(
     device: c_int,
     stream: pool_stream_t,
 ) -> *mut c_void {
-    raise_on(meet_peers(device));
     let mut block = null_mut();
     // SAFETY: PyTorch's stream is alive.
-    raise_on(unsafe { pool_private_torch_malloc(&mut block, size, device, stream) });
+    raise_on(unsafe { pool_private_torch_allocate(&mut block, size, device, stream) });
     block
 }
 
@@ -54,7 +56,7 @@ pub unsafe extern "C-unwind" fn pool_torch_malloc(
 /// start CUDA, and then call the driver.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub unsafe extern "C" fn pool_private_torch_malloc(
+pub unsafe extern "C" fn pool_private_torch_allocate(
     block: &mut *mut c_void,
     size: usize,
     device: c_int,
@@ -62,11 +64,12 @@ pub unsafe extern "C" fn pool_private_torch_malloc(
 ) -> pool_status {
     status(|| {
         process::get()?.pool(device)?;
+        meet_peers(device)?;
         if size > 0 && Current::get()? == Current::NONE {
             std::mem::forget(Context::primary(device)?.enter()?);
         }
         let kind = if FIXED.get() > 0 { Kind::Fixed } else { Kind::Device };
-        let options = Options { kind, device: Some(device), ..Options::DEFAULT };
+        let options = Options { kind, device: Some(device), ..TENSOR };
         *block = api::allocate(size, Stream::new(stream), &options)? as *mut c_void;
         Ok(())
     })
@@ -75,13 +78,14 @@ pub unsafe extern "C" fn pool_private_torch_malloc(
 /// A free block of a registered stream, or NULL if the request takes more than that. So after a
 /// success the adapter knows that no page has changed. `size` is not 0.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn pool_private_torch_hit(
+pub unsafe extern "C" fn pool_private_torch_reuse(
     size: usize,
     device: c_int,
     stream: pool_stream_t,
 ) -> *mut c_void {
     let hit = || {
-        let (process, named) = (process::get()?, Named::new(Stream::new(stream))?);
+        let process = process::get()?;
+        let named = Named { bound: true, ..Named::new(Stream::new(stream))? };
         let needs_context = named.stream.is_default() && named.current == Current::NONE;
         if FIXED.get() > 0 || needs_context || process.recorder.is_some() {
             return Ok(None);
@@ -89,59 +93,102 @@ pub unsafe extern "C" fn pool_private_torch_hit(
         let lease = Lease::find(named).filter(|lease| lease.context.device == device);
         Ok(lease.and_then(|lease| {
             let pool = &process.pools[device as usize];
-            pool.allocate_leased(&lease, size as u64, named.stream, &Options::DEFAULT)
+            pool.allocate_leased(&lease, size as u64, named.stream, &TENSOR)
         }))
     };
     guard(hit).flatten().unwrap_or(0) as *mut c_void
 }
 
-/// The pluggable route has no hook for peer access. So at a device's first allocation, it and the
-/// devices already in use are opened to each other, where they can be.
-#[inline(never)]
-fn meet_peers(device: c_int) -> pool_status {
+/// Enabling peer access in CUDA does not open the pool's pages, and PyTorch tells an allocator of it
+/// only in some cases. So at a device's first allocation, it and the devices already in use are
+/// opened to each other, where they can be.
+fn meet_peers(device: c_int) -> Result<()> {
     // A bit for each device. PyTorch has at most 64.
     static IN_USE: AtomicU64 = AtomicU64::new(0);
     static OPENED: AtomicU64 = AtomicU64::new(0);
     let bit = 1u64.checked_shl(device as u32).unwrap_or(0);
     if OPENED.load(Acquire) & bit == bit {
-        return POOL_SUCCESS;
+        return Ok(());
     }
     let others = IN_USE.fetch_or(bit, AcqRel) & !bit;
     for other in (0..64).filter(|other| others >> other & 1 == 1) {
         for (owner, peer) in [(device, other), (other, device)] {
-            let status = pool_enable_peer(owner, peer);
-            if status != POOL_SUCCESS && status != POOL_ERROR_NOT_SUPPORTED {
-                return status;
+            match api::enable_peer(owner, peer) {
+                Err(error) if error.status() != POOL_ERROR_NOT_SUPPORTED => return Err(error),
+                _ => {}
             }
         }
     }
     OPENED.fetch_or(bit, AcqRel);
-    POOL_SUCCESS
+    Ok(())
 }
 
 /// Some versions of PyTorch pass a stale size and stream, so only the pointer is trusted.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pool_torch_free(ptr: *mut c_void, _: usize, _: c_int, _: pool_stream_t) {
-    let mut block = pool_block_info_t::default();
-    // SAFETY: `block` is valid, and a tensor's stream must outlive it on this route.
-    let failed = unsafe {
-        pool_query(ptr, &mut block, size_of_val(&block)) != POOL_SUCCESS
-            || pool_free(ptr, block.stream as pool_stream_t) != POOL_SUCCESS
-    };
     // This runs in destructors, so it cannot raise. A forked child has nothing to free.
-    if failed && last_status() != POOL_ERROR_FORKED {
+    if !matches!(pool_private_torch_free(ptr), POOL_SUCCESS | POOL_ERROR_FORKED) {
         log!(error, "cannot free a tensor's memory: {}", last_error().to_string_lossy());
     }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_private_torch_free(ptr: *mut c_void) -> pool_status {
+    status(|| api::free_bound(ptr as u64))
 }
 
 /// PyTorch also passes pointers that it did not get from the pool.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn pool_torch_record_stream(ptr: *mut c_void, stream: pool_stream_t) {
-    // SAFETY: PyTorch's stream is alive.
-    let status = unsafe { pool_record_stream(ptr, stream) };
+    let status = record_stream(ptr as u64, Stream::new(stream));
     if status != POOL_ERROR_INVALID_POINTER {
         raise_on(status);
     }
+}
+
+/// The hook is told no device, so a default stream may be that of any peer.
+#[inline(never)]
+fn record_stream(address: u64, stream: Stream) -> pool_status {
+    status(|| {
+        api::record_stream(address, stream)?;
+        if stream.is_default() && address != 0 {
+            for peer in process::get()?.pool(api::query(address)?.device)?.peers() {
+                if let Some(context) = Context::if_active(peer)? {
+                    let _entered = context.enter()?;
+                    api::record_stream(address, stream)?;
+                }
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Promises that a stream lives for ever. It may still be captured.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pool_private_torch_register(stream: pool_stream_t) -> pool_status {
+    status(|| process::get().and_then(|_| order::register_for_bound_blocks(Stream::new(stream))))
+}
+
+/// `probe` is asked before each device fence, with no lock held that an allocation takes.
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_private_torch_set_capture_probe(probe: CaptureProbe) {
+    order::set_capture_probe(probe);
+}
+
+/// Lets the pool see for itself when the capture on a stream of the current device ends.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pool_private_torch_watch_capture(stream: pool_stream_t) -> pool_status {
+    status(|| {
+        process::get()?;
+        Route::new(Named::new(Stream::new(stream))?, None)?.watch_capture()
+    })
+}
+
+/// A capture is about to begin. Once it has, no device fence can be made, so one is made now for
+/// the memory that is idle. No other thread is making one when this returns.
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_private_torch_prepare_capture(device: c_int) -> pool_status {
+    status(|| process::get()?.pool(device)?.fence_device().map(drop))
 }
 
 #[unsafe(no_mangle)]
@@ -149,50 +196,18 @@ pub extern "C-unwind" fn pool_torch_empty_cache() {
     raise_on(pool_trim(-1, 0));
 }
 
-/// PyTorch's memory fraction: one budget for the pool and PyTorch's native allocator together.
-#[derive(Clone, Copy)]
-struct Budget {
-    bytes: u64,
-    native_bytes: u64,
-    /// The limit from `VMMPOOL_LIMIT` or `pool_set_limit`, which a budget only ever lowers.
-    own_limit: u64,
-    applied_limit: u64,
-}
-
-impl Budget {
-    const NONE: Self =
-        Self { bytes: u64::MAX, native_bytes: 0, own_limit: u64::MAX, applied_limit: u64::MAX };
-
-    /// The limit that the pool should have, given the one it has.
-    fn limit(&mut self, present: u64) -> u64 {
-        if present != self.applied_limit {
-            self.own_limit = present;
-        }
-        let taken = if self.bytes == u64::MAX { 0 } else { self.native_bytes };
-        self.applied_limit = self.own_limit.min(self.bytes.saturating_sub(taken));
-        self.applied_limit
-    }
-}
-
 fn total_bytes(device: c_int) -> Result<u64> {
     process::get()?.pool(device)?.total_bytes()
 }
 
-/// Changes a device's budget and sets the pool's limit to match. Returns the budget's bytes.
-fn rebudget(device: c_int, change: impl FnOnce(&mut Budget)) -> Result<u64> {
-    // Comes before every lock of the pool, and no allocation or free takes it.
-    static BUDGETS: Lock<BTreeMap<c_int, Budget>> = Lock::new(BTreeMap::new());
-    // A forked child must fail here, before it meets a lock that its parent held.
-    process::get()?;
-    let mut budgets = BUDGETS.lock();
-    let budget = budgets.entry(device).or_insert(Budget::NONE);
-    change(budget);
-    let present = api::stats(device)?.limit_bytes;
-    let limit = budget.limit(present);
-    if limit != present {
-        api::set_limit(device, limit)?;
-    }
-    Ok(budget.bytes)
+/// It starts no CUDA, and holds from a device's next change of fraction or share.
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_private_torch_set_threshold(threshold: f64) {
+    THRESHOLD.store(threshold.to_bits(), Release);
+}
+
+fn threshold() -> f64 {
+    f64::from_bits(THRESHOLD.load(Acquire))
 }
 
 #[unsafe(no_mangle)]
@@ -207,8 +222,8 @@ fn set_fraction(fraction: f64, device: c_int) -> pool_status {
             return Err(Error::invalid_argument(format!("{fraction} is no fraction from 0 to 1")));
         }
         let share = (fraction * total_bytes(device)? as f64) as u64;
-        rebudget(device, |budget| budget.bytes = if fraction < 1.0 { share } else { u64::MAX })?;
-        Ok(())
+        let bytes = (fraction < 1.0).then_some(share);
+        api::set_budget(device, |budget| (budget.bytes, budget.threshold) = (bytes, threshold()))
     })
 }
 
@@ -217,11 +232,11 @@ fn set_fraction(fraction: f64, device: c_int) -> pool_status {
 #[unsafe(no_mangle)]
 pub extern "C" fn pool_private_torch_share(device: c_int, native_bytes: usize) -> f64 {
     let share = guard(|| {
-        let budget = rebudget(device, |budget| budget.native_bytes = native_bytes as u64)?;
-        if budget == u64::MAX {
-            return Ok(1.0);
-        }
-        let left = budget.saturating_sub(api::stats(device)?.held_bytes);
+        let taken = native_bytes as u64;
+        api::set_budget(device, |budget| (budget.taken, budget.threshold) = (taken, threshold()))?;
+        let pool = process::get()?.pool(device)?;
+        let Some(budget) = pool.budget().bytes else { return Ok(1.0) };
+        let left = budget.saturating_sub(pool.gauges().held_bytes);
         Ok(left as f64 / total_bytes(device)? as f64)
     });
     // Whatever failed will fail the adapter's next call too, with its message.
@@ -300,22 +315,4 @@ fn prepare(status: pool_status, text: &mut [u8]) -> Throw {
     }
     // SAFETY: that symbol is `[[noreturn]] void std::__throw_runtime_error(const char*)`.
     unsafe { std::mem::transmute::<*mut c_void, Throw>(throw) }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_budget_is_shared_with_native_and_never_raises_the_users_limit() {
-        let mut budget = Budget { bytes: 100, native_bytes: 30, ..Budget::NONE };
-        assert_eq!(budget.limit(80), 70);
-        budget.native_bytes = 0;
-        assert_eq!(budget.limit(70), 80);
-        budget.native_bytes = 120;
-        assert_eq!(budget.limit(80), 0);
-        budget.bytes = u64::MAX;
-        assert_eq!(budget.limit(0), 80);
-        assert_eq!(budget.limit(u64::MAX), u64::MAX);
-    }
 }

@@ -55,6 +55,14 @@ pub const POOL_KIND_FIXED: pool_kind_t = 2;
 pub const POOL_FLAG_SYNC: u32 = 1;
 /// `pool_options_t.device` is set. Device 0 needs it; any other number implies it.
 pub const POOL_FLAG_DEVICE: u32 = 2;
+/// Gives the block the rule of PyTorch's, CuPy's and cumo's own pools, under which a program may
+/// free a block that other streams still use. It cannot be combined with `POOL_FLAG_SYNC`.
+///
+/// `pool_free` then ignores its stream: the block returns to the one that allocated it, which need
+/// not exist any more, and whose next stream-bound blocks may have it at once. Nothing else gets
+/// it, and it is not unmapped, before the work queued on all of the device's streams at the free
+/// has finished. That takes a device fence.
+pub const POOL_FLAG_STREAM_BOUND: u32 = 4;
 
 /// Options of `pool_malloc_ex`. Zero it, then set what you need. It only ever grows at its end.
 #[repr(C)]

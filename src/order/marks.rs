@@ -38,20 +38,24 @@ impl Marks {
         stream: Stream,
         context: &'static Context,
     ) -> Result<()> {
+        let event = spare_event(context)?;
+        if let Err(error) = event.record(stream) {
+            spare_of(&mut SPARE.lock(), context).push(event);
+            return Err(error);
+        }
+        self.push(Mark { sequence, event }, context);
+        Ok(())
+    }
+
+    /// Adds a mark that is newer than all others.
+    pub fn push(&mut self, mark: Mark, context: &'static Context) {
         let most = if IN_USE.load(Ordering::Relaxed) > CROWD { MOST_IN_A_CROWD } else { MOST };
         if self.0.len() >= most {
             let keep = thinned(self.0.iter().map(|mark| mark.sequence).collect(), most / 2);
             self.retain(context, |mark| keep.binary_search(&mark.sequence).is_ok());
         }
-        let spare = spare_of(&mut SPARE.lock(), context).pop();
-        let event = spare.map_or_else(|| Event::new(context).map(Arc::new), Ok)?;
-        if let Err(error) = event.record(stream) {
-            spare_of(&mut SPARE.lock(), context).push(event);
-            return Err(error);
-        }
         IN_USE.fetch_add(1, Ordering::Relaxed);
-        self.0.push_back(Mark { sequence, event });
-        Ok(())
+        self.0.push_back(mark);
     }
 
     pub fn drop_through(&mut self, sequence: u64, context: &'static Context) {
@@ -90,6 +94,23 @@ impl Marks {
     pub fn get(&self, index: usize) -> Option<&Mark> {
         self.0.get(index)
     }
+}
+
+/// `context` must be current.
+pub fn spare_event(context: &'static Context) -> Result<Arc<Event>> {
+    let spare = spare_of(&mut SPARE.lock(), context).pop();
+    spare.map_or_else(|| Event::new(context).map(Arc::new), Ok)
+}
+
+/// Lends an event for a record and the waits for it. `context` must be current.
+pub fn with_spare_event(
+    context: &'static Context,
+    work: impl FnOnce(&Event) -> Result<()>,
+) -> Result<()> {
+    let event = spare_event(context)?;
+    let result = work(&event);
+    spare_of(&mut SPARE.lock(), context).push(event);
+    result
 }
 
 fn spare_of<'a>(

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use super::route::{Route, Target};
+use super::route::Route;
 use super::table::{Pinned, TABLE};
 use super::timeline::Timeline;
 use crate::driver::{Context, Current, Stream};
@@ -20,22 +20,20 @@ pub struct Named {
     pub stream: Stream,
     /// `Current::NONE` unless the stream is a default one.
     pub current: Current,
+    /// Whether the call asks for a stream-bound block.
+    pub bound: bool,
 }
 
 impl Named {
     #[inline]
     pub fn new(stream: Stream) -> Result<Self> {
         let current = if stream.is_default() { Current::get()? } else { Current::NONE };
-        Ok(Self { stream, current })
+        Ok(Self { stream, current, bound: false })
     }
 }
 
-/// A stream, and for the legacy one its device.
-type Key = (Stream, Option<i32>);
-
-fn key(stream: Stream, context: &Context) -> Key {
-    (stream, stream.is_default().then_some(context.device))
-}
+/// A stream; for the legacy one its device; and whether it is for stream-bound blocks.
+type Key = (Stream, Option<i32>, bool);
 
 pub struct Registration {
     timeline: Pinned,
@@ -69,7 +67,7 @@ struct Cached {
 
 impl Cached {
     const EMPTY: Self = Self {
-        named: Named { stream: Stream::LEGACY, current: Current::NONE },
+        named: Named { stream: Stream::LEGACY, current: Current::NONE, bound: false },
         epoch: 0,
         found: None,
     };
@@ -83,7 +81,8 @@ thread_local! {
 impl Lease {
     #[inline]
     pub fn find(named: Named) -> Option<Self> {
-        let slot = hash::spread(named.stream.number() ^ named.current.number() as u64, CACHED);
+        let number = named.stream.number() ^ named.current.number() as u64;
+        let slot = hash::spread(number, CACHED) ^ usize::from(named.bound);
         let epoch = EPOCH.load(SeqCst);
         let mut cached = CACHE.with(|cache| cache[slot].get());
         if cached.epoch != epoch || cached.named != named {
@@ -97,10 +96,12 @@ impl Lease {
         let table = TABLE.lock();
         let registration = if named.stream.is_default() {
             (0..Context::devices())
-                .filter_map(|device| table.registered.get(&(named.stream, Some(device))))
+                .filter_map(|device| {
+                    table.registered.get(&(named.stream, Some(device), named.bound))
+                })
                 .find(|found| named.current.selects(found.timeline.context))
         } else {
-            table.registered.get(&(named.stream, None))
+            table.registered.get(&(named.stream, None, named.bound))
         };
         let timeline = registration.filter(|found| found.count > 0).map(|found| &found.timeline);
         let cached = Cached { named, epoch, found: timeline.map(|t| (t.unpinned(), t.context)) };
@@ -122,9 +123,10 @@ impl Lease {
 }
 
 /// The timeline of a registered stream, pinned. `context` matters for a default stream only.
-pub(super) fn find(stream: Stream, context: Option<&Context>) -> Option<(Pinned, Lease)> {
+pub(super) fn find(named: Named, context: Option<&Context>) -> Option<(Pinned, Lease)> {
     let table = TABLE.lock();
-    let found = table.registered.get(&(stream, context.map(|context| context.device)))?;
+    let key = (named.stream, context.map(|context| context.device), named.bound);
+    let found = table.registered.get(&key)?;
     let (timeline, epoch) = (found.timeline.clone(), EPOCH.load(SeqCst));
     let lease = Lease { timeline: timeline.unpinned(), context: timeline.context, epoch };
     let living = context.is_none_or(|context| context.is(lease.context));
@@ -132,25 +134,42 @@ pub(super) fn find(stream: Stream, context: Option<&Context>) -> Option<(Pinned,
 }
 
 pub fn register(stream: Stream) -> Result<()> {
+    add(stream, &[false, true])
+}
+
+/// For a stream that lives for ever but may be captured. That is promise enough for stream-bound
+/// blocks, as no event is ever recorded on their stream.
+pub fn register_for_bound_blocks(stream: Stream) -> Result<()> {
+    add(stream, &[true])
+}
+
+fn add(stream: Stream, bounds: &[bool]) -> Result<()> {
     if stream == Stream::PER_THREAD {
         return Err(Error::invalid_argument("the per-thread default stream cannot be registered"));
     }
     let _changing = CHANGING.lock();
-    // The driver is asked, since a registration from before a reset may hold this same handle.
-    let route = Route::ask_driver(Named::new(stream)?, None)?;
-    let Target::Stream(timeline) = &route.target else {
-        return Err(Error::invalid_argument("a capturing stream cannot be registered"));
-    };
-    timeline.keep_stream(stream);
-    let mut table = TABLE.lock();
-    let fresh = || Registration { timeline: timeline.clone(), count: 0 };
-    let registration = table.registered.entry(key(stream, route.context)).or_insert_with(fresh);
-    if registration.timeline.id != timeline.id {
-        *registration = fresh();
+    let (named, mut timelines) = (Named::new(stream)?, Vec::new());
+    for &bound in bounds {
+        // The driver is asked, since a registration from before a reset may hold this same handle.
+        let timeline = Route::ask_driver(Named { bound, ..named }, None)?.timeline();
+        let refusal = || Error::invalid_argument("a capturing stream cannot be registered");
+        timelines.push((bound, timeline.ok_or_else(refusal)?));
     }
-    registration.count += 1;
-    if registration.count == 1 {
-        EPOCH.fetch_add(1, SeqCst);
+    for (bound, timeline) in timelines {
+        if !bound {
+            timeline.keep_stream(stream);
+        }
+        let key = (stream, stream.is_default().then_some(timeline.context.device), bound);
+        let mut table = TABLE.lock();
+        let fresh = || Registration { timeline: timeline.clone(), count: 0 };
+        let registration = table.registered.entry(key).or_insert_with(fresh);
+        if registration.timeline.id != timeline.id {
+            *registration = fresh();
+        }
+        registration.count += 1;
+        if registration.count == 1 {
+            EPOCH.fetch_add(1, SeqCst);
+        }
     }
     Ok(())
 }
@@ -158,7 +177,13 @@ pub fn register(stream: Stream) -> Result<()> {
 pub fn unregister(stream: Stream) -> Result<()> {
     let _changing = CHANGING.lock();
     let context = stream.is_default().then(|| Current::get()?.or_first()).transpose()?;
-    let key = (stream, context.map(|context| context.device));
+    let device = context.map(|context| context.device);
+    remove((stream, device, false))?;
+    remove((stream, device, true))
+}
+
+fn remove(key: Key) -> Result<()> {
+    let (stream, _, bound) = key;
     let timeline = {
         let mut table = TABLE.lock();
         let registration = table.registered.get_mut(&key).ok_or_else(|| {
@@ -171,7 +196,7 @@ pub fn unregister(stream: Stream) -> Result<()> {
         EPOCH.fetch_add(1, SeqCst);
         registration.timeline.clone()
     };
-    let fenced = timeline.let_stream_go();
+    let fenced = if bound { Ok(()) } else { timeline.let_stream_go() };
     let mut table = TABLE.lock();
     if fenced.is_ok() {
         table.registered.remove(&key);

@@ -1,18 +1,17 @@
 //! What a caller's stream is at this moment, and how to fence its work.
 
-use std::sync::atomic::Ordering;
-
 use super::registered::{self, Lease, Named};
 use super::table::{self, Key, Pinned, Place};
 use super::timeline::{Freed, Timeline};
-use crate::driver::{Capture, Context, Current, Entered, Graph, Relaxed, Stream};
+use super::{captures, device, graph_ends};
+use crate::driver::{Capture, Context, Current, Entered, Graph, Stream};
 use crate::error::Result;
 use crate::fence::{Fence, NOBODY, TimelineId};
 
 pub enum Target {
     /// A stream that runs its work.
     Stream(Pinned),
-    /// A stream that captures. Its one fence completes when the graph is gone.
+    /// A stream that captures. Its fences do not complete before the graph is gone.
     Branch { timeline: Pinned, capture: u64 },
     /// A stream in an invalidated capture.
     Invalidated,
@@ -23,11 +22,13 @@ pub struct Route {
     pub stream: Stream,
     pub context: &'static Context,
     pub target: Target,
+    /// Whether the target is the timeline of the stream's stream-bound blocks.
+    pub bound: bool,
     lease: Option<Lease>,
     /// A default stream means nothing without its context, which therefore stays current.
     entered: Option<Entered>,
-    /// Set for a block's recorded stream, which this call did not name, with its timeline if known.
-    recorded: Option<Option<Pinned>>,
+    /// Whether it is a block's recorded stream, which this call did not name.
+    recorded: bool,
 }
 
 impl Route {
@@ -44,7 +45,7 @@ impl Route {
         context: &'static Context,
         known: Option<&Pinned>,
     ) -> Result<Self> {
-        let (named, recorded) = (Named::new(stream)?, Some(known.cloned()));
+        let (named, recorded) = (Named::new(stream)?, true);
         if stream.is_default() {
             return Ok(Self { recorded, ..Self::new(named, Some(context))? });
         }
@@ -53,31 +54,25 @@ impl Route {
         }
         let target = match (stream.capture()?, known) {
             (Capture::None, Some(timeline)) => Target::Stream(timeline.clone()),
-            (Capture::None, None) => Target::Stream(ordinary(stream, Some(context))?),
+            (Capture::None, None) => Target::Stream(ordinary(named, Some(context))?),
             // The block is not reused on this branch, so any timeline of its graph will do.
-            (Capture::Active, _) => branch(stream, context, |_, _| Ok(true))?,
+            (Capture::Active, _) => branch(named, context, |_, _| Ok(true))?,
             (Capture::Barred, _) => Target::Invalidated,
         };
-        Ok(Self { stream, context, target, lease: None, entered: None, recorded })
+        Ok(Self { stream, context, target, bound: false, lease: None, entered: None, recorded })
     }
 
     fn if_registered(named: Named, context: Option<&'static Context>) -> Result<Option<Self>> {
-        let Named { stream, current } = named;
+        let Named { stream, current, bound } = named;
         // The thread's cache spares an ordinary stream the table's lock.
         let elsewhere = stream.is_default() && context.is_some_and(|c| !current.selects(c));
         if elsewhere || Lease::find(named).is_some() {
             let context = Self::default_context(named, context)?;
-            if let Some((timeline, lease)) = registered::find(stream, context) {
+            if let Some((timeline, lease)) = registered::find(named, context) {
                 let entered = context.map(|context| context.enter_from(current)).transpose()?;
                 let (context, target) = (timeline.context, Target::Stream(timeline));
-                return Ok(Some(Self {
-                    stream,
-                    context,
-                    target,
-                    lease: Some(lease),
-                    entered,
-                    recorded: None,
-                }));
+                let (lease, recorded) = (Some(lease), false);
+                return Ok(Some(Self { stream, context, target, bound, lease, entered, recorded }));
             }
         }
         Ok(None)
@@ -92,40 +87,33 @@ impl Route {
     }
 
     pub(super) fn ask_driver(named: Named, context: Option<&'static Context>) -> Result<Self> {
-        let Named { stream, current } = named;
+        let Named { stream, current, bound } = named;
         let known = Self::default_context(named, context)?;
         let entered = known.map(|context| context.enter_from(current)).transpose()?;
         let (context, target) = match known {
             // It cannot be captured, and lives as long as its context: nothing to ask.
-            Some(context) if stream == Stream::LEGACY => (context, Target::Stream(legacy(context))),
+            Some(context) if stream == Stream::LEGACY => {
+                let key = Key::Legacy { context: context.id, bound };
+                (context, Target::Stream(table::find_or_add(key, None, context)))
+            }
             _ => match stream.capture()? {
                 Capture::None => {
-                    let timeline = ordinary(stream, known)?;
+                    let timeline = ordinary(named, known)?;
                     (timeline.context, Target::Stream(timeline))
                 }
                 // A capturing stream cannot be asked for its context.
                 capture => {
                     let context = known.map_or_else(|| Current::get()?.or_first(), Ok)?;
-                    let active = capture == Capture::Active;
-                    (
-                        context,
-                        if active {
-                            branch(stream, context, Timeline::continue_branch)?
-                        } else {
-                            Target::Invalidated
-                        },
-                    )
+                    match capture {
+                        Capture::Active => {
+                            (context, branch(named, context, Timeline::continue_branch)?)
+                        }
+                        _ => (context, Target::Invalidated),
+                    }
                 }
             },
         };
-        let route = Self { stream, context, target, lease: None, entered, recorded: None };
-        if let Target::Stream(timeline) = &route.target
-            && timeline.owes()
-        {
-            // If this fails the debt stays, for the next call.
-            let _ = route.fence(None);
-        }
-        Ok(route)
+        Ok(Self { stream, context, target, bound, lease: None, entered, recorded: false })
     }
 
     /// The timeline whose free blocks this stream may take without a wait.
@@ -136,7 +124,22 @@ impl Route {
         }
     }
 
-    /// The capture's id, and the fence that completes when its graph is gone.
+    /// The timeline that a stream-bound block returns to.
+    pub fn home(&self) -> Pinned {
+        match &self.target {
+            Target::Stream(timeline) | Target::Branch { timeline, .. } => timeline.clone(),
+            Target::Invalidated => device::device_timeline(self.context),
+        }
+    }
+
+    /// For a stream-bound block in a capture: the timeline that its handle had before the capture.
+    pub fn before_capture(&self) -> Option<Pinned> {
+        let applies = self.bound && self.graph().is_some();
+        let timeline = table::last_at(Place::of(self.stream, true, self.context));
+        timeline.filter(|timeline| applies && timeline.context.is(self.context))
+    }
+
+    /// The capture's id, and a fence that does not complete before its graph is gone.
     pub fn graph(&self) -> Option<(u64, Fence)> {
         match &self.target {
             Target::Branch { timeline, capture } => Some((*capture, timeline.stamp())),
@@ -144,15 +147,25 @@ impl Route {
         }
     }
 
+    /// Keeps device fences from the stream's capture, if it is in one. The caller must know that
+    /// the stream belongs to `self.context`.
+    pub fn watch_capture(&self) -> Result<()> {
+        self.graph().map_or(Ok(()), |graph| captures::watch(self.stream, self.context, graph))
+    }
+
     /// Whether the stream can take an event or a wait now.
     pub fn runs(&self) -> Result<bool> {
+        let unasked = self.stream == Stream::LEGACY || (self.bound && self.lease.is_some());
         Ok(matches!(self.target, Target::Stream(_))
-            && (self.stream != Stream::LEGACY || self.stream.capture()? == Capture::None))
+            && (!unasked || self.stream.capture()? == Capture::None))
     }
 
     /// A fence for the stream's work so far, or `None` if it cannot take one now.
     pub fn fence(&self, freed: Option<Freed>) -> Result<Option<Fence>> {
         let Target::Stream(timeline) = &self.target else { return Ok(None) };
+        if self.bound {
+            return Ok(Some(timeline.defer()));
+        }
         if let Some(fence) = self.lease.and_then(|lease| lease.stamp()) {
             if freed.is_some_and(|freed| timeline.count_freed(freed)) {
                 timeline.fence_stamps();
@@ -163,28 +176,10 @@ impl Route {
             return Ok(None);
         }
         let record = |entered: &Entered| match self.recorded {
-            Some(_) => timeline.record_warily(self.stream, entered),
-            None => timeline.record(self.stream, entered).map(Some),
+            true => timeline.record_warily(self.stream, entered),
+            false => timeline.record(self.stream, entered).map(Some),
         };
         self.entered.as_ref().map_or_else(|| record(&self.context.enter()?), record)
-    }
-
-    /// A fence for the stream's work from before the capture that keeps it from taking one. Only
-    /// that very stream pays it, at its next call; failing that, a synchronize of the context does.
-    pub fn defer(&self) -> Result<Fence> {
-        match (&self.target, &self.recorded) {
-            (Target::Stream(timeline), _) | (_, Some(Some(timeline))) => Ok(timeline.defer()),
-            _ => Ok(stranger(Place::of(self.stream, self.context), self.context)?.defer()),
-        }
-    }
-
-    /// The same for the stream last met at a handle, which is not touched and may be destroyed.
-    pub fn defer_on(stream: Stream, context: &'static Context) -> Option<Fence> {
-        let timeline = match stream {
-            Stream::LEGACY => Some(legacy(context)),
-            _ => table::last_at(Place::of(stream, context)),
-        };
-        timeline.filter(|timeline| timeline.context.is(context)).map(|timeline| timeline.defer())
     }
 
     /// The timeline of a stream that runs its work.
@@ -196,65 +191,26 @@ impl Route {
     }
 }
 
-fn new_timeline(key: Key, place: Option<Place>, context: &'static Context) -> Pinned {
-    let timeline = table::vacant(context);
-    timeline.assign(Some(context));
-    table::name(timeline, key, place)
-}
-
-fn legacy(context: &'static Context) -> Pinned {
-    let key = Key::Legacy(context.id);
-    table::find(key).unwrap_or_else(|| new_timeline(key, None, context))
-}
-
-fn ordinary(stream: Stream, known: Option<&'static Context>) -> Result<Pinned> {
-    let id = stream.id()?;
-    let timeline = match table::find(Key::Stream(id)) {
-        Some(timeline) => timeline,
-        None => {
-            let context = known.map_or_else(|| stream.context(), Ok)?;
-            new_timeline(Key::Stream(id), Some(Place::of(stream, context)), context)
-        }
-    };
-    if table::any_strangers() {
-        // If this fails the debt stays, for the next call.
-        let _ = settle(stream, id, timeline.context);
-    }
-    Ok(timeline)
-}
-
-/// The timeline for what a capturing stream owes, as it cannot be asked who it is.
-fn stranger(place: Place, context: &'static Context) -> Result<Pinned> {
-    let key = Key::Stranger(place, context.id);
+fn ordinary(named: Named, known: Option<&'static Context>) -> Result<Pinned> {
+    let Named { stream, bound, .. } = named;
+    let key = Key::Stream { id: stream.id()?, bound };
     if let Some(timeline) = table::find(key) {
         return Ok(timeline);
     }
-    let newer_id = Stream::newest_id(&context.enter()?, &Relaxed::enter()?)?;
-    let timeline = table::vacant(context);
-    timeline.assign(Some(context));
-    timeline.newer_id.store(newer_id, Ordering::SeqCst);
-    Ok(table::name(timeline, key, None))
-}
-
-/// Pays what was owed at a running stream's handle, unless the handle has changed hands since.
-fn settle(stream: Stream, id: u64, context: &'static Context) -> Result<()> {
-    if let Some(debt) = table::find(Key::Stranger(Place::of(stream, context), context.id)) {
-        if id < debt.newer_id.load(Ordering::SeqCst) {
-            debt.record(stream, &context.enter()?)?;
-        }
-        table::dismiss(&debt);
-    }
-    Ok(())
+    let context = known.map_or_else(|| stream.context(), Ok)?;
+    Ok(table::find_or_add(key, Some(Place::of(stream, bound, context)), context))
 }
 
 /// The stream's branch, which is a new one unless it `continues` the last at this handle.
 fn branch(
-    stream: Stream,
+    named: Named,
     context: &'static Context,
     continues: fn(&Timeline, &Graph) -> Result<bool>,
 ) -> Result<Target> {
+    let Named { stream, bound, .. } = named;
     let Some(graph) = Graph::of(stream)? else { return Ok(Target::Invalidated) };
-    let (capture, key) = (graph.capture, Key::Branch(graph.capture, Place::of(stream, context)));
+    let capture = graph.capture;
+    let key = Key::Branch(capture, Place::of(stream, bound, context));
     let _entered = context.enter()?;
     if let Some(timeline) = table::find(key) {
         if continues(&timeline, &graph)? {
@@ -263,10 +219,10 @@ fn branch(
         table::dismiss(&timeline);
     }
     let timeline = table::vacant(context);
-    timeline.assign(None);
+    timeline.assign(bound.then_some(context), true);
     timeline.continue_branch(&graph)?;
     timeline.defer();
-    // After a failure the counter may still rise, so that timeline is never given a name.
-    graph.count_when_gone(&timeline.unpinned().completed)?;
+    // After a failure the end may still be reported, so that timeline is never given a name.
+    graph_ends::report_end(&graph, timeline.unpinned())?;
     Ok(Target::Branch { timeline: table::name(timeline, key, None), capture })
 }

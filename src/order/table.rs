@@ -5,9 +5,8 @@ use std::ops::Deref;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::timeline::Timeline;
-use super::{marks, registered};
+use super::{captures, marks, registered};
 use crate::driver::{Context, Stream};
-use crate::error::Result;
 use crate::fence::{Fence, TimelineId};
 use crate::hash::{self, Map};
 use crate::sync::Lock;
@@ -18,15 +17,15 @@ const MANY: usize = 2048;
 /// Candidates for reuse looked at for each new timeline. Above one, so that they cannot pile up.
 const LOOKS: usize = 4;
 
-/// Whose a timeline is.
+/// Whose a timeline is. A stream has a second one for its stream-bound blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Key {
     /// By `cuStreamGetId`.
-    Stream(u64),
+    Stream { id: u64, bound: bool },
     /// By the context's id.
-    Legacy(u64),
-    /// What a capturing stream owes for its earlier work, with its context's id.
-    Stranger(Place, u64),
+    Legacy { context: u64, bound: bool },
+    /// No stream's, by the context's id.
+    Device(u64),
     /// A stream's branch of a capture, by the capture's id.
     Branch(u64, Place),
 }
@@ -35,14 +34,15 @@ pub enum Key {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Place {
     stream: Stream,
+    bound: bool,
     thread_and_device: Option<(usize, i32)>,
 }
 
 impl Place {
-    pub fn of(stream: Stream, context: &Context) -> Self {
+    pub fn of(stream: Stream, bound: bool, context: &Context) -> Self {
         // SAFETY: no arguments, and no failure.
         let thread = || (unsafe { libc::pthread_self() } as usize, context.device);
-        Self { stream, thread_and_device: (stream == Stream::PER_THREAD).then(thread) }
+        Self { stream, bound, thread_and_device: (stream == Stream::PER_THREAD).then(thread) }
     }
 }
 
@@ -119,8 +119,6 @@ pub(super) static TABLE: Lock<Table> = Lock::new(Table {
     registered: hash::new(),
 });
 
-static STRANGERS: AtomicUsize = AtomicUsize::new(0);
-
 impl Table {
     fn pin(&self, index: usize) -> Pinned {
         Pinned::new(self.entries[index].slot, self.entries[index].context)
@@ -140,9 +138,6 @@ impl Table {
         let entry = &mut self.entries[index];
         if let Some(key) = entry.key.take() {
             self.by_key.remove(&key);
-            if let Key::Stranger(..) = key {
-                STRANGERS.fetch_sub(1, Ordering::Relaxed);
-            }
         }
         if let Some(place) = entry.place.take() {
             self.by_place.remove(&place);
@@ -181,10 +176,13 @@ pub fn last_at(place: Place) -> Option<Pinned> {
     table.by_place.get(&place).map(|&index| table.pin(index))
 }
 
-/// Whether a `Key::Stranger` is worth looking for.
-#[inline]
-pub fn any_strangers() -> bool {
-    STRANGERS.load(Ordering::Relaxed) > 0
+/// The timeline of a key that is no branch's. `place` matters only if it is new.
+pub fn find_or_add(key: Key, place: Option<Place>, context: &'static Context) -> Pinned {
+    find(key).unwrap_or_else(|| {
+        let timeline = vacant(context);
+        timeline.assign(Some(context), false);
+        name(timeline, key, place)
+    })
 }
 
 /// Takes a timeline's name, and lets it be reused once its fences are complete.
@@ -240,28 +238,20 @@ pub fn name(timeline: Pinned, key: Key, place: Option<Place>) -> Pinned {
         table.entries[earlier].place = None;
         table.leave(earlier);
     }
-    match key {
-        Key::Branch(..) => table.leave(index),
-        Key::Stranger(..) => _ = STRANGERS.fetch_add(1, Ordering::Relaxed),
-        Key::Stream(_) | Key::Legacy(_) => {}
+    if let Key::Branch(..) = key {
+        table.leave(index);
     }
     timeline
 }
 
-fn of_context(context: &Context) -> Vec<Pinned> {
+pub fn of_context(context: &Context) -> Vec<Pinned> {
     let table = TABLE.lock();
     let indices = (0..table.entries.len()).filter(|&i| table.entries[i].context.is(context));
     indices.map(|index| table.pin(index)).collect()
 }
 
-/// Waits for all of a context's work, which completes every fence of its streams, deferred or not.
-pub fn synchronize(context: &'static Context) -> Result<()> {
-    // Not pinned, or none could be reused during the wait. One that is starts past its sequence.
-    let timelines: Vec<_> = TABLE.lock().entries.iter().map(|entry| &entry.slot.timeline).collect();
-    let closed: Vec<_> = timelines.iter().filter_map(|t| Some((t, t.close(context)?))).collect();
-    context.synchronize()?;
-    closed.into_iter().for_each(|(timeline, sequence)| timeline.complete(sequence));
-    Ok(())
+pub fn all() -> Vec<&'static Timeline> {
+    TABLE.lock().entries.iter().map(|entry| &entry.slot.timeline).collect()
 }
 
 /// Drops what belonged to a context that has been reset.
@@ -271,5 +261,6 @@ pub fn forget_context(context: &Context) {
         timeline.end(context);
         dismiss(&timeline);
     }
+    captures::forget_context(context);
     marks::forget_context(context);
 }

@@ -1,9 +1,10 @@
 //! One timeline: handing out its fences, and learning which are complete.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed as Loose, Ordering::SeqCst};
 
 use super::marks::{Mark, Marks};
-use crate::driver::{Capture, Context, Entered, Graph, Node, Relaxed, Stream, code};
+use crate::driver::{Capture, Context, Entered, Event, Graph, Node, Relaxed, Stream, code};
 use crate::error::Result;
 use crate::fence::{Fence, TimelineId};
 use crate::sync::Lock;
@@ -23,21 +24,21 @@ pub struct Timeline {
     /// Raised *before* an event is recorded, so `issued + 1` is always a record yet to begin.
     issued: AtomicU64,
     recorded: AtomicU64,
-    pub(super) completed: AtomicU64,
-    /// The latest fence that was handed out when the stream could not take an event.
+    completed: AtomicU64,
+    /// The latest fence that was handed out with no event of the stream's to come.
     owed: AtomicU64,
     unfenced_bytes: AtomicU64,
-    /// Of a stranger: the id of a stream created when it was met. Ids rise, so a stream with its
-    /// handle and a lower id is the same one.
-    pub(super) newer_id: AtomicU64,
-    /// Apart from `inner`, whose lock may be held over a driver call.
+    /// Whether it is a branch whose graph still lives. This and the next are apart from `inner`,
+    /// whose lock may be held over a driver call.
     graph: AtomicBool,
+    /// Of a branch: whether the graph's end is all that its fence waits for.
+    ends_with_graph: AtomicBool,
     inner: Lock<Inner>,
 }
 
 #[derive(Default)]
 struct Inner {
-    /// `None` for a graph, whose only fence is completed by its destructor.
+    /// `None` for a branch that ends with its graph.
     context: Option<&'static Context>,
     /// The stream, while it is registered.
     lasting: Option<Stream>,
@@ -55,17 +56,19 @@ impl Timeline {
             completed: 0.into(),
             owed: 0.into(),
             unfenced_bytes: 0.into(),
-            newer_id: 0.into(),
             graph: false.into(),
+            ends_with_graph: false.into(),
             inner: Lock::default(),
         }
     }
 
-    /// Begins a new life, for a stream of `context` or for a graph. The timeline must be idle.
-    pub(super) fn assign(&self, context: Option<&'static Context>) {
+    /// Begins a new life. A branch that is given a context waits for its graph's end, and after
+    /// that for a device fence. The timeline must be idle.
+    pub(super) fn assign(&self, context: Option<&'static Context>, is_branch: bool) {
         let mut inner = self.inner.lock();
         *inner = Inner { context, ..Inner::default() };
-        self.graph.store(context.is_none(), SeqCst);
+        self.graph.store(is_branch, SeqCst);
+        self.ends_with_graph.store(context.is_none(), SeqCst);
         let start = self.issued.load(SeqCst).max(self.completed());
         self.issued.store(start, SeqCst);
         self.completed.store(start, SeqCst);
@@ -81,8 +84,19 @@ impl Timeline {
         self.completed() >= self.recorded.load(SeqCst).max(self.owed.load(SeqCst))
     }
 
+    /// Whether it is a branch whose graph still lives.
+    #[inline]
     pub fn is_graph(&self) -> bool {
         self.graph.load(SeqCst)
+    }
+
+    /// Completing comes last, since the timeline may begin a new life right after it.
+    pub(super) fn end_graph(&self) {
+        let completes = self.ends_with_graph.load(SeqCst);
+        self.graph.store(false, SeqCst);
+        if completes {
+            self.completed.fetch_add(1, SeqCst);
+        }
     }
 
     pub fn context(&self) -> Option<&'static Context> {
@@ -95,20 +109,33 @@ impl Timeline {
         Fence { timeline: self.id, sequence: self.issued.load(SeqCst) + 1 }
     }
 
-    /// A stamp that keeps the timeline from being reused, and is recorded at the first chance.
-    pub(super) fn defer(&self) -> Fence {
+    /// A stamp that keeps the timeline from being reused, and that the next device fence covers.
+    #[inline]
+    pub fn defer(&self) -> Fence {
         let fence = self.stamp();
-        self.owed.fetch_max(fence.sequence, SeqCst);
+        if self.owed.load(SeqCst) < fence.sequence {
+            self.owed.fetch_max(fence.sequence, SeqCst);
+        }
         fence
     }
 
-    pub(super) fn owes(&self) -> bool {
-        self.owed.load(SeqCst) > self.recorded.load(SeqCst).max(self.completed())
+    pub fn last_recorded(&self) -> Fence {
+        Fence { timeline: self.id, sequence: self.recorded.load(SeqCst) }
     }
 
-    /// Whether a stream's fence waits for a call on that stream.
-    pub fn is_owed(&self) -> bool {
-        self.owes() && !self.is_graph()
+    /// Whether a deferred fence has no event yet, and could be given one.
+    pub fn lacks_device_fence(&self) -> bool {
+        self.owed.load(SeqCst) > self.recorded.load(SeqCst).max(self.completed())
+            && !self.is_graph()
+    }
+
+    /// Gives a sequence from `close` the event of a device fence that was recorded after it.
+    pub(super) fn add_mark(&self, sequence: u64, event: Arc<Event>) {
+        let mut inner = self.inner.lock();
+        if let Some(context) = inner.context.filter(|_| self.recorded.load(SeqCst) < sequence) {
+            inner.marks.push(Mark { sequence, event }, context);
+            self.recorded.store(sequence, SeqCst);
+        }
     }
 
     /// Counts stamped bytes, and says whether an event is due. A lost update only delays one.
@@ -230,10 +257,12 @@ impl Timeline {
         }
     }
 
-    /// A sequence that covers every fence so far and no later one, if the timeline is `context`'s.
+    /// A sequence that covers every fence so far and no later one, if the timeline is `context`'s
+    /// and no graph holds it up.
     pub(super) fn close(&self, context: &Context) -> Option<u64> {
         let inner = self.inner.lock();
-        inner.context.filter(|own| own.is(context)).map(|_| self.issued.fetch_add(1, SeqCst) + 1)
+        let closes = inner.context.is_some_and(|own| own.is(context)) && !self.is_graph();
+        closes.then(|| self.issued.fetch_add(1, SeqCst) + 1)
     }
 
     pub(super) fn complete(&self, sequence: u64) {

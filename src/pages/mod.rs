@@ -3,16 +3,22 @@
 //! This module makes the calls and keeps the books. It knows nothing of blocks or streams: the
 //! caller says when an address is safe to unmap.
 
+mod reset;
 mod slabs;
+pub mod stale;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use crate::driver::code;
 use crate::driver::memory::{self, Handle};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::hash::{self, Map};
+
+/// Of a call that fails for no lasting reason.
+const RETRIES: usize = 2;
 
 /// Counts that are read without the lock that guards `Pages`, and written only with it.
 #[derive(Default)]
@@ -50,11 +56,17 @@ struct Page {
     size: u64,
 }
 
+struct Reservation {
+    base: u64,
+    size: u64,
+}
+
 pub struct Pages {
     device: i32,
     /// Other devices that may use every page.
     peers: Vec<i32>,
-    reservations: BTreeMap<u64, u64>,
+    /// By the first address in use, which is above the base if stale addresses lie there.
+    reservations: BTreeMap<u64, Reservation>,
     /// A page that has moved is here twice, until its old address is unmapped.
     mappings: BTreeMap<u64, Page>,
     /// A page is released with its last mapping, as only then does its memory come back.
@@ -62,6 +74,7 @@ pub struct Pages {
     /// Pages with no mapping, whose release has failed so far.
     unreleased: Vec<Page>,
     slabs: BTreeMap<u64, slabs::Slab>,
+    leftovers: reset::Leftovers,
     tally: Arc<Tally>,
 }
 
@@ -75,6 +88,7 @@ impl Pages {
             mapping_counts: hash::new(),
             unreleased: Vec::new(),
             slabs: BTreeMap::new(),
+            leftovers: reset::Leftovers::default(),
             tally,
         }
     }
@@ -83,26 +97,38 @@ impl Pages {
         self.tally.held.load(Relaxed)
     }
 
-    /// Reserves `wanted` bytes of addresses, halving down to `least` while the driver refuses.
-    /// Both are multiples of `unit`, and so is the result.
+    /// Reserves about `wanted` bytes of addresses, and at least `least`. Both are multiples of
+    /// `unit`, and so is the result, in which no address is stale.
     pub fn reserve(&mut self, wanted: u64, least: u64, unit: u64) -> Result<Range<u64>> {
         let mut size = wanted.max(least);
-        let start = loop {
-            match memory::reserve(size) {
-                Ok(start) => break start,
-                Err(error) if size == least => return Err(error),
-                Err(_) => size = (size / 2 / unit * unit).max(least),
+        // Held meanwhile, or the driver would offer them again.
+        let mut useless = Vec::new();
+        let reserved = loop {
+            let base = match memory::reserve(size) {
+                Ok(base) => base,
+                Err(error) if size == least => break Err(error),
+                Err(_) => {
+                    size = (size / 2 / unit * unit).max(least);
+                    continue;
+                }
+            };
+            let skipped = stale::last_in(base..base + size)
+                .map_or(0, |last| (last + 1 - base).next_multiple_of(unit));
+            if size - skipped >= least {
+                self.reservations.insert(base + skipped, Reservation { base, size });
+                self.tally.reserved.fetch_add(size, Relaxed);
+                break Ok(base + skipped..base + size);
             }
+            useless.push((base, size));
         };
-        self.reservations.insert(start, size);
-        self.tally.reserved.fetch_add(size, Relaxed);
-        Ok(start..start + size)
+        useless.into_iter().for_each(|(base, size)| drop(memory::unreserve(base, size)));
+        reserved
     }
 
     /// Gives back a reservation in which nothing is mapped.
     pub fn unreserve(&mut self, start: u64) -> Result<()> {
-        let size = self.reservations[&start];
-        memory::unreserve(start, size)?;
+        let Reservation { base, size } = self.reservations[&start];
+        memory::unreserve(base, size)?;
         self.reservations.remove(&start);
         self.tally.reserved.fetch_sub(size, Relaxed);
         Ok(())
@@ -110,7 +136,7 @@ impl Pages {
 
     /// Creates a page and maps it, as yet without access.
     pub fn create(&mut self, address: u64, size: u64) -> Result<()> {
-        let page = Page { handle: memory::create(self.device, size)?, size };
+        let page = Page { handle: with_retries(|| memory::create(self.device, size))?, size };
         self.tally.gain(size);
         self.map(address, page).inspect_err(|_| drop(self.release(page)))
     }
@@ -121,7 +147,7 @@ impl Pages {
     }
 
     fn map(&mut self, address: u64, page: Page) -> Result<()> {
-        memory::map(address, page.size, page.handle)?;
+        with_retries(|| memory::map(address, page.size, page.handle))?;
         self.mappings.insert(address, page);
         *self.mapping_counts.entry(page.handle).or_default() += 1;
         Ok(())
@@ -131,7 +157,7 @@ impl Pages {
     pub fn grant(&self, range: Range<u64>) -> Result<()> {
         let devices: Vec<_> = [self.device].into_iter().chain(self.peers.iter().copied()).collect();
         self.tally.mapping_calls.fetch_add(1, Relaxed);
-        memory::grant(range.start, range.end - range.start, &devices)
+        with_retries(|| memory::grant(range.start, range.end - range.start, &devices))
     }
 
     /// Unmaps one page's address. After a failure it is still mapped.
@@ -192,30 +218,18 @@ impl Pages {
         let opened = runs.into_iter().try_for_each(|run| self.grant(run));
         opened.and_then(|()| self.open_slabs()).inspect_err(|_| _ = self.peers.pop())
     }
+}
 
-    /// After a device reset. Slabs went with the context; pages and reservations did not.
-    pub fn forget(&mut self) {
-        self.forget_slabs();
-        self.peers.clear();
-        // Whether mappings outlive a reset is not documented, so a failed unmap is no error.
-        // Its reservation may still have the mapping, and so is abandoned, not freed.
-        let (mut pages, mut stuck) = (hash::new(), Vec::new());
-        for (address, page) in std::mem::take(&mut self.mappings) {
-            if memory::unmap(address, page.size).is_err() {
-                stuck.push(address);
-            }
-            pages.insert(page.handle, page);
-        }
-        self.mapping_counts.clear();
-        self.unreleased.extend(pages.into_values());
-        for page in std::mem::take(&mut self.unreleased) {
-            let _ = self.release(page);
-        }
-        for (start, size) in std::mem::take(&mut self.reservations) {
-            if !stuck.iter().any(|address| (start..start + size).contains(address)) {
-                let _ = memory::unreserve(start, size);
-            }
-            self.tally.reserved.fetch_sub(size, Relaxed);
-        }
-    }
+/// Whether a failed create, map or set-access may be the virtual memory calls' own trouble, as on
+/// WSL2, where plain allocations go on working.
+pub fn is_mapping_trouble(error: &Error) -> bool {
+    !error.is(code::OUT_OF_MEMORY) && !error.is_any(&code::STICKY)
+}
+
+fn with_retries<T>(call: impl Fn() -> Result<T>) -> Result<T> {
+    let again = |result: Result<T>, _| match result {
+        Err(error) if is_mapping_trouble(&error) => call(),
+        result => result,
+    };
+    (0..RETRIES).fold(call(), again)
 }

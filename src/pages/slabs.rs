@@ -2,13 +2,49 @@
 
 use std::ops::Range;
 
-use super::Pages;
+use super::{Pages, stale};
 use crate::driver::{Context, Entered, Relaxed, memory};
 use crate::error::Result;
 
 /// What an allocation takes of the device: the driver packs small ones, and rounds large ones up.
 fn footprint(size: u64) -> u64 {
     size.next_multiple_of(if size > 1 << 20 { 2 << 20 } else { 512 })
+}
+
+/// The driver chooses a slab's address, so while it chooses stale ones, decoys are made to take
+/// them. Decoys need free memory, and without that the slab is taken where it comes.
+fn allocate_off_stale_addresses(size: u64, managed: bool) -> Result<u64> {
+    let mut decoys = Vec::new();
+    let result = place(size, managed, &mut decoys);
+    decoys.into_iter().for_each(|decoy| drop(memory::free(decoy)));
+    result
+}
+
+fn place(size: u64, managed: bool, decoys: &mut Vec<u64>) -> Result<u64> {
+    let mut decoy_size = size;
+    loop {
+        let base = memory::allocate(size, managed)?;
+        if stale::last_in(base..base + size).is_none() {
+            return Ok(base);
+        }
+        decoys.push(base);
+        let free = memory::free_bytes()?;
+        if free < 2 * footprint(size) {
+            break;
+        }
+        // Doubling gets past any number of stale blocks in a few steps.
+        decoy_size *= 2;
+        if decoy_size + 2 * footprint(size) <= free {
+            decoys.extend(memory::allocate(decoy_size, managed).ok());
+        }
+    }
+    // A small decoy at least moves the start, which is where the requested block goes.
+    decoys.drain(..).for_each(|decoy| drop(memory::free(decoy)));
+    let small = footprint(size).min(2 << 20);
+    if memory::free_bytes()? >= small + footprint(size) {
+        decoys.extend(memory::allocate(small, managed).ok());
+    }
+    memory::allocate(size, managed)
 }
 
 pub(super) struct Slab {
@@ -33,7 +69,7 @@ impl Pages {
             if footprint(padded) > room {
                 break;
             }
-            let base = memory::allocate(padded, managed)?;
+            let base = allocate_off_stale_addresses(padded, managed)?;
             let start = if padded == size { base } else { base.next_multiple_of(align) };
             let slab = Slab { base, size: footprint(padded), managed };
             self.tally.gain(slab.size);

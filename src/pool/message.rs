@@ -1,14 +1,17 @@
-//! The text of an out-of-memory error.
-
-use std::fmt::Write;
+//! The text of an out-of-memory error: a line for each figure, and one thing to try.
 
 use super::Pool;
 use super::device::Shape;
 use super::request::{Kind, Request};
 use crate::config::When;
 use crate::config::units::Shown;
+use crate::driver::memory;
 use crate::error::Error;
 use crate::ffi::types::POOL_ERROR_OUT_OF_MEMORY;
+use crate::order;
+
+/// Why the idle memory could not serve, and what to do about it.
+type Verdict = (String, String);
 
 impl Pool {
     /// `capacity` is what the device had free plus what the pool held.
@@ -20,57 +23,78 @@ impl Pool {
         refusal: Option<Error>,
     ) -> Error {
         let stats = self.read_stats(shape);
-        let (used, held, limit) = (stats.used_bytes, stats.held_bytes, stats.limit_bytes);
-        let free = crate::driver::memory::free_bytes().unwrap_or(capacity.saturating_sub(held));
-        let mut text = format!(
-            "out of memory on device {}: {} requested ({}); {} used, {} held, {} free of the device's {}; limit {}. ",
+        let (live, held, limit) = (stats.used_bytes, stats.held_bytes, stats.limit_bytes);
+        let free = memory::free_bytes().unwrap_or(capacity.saturating_sub(held));
+        let (needed, others) = (live + request.size, shape.total.saturating_sub(held + free));
+        let too_little = |advice: String| ("too little".to_owned(), advice);
+        let (why, advice) = if needed > limit && limit < held + free {
+            let by_budget = self.state.lock().limits.is_budget(shape);
+            let name = if by_budget { "memory fraction" } else { "limit" };
+            too_little(format!("raise the {name} by {}", Shown(needed - limit)))
+        } else if needed > shape.total {
+            too_little(format!(
+                "use {} less at once",
+                Shown(needed - (held + free).min(shape.total))
+            ))
+        } else if needed > held + free {
+            too_little(format!("free {} of what others hold", Shown(needed - held - free)))
+        } else {
+            self.why_idle_cannot_serve(shape, request, held.saturating_sub(live))
+        };
+        let limit =
+            if limit == u64::MAX { String::new() } else { format!("; limit {}", Shown(limit)) };
+        let refusal = refusal.map(|error| format!("\n  driver     {error}")).unwrap_or_default();
+        let text = format!(
+            "out of memory on device {}\n  \
+             asked for  {}\n  \
+             live       {}\n  \
+             idle       {}: {why}\n  \
+             others     {} held outside this pool\n  \
+             free       {} of {}{limit}{refusal}\n  \
+             try        {advice}",
             self.device,
             Shown(request.requested),
-            request.requested,
-            Shown(used),
-            Shown(held),
+            Shown(live),
+            Shown(held.saturating_sub(live)),
+            Shown(others),
             Shown(free),
             Shown(shape.total),
-            if limit == u64::MAX { "none".into() } else { Shown(limit).to_string() },
         );
-        let (needed, cached) = (used + request.size, Shown(held.saturating_sub(used)));
-        let outside = Shown(shape.total.saturating_sub(held + free));
-        let _ = if request.size > shape.total {
-            write!(text, "The request is larger than the device.")
-        } else if needed > limit {
-            write!(
-                text,
-                "The {cached} cached cannot help: with the live blocks the request is over the limit."
-            )
-        } else if needed > held + free {
-            write!(
-                text,
-                "The {cached} cached is too little: with the live blocks the request is more than the device \
-                 has, of which {outside} is held outside this pool."
-            )
-        } else {
-            let why = match request.space.kind() {
-                Kind::Device if self.settings.remap == When::Never => {
-                    "on pages that live blocks share (and VMMPOOL_REMAP=never)"
-                }
-                Kind::Device if shape.maps => "in holes smaller than a page, or kept for graphs",
-                _ => "on slabs or pages that live blocks share, or kept for graphs",
-            };
-            write!(
-                text,
-                "Of the {cached} cached, {} waits for graphs or recorded streams, and {} lies {why}; the largest \
-                 free block is {}.",
-                Shown(stats.pending_bytes),
-                Shown(stats.free_bytes),
-                Shown(stats.largest_free_bytes),
-            )
-        };
-        if self.state.lock().parked.awaits_a_call() {
-            text += " Some was freed in a capture, and returns after a call on that stream and on the one that allocated it, or after a pool_free_sync.";
-        }
-        if let Some(refusal) = refusal {
-            let _ = write!(text, " The driver refused: {refusal}.");
-        }
         Error::new(POOL_ERROR_OUT_OF_MEMORY, text)
+    }
+
+    /// The largest share of the idle bytes decides.
+    fn why_idle_cannot_serve(&self, shape: &Shape, request: &Request, idle: u64) -> Verdict {
+        let (mut for_graphs, mut unfenced) = (0, 0);
+        {
+            let state = self.state.lock();
+            for_graphs += state.parked.bytes_for_graphs(&state.heap);
+            for (owner, bytes) in state.heap.free_bytes_by_owner() {
+                let timeline = order::timeline(owner);
+                for_graphs += if timeline.is_graph() { bytes } else { 0 };
+                unfenced += if timeline.lacks_device_fence() { bytes } else { 0 };
+            }
+        }
+        let scattered = idle.saturating_sub(for_graphs + unfenced);
+        let most = scattered.max(for_graphs).max(unfenced);
+        let (why, advice) = if most == 0 {
+            return ("none".into(), "use less at once".into());
+        } else if most == for_graphs {
+            ("is kept for CUDA graphs that still exist", "destroy graphs that are no longer needed")
+        } else if most == unfenced {
+            (
+                "cannot be reclaimed while a capture is open",
+                "trim before the capture, or allocate after it",
+            )
+        } else if request.space.kind() != Kind::Device || !shape.maps || self.settings.fixed {
+            ("is in slabs that live blocks share", "allocate long-lived blocks first")
+        } else if self.settings.remap == When::Never {
+            ("is in pages that may not move", "unset VMMPOOL_REMAP")
+        } else if shape.large_page > shape.small_page {
+            ("is in holes smaller than a page", "set VMMPOOL_PAGE_SIZE=2M")
+        } else {
+            ("is in holes smaller than a page", "allocate long-lived blocks first")
+        };
+        (format!("{} {why}", Shown(most)), advice.into())
     }
 }

@@ -5,13 +5,17 @@
 //! first claimed under `state` the addresses that it works on.
 
 mod ages;
+mod bound;
 mod device;
+mod fencing;
 mod idle;
+mod limits;
 mod message;
 mod miss;
 mod parked;
 mod reclaim;
 mod request;
+mod reset;
 mod state;
 mod stats;
 mod survey;
@@ -24,16 +28,15 @@ use once_cell::sync::OnceCell;
 
 use crate::blocks::NodeId;
 use crate::config::Settings;
-use crate::driver::{self, Context};
+use crate::driver;
 use crate::error::{Error, Result};
 use crate::fence::Fence;
 use crate::ffi::types::POOL_ERROR_NOT_SUPPORTED;
-use crate::log::log;
-use crate::order;
 use crate::pages::{Pages, Tally};
 use crate::sync::Lock;
 use device::Shape;
 pub use idle::Tidier;
+pub use limits::Budget;
 pub use request::{Kind, Options};
 use state::State;
 pub use state::User;
@@ -57,7 +60,12 @@ struct Backing {
     /// Moves that may still be made only to keep held memory down.
     move_budget: f64,
     /// The driver has refused a reservation this large, and slabs serve until a trim or a shortage.
+    /// It is 0 once mapping has failed where slabs may work.
     refused_reservation: u64,
+    /// The driver has given more than `cuMemGetInfo` called free, and has refused nothing since.
+    estimate_is_low: bool,
+    /// Idle bytes that shared their pages and slabs with live blocks, at the last look.
+    holes: u64,
     preallocated: bool,
     ages: ages::Ages,
 }
@@ -69,6 +77,8 @@ impl Backing {
             retiring: Vec::new(),
             move_budget: 0.0,
             refused_reservation: u64::MAX,
+            estimate_is_low: false,
+            holes: 0,
             preallocated: false,
             ages: ages::Ages::default(),
         }
@@ -87,31 +97,6 @@ impl Pool {
         self.shape.get_or_try_init(|| Shape::of(self.device, self.settings))
     }
 
-    /// Forgets every block if the device has been reset, and says whether it had been.
-    pub fn notice_reset(&self) -> Result<bool> {
-        let Some(context) = self.state.lock().context else { return Ok(false) };
-        if context.is_alive()? {
-            return Ok(false);
-        }
-        let mut backing = self.backing.lock();
-        if self.state.lock().context.is_some_and(|still| still.is(context)) {
-            log!(info, device = self.device, "the device was reset: its blocks are gone");
-            self.state.lock().forget(self.settings);
-            order::forget_context(context);
-            backing.pages.forget();
-            backing.retiring.clear();
-            (backing.move_budget, backing.preallocated) = (0.0, false);
-            backing.refused_reservation = u64::MAX;
-        }
-        Ok(true)
-    }
-
-    /// The pool's context, if it has one that lives.
-    fn living_context(&self) -> Result<Option<&'static Context>> {
-        self.notice_reset()?;
-        Ok(self.state.lock().context)
-    }
-
     pub fn enable_peer(&self, peer: i32) -> Result<()> {
         if peer == self.device {
             return Ok(());
@@ -126,6 +111,10 @@ impl Pool {
         backing.pages.add_peer(peer)?;
         self.state.lock().peers = backing.pages.peers().to_vec();
         Ok(())
+    }
+
+    pub fn fenced_devices(&self) -> Vec<i32> {
+        self.state.lock().fenced_devices()
     }
 
     pub fn peers(&self) -> Vec<i32> {

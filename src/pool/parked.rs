@@ -13,13 +13,13 @@ type Queue = BTreeMap<(Fence, NodeId), Release>;
 
 #[derive(Default)]
 pub struct Parked {
-    /// Those that wait for recorded streams, which is seldom long.
+    /// Those that wait only for streams, which is seldom long.
     brief: Queue,
-    /// Those that wait for a graph or a deferred fence.
-    captured: Queue,
+    /// Those that wait for a living graph. They are looked at again only when it has ended.
+    for_graphs: Queue,
     pub bytes: u64,
-    /// Where the last bounded look at each queue stopped.
-    turns: [TimelineId; 2],
+    /// Where the last bounded look at `brief` stopped.
+    turn: TimelineId,
 }
 
 fn last_of(timeline: TimelineId) -> (Fence, NodeId) {
@@ -57,34 +57,41 @@ impl Parked {
         };
         heap.set_aside(node, State::Parked);
         self.bytes += heap[node].size;
-        let queue = if release.captured { &mut self.captured } else { &mut self.brief };
-        queue.insert((first, node), release);
+        let lives = |fence: &&Fence| release.captured && order::timeline(fence.timeline).is_graph();
+        match release.waits.iter().find(lives) {
+            Some(&graph) => self.for_graphs.insert((graph, node), release),
+            None => self.brief.insert((first, node), release),
+        };
         None
     }
 
     /// Up to `most` timelines that blocks wait for on recorded streams, each in its turn.
     pub fn next_brief(&mut self, most: usize) -> Vec<Fence> {
-        let fences: Vec<_> = awaited(&self.brief, self.turns[0]).take(most).collect();
-        self.turns[0] = fences.last().map_or(0, |fence| fence.timeline);
+        let fences: Vec<_> = awaited(&self.brief, self.turn).take(most).collect();
+        self.turn = fences.last().map_or(0, |fence| fence.timeline);
         fences
     }
 
-    /// The same for blocks that captures hold.
-    pub fn next_captured(&mut self, most: usize) -> Vec<Fence> {
-        let fences: Vec<_> = awaited(&self.captured, self.turns[1]).take(most).collect();
-        self.turns[1] = fences.last().map_or(0, |fence| fence.timeline);
-        fences
-    }
-
-    /// Every fence that stands between a block and its being ownerless.
+    /// Every fence that stands between a block and its being ownerless, where no living graph does.
     pub fn all_fences(&self) -> impl Iterator<Item = Fence> {
-        self.brief.values().chain(self.captured.values()).flat_map(Release::fences)
+        self.brief.values().flat_map(Release::fences)
     }
 
-    /// Whether a block waits for a fence that a capture kept from being recorded.
-    pub fn awaits_a_call(&self) -> bool {
-        let mut fences = self.captured.values().flat_map(Release::fences);
-        fences.any(|fence| !order::is_complete(fence) && order::timeline(fence.timeline).is_owed())
+    pub fn waits_for_graphs(&self) -> bool {
+        !self.for_graphs.is_empty()
+    }
+
+    pub fn bytes_for_graphs(&self, heap: &Heap) -> u64 {
+        self.for_graphs.keys().map(|&(_, node)| heap[node].size).sum()
+    }
+
+    /// Moves on the blocks that waited for a graph which has ended.
+    pub fn graph_ended(&mut self, heap: &mut Heap, timeline: TimelineId) {
+        let range = (Fence { timeline, sequence: 0 }, 0)..=last_of(timeline);
+        for key in self.for_graphs.range(range).map(|(&key, _)| key).collect::<Vec<_>>() {
+            let release = self.remove(heap, key);
+            self.park_or_free(heap, key.1, release);
+        }
     }
 
     /// Moves on the blocks that waited for a timeline that has now `passed`. Says whether any of
@@ -92,9 +99,7 @@ impl Parked {
     pub fn advance(&mut self, heap: &mut Heap, passed: Fence) -> bool {
         let mut refiled = false;
         let range = (Fence { sequence: 0, ..passed }, 0)..=(passed, NodeId::MAX);
-        while let Some((&key, _)) =
-            self.brief.range(range.clone()).chain(self.captured.range(range.clone())).next()
-        {
+        while let Some((&key, _)) = self.brief.range(range.clone()).next() {
             let release = self.remove(heap, key);
             refiled |= self.park_or_free(heap, key.1, release).is_none();
         }
@@ -104,7 +109,7 @@ impl Parked {
     fn remove(&mut self, heap: &mut Heap, key: (Fence, NodeId)) -> Release {
         self.bytes -= heap[key.1].size;
         heap.set_aside(key.1, State::Claimed);
-        self.brief.remove(&key).or_else(|| self.captured.remove(&key)).expect("it is parked")
+        self.brief.remove(&key).or_else(|| self.for_graphs.remove(&key)).expect("it is parked")
     }
 
     /// Claims blocks of a space that wait only for streams, oldest first, up to about `bytes`.

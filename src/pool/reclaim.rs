@@ -12,7 +12,7 @@ use crate::log::log;
 use crate::order::{self, Timeline};
 use crate::sync::Guard;
 
-/// Timelines polled at once for each of: recorded streams, captures, old addresses.
+/// Timelines polled at once for each of: recorded streams, old addresses.
 const POLLED: usize = 4;
 /// Unfinished blocks that a miss looks past in one lane, so that its cost has a bound. Looking
 /// past this many takes less time than the one mapping that a find would save.
@@ -57,10 +57,27 @@ fn passed(timeline: &Timeline) -> Fence {
     Fence { timeline: timeline.id, sequence: timeline.completed() }
 }
 
-/// The latest fence of every timeline that some idle memory waits for.
-fn all_awaited(state: &State, backing: &Backing) -> Vec<Fence> {
+/// The newest fences of up to `most` timelines that own free blocks, each in its turn. A living
+/// graph is left out until it ends, so that any number of them cost nothing.
+fn next_owners(state: &mut State, most: usize, except: TimelineId) -> Vec<Fence> {
+    let mut fences = Vec::new();
+    for _ in 0..state.heap.owner_count() {
+        let Some(fence) = (fences.len() < most).then(|| state.heap.next_owner()).flatten() else {
+            break;
+        };
+        if order::timeline(fence.timeline).is_graph() {
+            state.heap.suspend_last_owner();
+        } else if fence.timeline != except {
+            fences.push(fence);
+        }
+    }
+    fences
+}
+
+/// The latest fence of every timeline that some idle memory waits for, but for living graphs.
+fn all_awaited(state: &mut State, backing: &Backing) -> Vec<Fence> {
     let mut latest = hash::new();
-    let free = state.heap.owners().filter_map(|owner| state.heap.newest(owner));
+    let free = next_owners(state, usize::MAX, NOBODY).into_iter();
     let retiring = backing.retiring.iter().map(|&(_, fence)| fence);
     for fence in free.chain(state.parked.all_fences()).chain(retiring).filter(|f| !f.is_done()) {
         let kept = latest.entry(fence.timeline).or_insert(fence);
@@ -78,20 +95,9 @@ fn some_awaited(state: &mut State, backing: &Backing, owner: TimelineId) -> Vec<
             keep_latest(&mut fences, fence);
         }
     }
-    let parked = [state.parked.next_brief(POLLED), state.parked.next_captured(POLLED)];
-    parked.into_iter().flatten().for_each(|fence| keep_latest(&mut fences, fence));
-    let mut streams = tuning::streams_polled() as usize;
-    for _ in 0..state.heap.owner_count() {
-        let Some(fence) = (streams > 0).then(|| state.heap.next_owner()).flatten() else { break };
-        // A living graph costs no query, so it must not use up a stream's turn.
-        let timeline = order::timeline(fence.timeline);
-        if fence.timeline != owner
-            && !(timeline.is_graph() && timeline.completed() < fence.sequence)
-        {
-            keep_latest(&mut fences, fence);
-            streams -= 1;
-        }
-    }
+    let parked = state.parked.next_brief(POLLED);
+    let free = next_owners(state, tuning::streams_polled() as usize, owner);
+    parked.into_iter().chain(free).for_each(|fence| keep_latest(&mut fences, fence));
     fences
 }
 
@@ -121,14 +127,27 @@ impl Pool {
         }
     }
 
+    /// Locks the state, with what ended graphs have kept put back among the rest. The pages' lock
+    /// keeps another thread from suspending a graph between the news of its end and this.
+    fn lock_after_graph_ends(&self, _: &Backing) -> Guard<'_, State> {
+        let ended = order::take_ended_graphs(self.device);
+        let mut state = self.state.lock();
+        let State { heap, parked, .. } = &mut *state;
+        for timeline in ended {
+            heap.resume_owner(timeline);
+            parked.graph_ended(heap, timeline);
+        }
+        state
+    }
+
     /// Polls, makes finished memory ownerless, and unmaps finished old addresses. It does not wait.
     pub(super) fn collect(&self, backing: &mut Backing, look: Look) -> Result<()> {
+        let mut state = self.lock_after_graph_ends(backing);
         let (awaited, except, patience) = match look {
-            Look::Brief(owner) => {
-                (some_awaited(&mut self.state.lock(), backing, owner), owner, PATIENCE)
-            }
-            Look::Thorough => (all_awaited(&self.state.lock(), backing), NOBODY, usize::MAX),
+            Look::Brief(owner) => (some_awaited(&mut state, backing, owner), owner, PATIENCE),
+            Look::Thorough => (all_awaited(&mut state, backing), NOBODY, usize::MAX),
         };
+        drop(state);
         let mut finished = Vec::new();
         for fence in awaited {
             let timeline = order::timeline(fence.timeline);
@@ -285,7 +304,7 @@ impl Pool {
     /// The fences that idle memory still waits for.
     pub(super) fn awaited(&self) -> Vec<Fence> {
         let backing = self.backing.lock();
-        let mut fences = all_awaited(&self.state.lock(), &backing);
+        let mut fences = all_awaited(&mut self.lock_after_graph_ends(&backing), &backing);
         fences.retain(|&fence| !order::is_complete(fence));
         fences
     }

@@ -4,7 +4,7 @@ use crate::blocks::ALIGNMENT;
 use crate::config::Settings;
 use crate::config::units::{GIB, MIB};
 use crate::driver::Stream;
-use crate::fence::TimelineId;
+use crate::fence::{NOBODY, TimelineId};
 
 /// Requests up to this have pages of their own, so that a scalar cannot pin a large page.
 const SMALL: u64 = MIB;
@@ -36,12 +36,19 @@ pub struct Options {
     pub tag: u64,
     pub kind: Kind,
     pub sync: bool,
+    pub bound: bool,
     pub device: Option<i32>,
 }
 
 impl Options {
-    pub const DEFAULT: Self =
-        Self { alignment: ALIGNMENT, tag: 0, kind: Kind::Device, sync: false, device: None };
+    pub const DEFAULT: Self = Self {
+        alignment: ALIGNMENT,
+        tag: 0,
+        kind: Kind::Device,
+        sync: false,
+        bound: false,
+        device: None,
+    };
     pub const SYNC: Self = Self { sync: true, ..Self::DEFAULT };
 }
 
@@ -98,6 +105,8 @@ pub struct Request {
     pub cut: Cut,
     /// Whose free blocks it may take without a wait, beside the ownerless ones.
     pub owner: TimelineId,
+    /// The timeline that a stream-bound block returns to, or `NOBODY`.
+    pub bound_to: TimelineId,
     pub stream: Stream,
     pub tag: u64,
 }
@@ -120,7 +129,8 @@ impl Request {
             _ => (Space::FIXED, Cut::Whole),
         };
         let cut = if settings.sanitize { Cut::Exact } else { cut };
-        Self { requested, size, align, space, cut, owner, stream, tag: options.tag }
+        let bound_to = if options.bound { owner } else { NOBODY };
+        Self { requested, size, align, space, cut, owner, bound_to, stream, tag: options.tag }
     }
 
     /// Enough for the block wherever it starts.

@@ -1,6 +1,8 @@
 //! What a warm call touches: the heap and its counts.
 
 use super::ages::Lately;
+use super::bound::Homes;
+use super::limits::Limits;
 use super::parked::Parked;
 use super::request::{Cut, Request};
 use crate::blocks::{Heap, Label, NodeId};
@@ -85,8 +87,15 @@ pub struct State {
     pub parked: Parked,
     pub ties: Map<NodeId, Ties>,
     pub peers: Vec<i32>,
-    /// From `pool_set_limit`.
-    pub limit: Option<u64>,
+    /// Other devices that were current when a block was freed in a capture, and so may use it.
+    pub capturing_devices: Vec<i32>,
+    pub homes: Homes,
+    pub limits: Limits,
+    /// Freed in captures since the last device fence, which they wait for.
+    pub unfenced_bytes: u64,
+    /// What the next allocation outside a capture is to do: see `Pool::do_chores`.
+    pub wants_fence: bool,
+    pub wants_collection: bool,
     /// A free that leaves more free bytes than this tries to give some back.
     pub idle_allowed: u64,
     /// The last timeline to call. When another comes, the heap starts stamping.
@@ -118,7 +127,12 @@ impl State {
             parked: Parked::default(),
             ties: hash::new(),
             peers: Vec::new(),
-            limit: None,
+            capturing_devices: Vec::new(),
+            homes: Homes::default(),
+            limits: Limits::new(),
+            unfenced_bytes: 0,
+            wants_fence: false,
+            wants_collection: false,
             idle_allowed: u64::MAX,
             caller: None,
             first_stream: None,
@@ -134,8 +148,25 @@ impl State {
         counts.peaks().policy = 0;
         (counts.requested, counts.used, counts.retiring, counts.frees) =
             (0, 0, 0, counts.allocations);
-        *self =
-            Self { counts, limit: self.limit, first_id: self.first_id, ..Self::new(0, settings) };
+        let limits = std::mem::replace(&mut self.limits, Limits::new());
+        *self = Self { counts, limits, first_id: self.first_id, ..Self::new(0, settings) };
+    }
+
+    /// The other devices whose work a device fence must cover.
+    pub fn fenced_devices(&self) -> Vec<i32> {
+        let others = self.capturing_devices.iter().filter(|device| !self.peers.contains(device));
+        self.peers.iter().chain(others).copied().collect()
+    }
+
+    /// Whether an allocation of `size` has more to do than to find its block.
+    #[inline(always)]
+    pub fn has_chores(&mut self, size: u64) -> bool {
+        let (idle, used) = (self.heap.free_bytes(), self.counts.used);
+        if used + idle > self.limits.collect_above && !self.wants_collection {
+            self.wants_collection =
+                self.limits.is_time_to_collect(used + idle, idle.saturating_sub(size));
+        }
+        self.wants_fence | self.wants_collection
     }
 
     #[inline(always)]
@@ -164,7 +195,7 @@ impl State {
     pub fn take(&mut self, request: &Request) -> Option<NodeId> {
         let Request { space, owner, size, align, .. } = *request;
         // A limit that was set below what is held leaves cached blocks that are larger than it.
-        if self.limit.is_some_and(|limit| size > limit) {
+        if size > self.limits.lowest {
             return None;
         }
         match request.cut {
@@ -178,13 +209,32 @@ impl State {
         }
     }
 
-    /// Makes a claimed node the caller's block. `graph` is the capture that it is allocated in.
+    /// Makes a claimed node the caller's block, for a stream that may be capturing.
+    pub fn occupy_on(&mut self, node: NodeId, request: &Request, route: &Route) -> u64 {
+        if route.bound {
+            // In a capture its home is the graph's own timeline, so it needs no other tie.
+            let home = route.home();
+            let request = Request { bound_to: home.id, ..*request };
+            self.homes.add(home);
+            return self.occupy(node, &request);
+        }
+        let address = self.occupy(node, request);
+        if let Some((capture, fence)) = route.graph() {
+            let ties = self.ties_of(node);
+            (ties.born_in, ties.graphs) = (Some(capture), vec![(capture, fence)]);
+        }
+        address
+    }
+
+    /// The same outside a capture. A stream-bound block's home must have been added.
     #[inline(always)]
-    pub fn occupy(&mut self, node: NodeId, request: &Request, graph: Option<(u64, Fence)>) -> u64 {
-        let Request { requested, tag, stream, .. } = *request;
-        let id = self.first_id + self.counts.allocations;
-        self.heap
-            .occupy(node, Label { id, requested, stream: stream.number(), tag, born_ns: now_ns() });
+    pub fn occupy(&mut self, node: NodeId, request: &Request) -> u64 {
+        let Request { requested, tag, stream, bound_to, .. } = *request;
+        let (id, stream) = (self.first_id + self.counts.allocations, stream.number());
+        self.heap.occupy(node, Label { id, requested, stream, tag, born_ns: now_ns(), bound_to });
+        if bound_to != NOBODY {
+            *self.homes.live_blocks(bound_to) += 1;
+        }
         let counts = &mut self.counts;
         counts.requested += requested;
         counts.used += self.heap[node].size;
@@ -193,10 +243,6 @@ impl State {
         counts.allocations += 1;
         counts.allocated_bytes = counts.allocated_bytes.wrapping_add(requested);
         counts.largest_request = counts.largest_request.max(requested);
-        if let Some((capture, fence)) = graph {
-            let ties = self.ties_of(node);
-            (ties.born_in, ties.graphs) = (Some(capture), vec![(capture, fence)]);
-        }
         self.check();
         self.heap[node].address
     }
@@ -209,7 +255,11 @@ impl State {
     /// Takes a block from its caller, and leaves its node claimed.
     #[inline(always)]
     pub fn vacate(&mut self, node: NodeId) {
-        self.counts.requested -= self.heap[node].label().requested;
+        let Label { requested, bound_to, .. } = self.heap[node].label();
+        if bound_to != NOBODY {
+            *self.homes.live_blocks(bound_to) -= 1;
+        }
+        self.counts.requested -= requested;
         self.counts.used -= self.heap[node].size;
         self.counts.frees += 1;
         if let Some(freed) = &mut self.freed_lately {

@@ -24,7 +24,7 @@ impl Pool {
     }
 
     pub(super) fn stats_of(&self, state: &mut State, shape: &Shape) -> pool_stats_t {
-        let State { heap, counts, parked, limit, .. } = state;
+        let State { heap, counts, parked, limits, .. } = state;
         let (tally, peak_used_bytes) = (&self.tally, counts.peaks().shown);
         let (held_bytes, pages) = (tally.held.load(Relaxed), tally.pages.load(Relaxed));
         pool_stats_t {
@@ -55,7 +55,7 @@ impl Pool {
             stream_waits: counts.stream_waits,
             host_stalls: counts.host_stalls,
             mapping_calls: tally.mapping_calls.load(Relaxed),
-            limit_bytes: limit.unwrap_or(shape.limit),
+            limit_bytes: limits.in_force(shape),
         }
     }
 
@@ -125,7 +125,7 @@ impl Pool {
     /// `None` if the pool has no memory at `address`. The id is 0 if that memory is idle.
     pub fn query(&self, address: u64) -> Option<pool_block_info_t> {
         let node = *self.state.lock().heap.containing(address)?;
-        if node.state == blocks::State::Hole || matches!(self.notice_reset(), Ok(true)) {
+        if matches!(self.notice_reset(), Ok(true)) {
             return None;
         }
         let kind = match Space(node.space).kind() {

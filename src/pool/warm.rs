@@ -9,7 +9,7 @@ use crate::config::units::MIB;
 use crate::driver::{Context, Stream};
 use crate::error::{Error, Result};
 use crate::fence::{Fence, NOBODY};
-use crate::order::{Freed, Lease, Route};
+use crate::order::{self, Freed, Lease, Route, Timeline};
 use crate::sync::Guard;
 
 /// A live block, as it was a moment ago.
@@ -22,6 +22,8 @@ pub struct Block {
     /// What its free counts towards a registered stream's next event.
     pub freed: Option<Freed>,
     pub ties: Ties,
+    /// The timeline that it returns to, if it is stream-bound.
+    pub home: Option<&'static Timeline>,
 }
 
 /// When a freed block may be used again.
@@ -33,11 +35,13 @@ pub struct Release {
     pub waits: Vec<Fence>,
     /// Whether a capture is involved, so that these fences may take for ever.
     pub captured: bool,
+    /// The devices of the streams that a capture has kept from taking an event.
+    pub unfenced_on: Vec<i32>,
 }
 
 impl Default for Release {
     fn default() -> Self {
-        Self { home: Fence::DONE, waits: Vec::new(), captured: false }
+        Self { home: Fence::DONE, waits: Vec::new(), captured: false, unfenced_on: Vec::new() }
     }
 }
 
@@ -79,48 +83,77 @@ impl Pool {
     ) -> Option<u64> {
         let request = Request::new(size, stream, lease.timeline.id, options, self.settings);
         let mut state = self.lock_for(&request);
-        if !lease.holds() || !state.belongs_to(lease.context) {
+        if !lease.holds()
+            || !state.belongs_to(lease.context)
+            || (options.bound && state.homes.timeline(request.bound_to).is_none())
+            || state.has_chores(request.size)
+        {
             return None;
         }
         state.note_caller(request.owner);
         let node = state.take(&request)?;
-        Some(state.occupy(node, &request, None))
+        Some(state.occupy(node, &request))
     }
 
-    pub fn allocate(&self, route: &Route, size: u64, options: &Options) -> Result<u64> {
+    /// `before_miss` runs, with no lock held, unless a free block is at hand.
+    pub fn allocate(
+        &self,
+        route: &Route,
+        size: u64,
+        options: &Options,
+        before_miss: impl FnOnce(),
+    ) -> Result<u64> {
         let owner = if options.sync { NOBODY } else { route.owner() };
         let request = Request::new(size, route.stream, owner, options, self.settings);
-        let graph = route.graph();
         let mut state = self.lock_for(&request);
+        let (mut hit, has_chores) = (None, state.has_chores(request.size));
         if state.belongs_to(route.context) {
             state.note_caller(owner);
-            if let Some(node) = state.take(&request) {
-                return Ok(state.occupy(node, &request, graph));
-            }
+            hit = state.take(&request).map(|node| state.occupy_on(node, &request, route));
         }
         drop(state);
-        self.miss(route, &request)
+        let address = match hit {
+            Some(address) => address,
+            None => {
+                before_miss();
+                self.miss(route, &request)?
+            }
+        };
+        if has_chores {
+            self.do_chores(route);
+        }
+        Ok(address)
     }
 
-    /// The warm path of a registered stream. False means to take the long way.
+    /// The warm path of a block with no ties that is stream-bound, or is freed on the registered
+    /// stream of `lease`. False means to take the long way.
     #[inline(always)]
-    pub fn free_leased(&self, lease: &Lease, address: u64) -> bool {
+    pub fn free_at_once(&self, lease: Option<&Lease>, address: u64) -> bool {
         let mut state = self.state.lock();
-        let Some(node) = state.heap.find(address) else { return false };
-        let Some(fence) = lease.stamp() else { return false };
-        if state.heap[node].flagged || !state.belongs_to(lease.context) {
+        let Some(node) = state.heap.find(address).filter(|&node| !state.heap[node].flagged) else {
             return false;
-        }
-        state.note_caller(fence.timeline);
-        let event_due = state.several_streams && lease.timeline.count_freed(freed(&state, node));
+        };
+        let mut event_due = None;
+        let fence = match (state.heap[node].label().bound_to, lease) {
+            (NOBODY, Some(lease)) if state.belongs_to(lease.context) => {
+                let Some(fence) = lease.stamp() else { return false };
+                state.note_caller(fence.timeline);
+                let due = state.several_streams && lease.timeline.count_freed(freed(&state, node));
+                event_due = due.then_some(lease.timeline);
+                fence
+            }
+            (NOBODY, _) => return false,
+            (home, _) => match state.homes.timeline(home) {
+                Some(home) if !home.is_graph() => home.defer(),
+                _ => return false,
+            },
+        };
         state.vacate(node);
         let run = state.heap.free(node, fence, Merge::Freely);
         let tidy = has_too_much_idle(&state, run);
         state.check();
         drop(state);
-        if event_due {
-            lease.timeline.fence_stamps();
-        }
+        event_due.inspect(|timeline| timeline.fence_stamps());
         if tidy {
             self.tidy(Tidier::Free);
         }
@@ -138,6 +171,7 @@ impl Pool {
             stream: Stream::from_number(label.stream),
             freed: (state.several_streams || node.flagged).then(|| freed(&state, id)),
             ties: if node.flagged { state.ties[&id].clone() } else { Ties::default() },
+            home: state.homes.timeline(label.bound_to),
         })
     }
 
@@ -146,6 +180,14 @@ impl Pool {
         let node = still_live(&state, block)?;
         if state.heap[node].flagged {
             state.ties.remove(&node);
+        }
+        if !release.unfenced_on.is_empty() {
+            state.unfenced_bytes += state.heap[node].size;
+        }
+        for &device in &release.unfenced_on {
+            if device != self.device && !state.capturing_devices.contains(&device) {
+                state.capturing_devices.push(device);
+            }
         }
         state.note_caller(release.home.timeline);
         state.vacate(node);
@@ -172,7 +214,7 @@ impl Pool {
         }
         if let Some(graph) = graph.filter(|graph| !ties.graphs.contains(graph)) {
             // A weight may be recorded in one graph after another, for ever.
-            ties.graphs.retain(|&(_, fence)| !crate::order::is_complete(fence));
+            ties.graphs.retain(|&(_, fence)| !order::is_complete(fence));
             ties.graphs.push(graph);
         }
         Ok(())

@@ -46,7 +46,6 @@ class Ledger {
 
   // What `take_plain` gives.
   struct Taken {
-    cudaStream_t handle;
     size_t used;
     Totals totals;
   };
@@ -77,7 +76,7 @@ class Ledger {
     const Block& block = found->second;
     count_freed(block);
     count_completed(block);
-    const Taken taken{block.handle, block.used(), totals()};
+    const Taken taken{block.used(), totals()};
     blocks_.erase(found);
     return taken;
   }

@@ -11,8 +11,14 @@ extern "C" {
 using pool_private_torch_run_visitor = void (*)(uint64_t address, uint64_t bytes, bool small, void* user);
 void pool_torch_set_fraction(double fraction, int device);
 double pool_private_torch_share(int device, size_t native_bytes);
-pool_status pool_private_torch_malloc(void** block, size_t size, int device, pool_stream_t stream);
-void* pool_private_torch_hit(size_t size, int device, pool_stream_t stream);
+void pool_private_torch_set_threshold(double threshold);
+pool_status pool_private_torch_allocate(void** block, size_t size, int device, pool_stream_t stream);
+void* pool_private_torch_reuse(size_t size, int device, pool_stream_t stream);
+pool_status pool_private_torch_free(void* block);
+pool_status pool_private_torch_register(pool_stream_t stream);
+void pool_private_torch_set_capture_probe(bool (*probe)(int device));
+pool_status pool_private_torch_watch_capture(pool_stream_t stream);
+pool_status pool_private_torch_prepare_capture(int device);
 int pool_private_torch_fixed(int change);
 pool_status pool_private_torch_gauges(int device, pool_stats_t* out, size_t out_size);
 pool_status pool_private_torch_runs(int device, pool_private_torch_run_visitor visit, void* user);
@@ -33,18 +39,21 @@ class Pool {
   explicit Pool(void* library) : library_(library) {}
 
 #define FUNCTION(name) decltype(&pool_##name) name = reinterpret_cast<decltype(&pool_##name)>(find("pool_" #name))
-  FUNCTION(free);
   FUNCTION(stats);
   FUNCTION(record_stream);
-  FUNCTION(register_stream);
-  FUNCTION(unregister_stream);
   FUNCTION(trim);
   FUNCTION(enable_peer);
   FUNCTION(last_error);
   FUNCTION(torch_set_fraction);
   FUNCTION(private_torch_share);
-  FUNCTION(private_torch_malloc);
-  FUNCTION(private_torch_hit);
+  FUNCTION(private_torch_set_threshold);
+  FUNCTION(private_torch_allocate);
+  FUNCTION(private_torch_reuse);
+  FUNCTION(private_torch_free);
+  FUNCTION(private_torch_register);
+  FUNCTION(private_torch_set_capture_probe);
+  FUNCTION(private_torch_watch_capture);
+  FUNCTION(private_torch_prepare_capture);
   FUNCTION(private_torch_fixed);
   FUNCTION(private_torch_gauges);
   FUNCTION(private_torch_runs);

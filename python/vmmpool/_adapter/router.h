@@ -53,7 +53,7 @@ class Router {
     const cudaStream_t handle = current.stream();
     const bool plain = size > 0 && streams.is_plain(current) && !streams.any_held_back() && !history.enabled() &&
                        devices_[device].native_changes_seen == native_changes_;
-    void* pointer = plain ? pool.private_torch_hit(size, device, handle) : nullptr;
+    void* pointer = plain ? pool.private_torch_reuse(size, device, handle) : nullptr;
     if (!pointer) return allocate(size, current, handle);
     Block block{reinterpret_cast<size_t>(pointer), size, current, handle};
     const size_t used = block.used();
@@ -66,10 +66,10 @@ class Router {
     // The child has nothing to free, and another thread of its parent may have held a lock.
     if (forked) return true;
     const DeviceIndex device = last_device_;
-    const auto taken = history.enabled() || streams.any_scope() ? std::nullopt : ledger(device).take_plain(pointer);
+    const auto taken = history.enabled() ? std::nullopt : ledger(device).take_plain(pointer);
     if (!taken) return free_in_steps(pointer);
     announce_free(pointer, taken->used, taken->totals, device);
-    if (pool.free(pointer, taken->handle) != POOL_SUCCESS) warn_not_freed(pool.last_error());
+    if (pool.private_torch_free(pointer) != POOL_SUCCESS) warn_not_freed(pool.last_error());
     return true;
   }
 
@@ -122,9 +122,22 @@ class Router {
   struct Device {
     std::unique_ptr<Ledger> ledger;
     std::atomic<bool> in_use{false};
-    std::atomic<double> fraction{1}, native_fraction{-1};
+    std::atomic<double> fraction{1}, native_fraction{-1}, threshold{0};
     std::atomic<uint64_t> native_changes_seen{0};
   };
+
+  static double collection_threshold() {
+    return c10::CachingAllocator::AcceleratorAllocatorConfig::garbage_collection_threshold();
+  }
+
+  // PyTorch's code for sharing frees here the tensors whose consumers have let go.
+  static bool run_free_memory_callbacks() {
+    bool freed = false;
+    for (const auto& name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
+      freed |= c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute();
+    }
+    return freed;
+  }
 
   static c10::Device cuda(DeviceIndex device) { return {c10::kCUDA, device}; }
 
@@ -167,9 +180,9 @@ class Router {
     const DeviceIndex device = block->device();
     const Origin origin = history.origin(caching::RecordContext::ALL);
     announce_free(pointer, block->used(), ledger(device).request_free(*block, origin), device);
-    if (streams.any_scope()) {
+    if (!block->recorded.empty()) {
       std::vector<CUDAStream> users = block->recorded;
-      users.insert(users.end(), {block->stream, c10::cuda::getCurrentCUDAStream(device)});
+      users.push_back(block->stream);
       if (streams.hold_back(pointer, users)) return true;
     }
     hand_back(pointer, device, origin);
@@ -180,6 +193,9 @@ class Router {
   double read_native(DeviceIndex device) {
     const uint64_t changes = native_changes_;
     const DeviceStats stats = native.getDeviceStats(device);
+    const double threshold = collection_threshold();
+    devices_[device].threshold = threshold;
+    pool.private_torch_set_threshold(threshold);
     // This comes first, since a lower limit trims the pool.
     const double share = pool.private_torch_share(device, stats.reserved_bytes[0].current);
     ledger(device).note_native(stats, history.origin(caching::RecordContext::ALL));
@@ -193,11 +209,13 @@ class Router {
     const Origin origin = history.origin(caching::RecordContext::STATE);
     void* pointer = nullptr;
     const auto ask = [&] {
-      if (devices_[device].native_changes_seen != native_changes_) read_native(device);
-      return pool.private_torch_malloc(&pointer, size, device, stream);
+      const Device& known = devices_[device];
+      if (known.native_changes_seen != native_changes_ || known.threshold != collection_threshold()) read_native(device);
+      return pool.private_torch_allocate(&pointer, size, device, stream);
     };
 
     pool_status status = ask();
+    if (status == POOL_ERROR_OUT_OF_MEMORY && run_free_memory_callbacks()) status = ask();
     // Emptying the native cache calls cudaFree, which would break a capture.
     if (status == POOL_ERROR_OUT_OF_MEMORY && !streams.may_be_capturing()) {
       ledger(device).count_one(&DeviceStats::num_alloc_retries);
@@ -212,7 +230,7 @@ class Router {
     if (status == POOL_ERROR_OUT_OF_MEMORY) {
       const std::string reason = pool.last_error();
       if (void* spare = lends_on_oom ? try_native(size, device, stream) : nullptr) return spare;
-      out_of_memory(size, device, stream, " vmmpool: " + reason);
+      out_of_memory(size, device, stream, "\nvmmpool: " + reason);
     }
     pool.check(status);
 
@@ -283,7 +301,7 @@ class Router {
           pool.check(pool.record_stream(pointer, stream));
         }
       }
-      pool.check(pool.free(pointer, block.handle));
+      pool.check(pool.private_torch_free(pointer));
     } catch (const c10::Error& error) {
       warn_not_freed(error.what_without_backtrace());
     }

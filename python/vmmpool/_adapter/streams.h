@@ -1,7 +1,7 @@
 // What PyTorch promises about its streams, told to the pool.
 //
-// PyTorch never destroys its own streams, and announces each capture with beginAllocateToPool.
-// So they are registered whenever no such scope is open.
+// PyTorch never destroys its own streams, so they are registered, and can be asked at any time whether
+// they capture. It announces each capture of its own with beginAllocateToPool.
 #pragma once
 
 #include <c10/cuda/CUDAGuard.h>
@@ -14,6 +14,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <thread>
 #include <unordered_map>
 #include <vector>
 
@@ -38,7 +39,6 @@ class Streams {
     return id < kIds && plain_[stream.device_index()][id];
   }
 
-  bool any_scope() const { return any_scope_; }
   bool any_held_back() const { return any_held_back_; }
 
   // The stream to ask the pool with, or none if the request is the native allocator's: a graph's
@@ -46,8 +46,14 @@ class Streams {
   std::optional<CUDAStream> route(CUDAStream current, cudaStream_t handle) {
     const DeviceIndex device = current.device_index();
     const std::lock_guard lock(mutex_);
-    for (const Scope& scope : scopes_) {
-      if (scope.stream.device_index() == device && scope.accepts(handle)) return std::nullopt;
+    for (Scope& scope : scopes_) {
+      if (scope.starter == std::this_thread::get_id()) scope.starter.reset();
+    }
+    for (Scope& scope : scopes_) {
+      if (scope.stream.device_index() != device || !scope.accepts(handle)) continue;
+      // An ExternalStream cannot be asked later, as it may be gone.
+      if (!is_own(scope.stream) && !std::exchange(scope.watched, true)) pool_.private_torch_watch_capture(handle);
+      return std::nullopt;
     }
     auto known = own_.find({device, handle});
     if (known == own_.end()) {
@@ -56,29 +62,28 @@ class Streams {
       known = own_.emplace(std::pair(device, handle), Own{stream, false}).first;
     }
     Own& own = known->second;
-    if (!own.registered && scopes_.empty()) {
+    if (!own.registered) {
       const c10::cuda::CUDAGuard guard(device);
       // A refusal only costs speed.
-      own.registered = pool_.register_stream(handle) == POOL_SUCCESS;
+      own.registered = pool_.private_torch_register(handle) == POOL_SUCCESS;
     }
     if (scopes_.empty()) set_plain(own.stream, own.registered);
     return own.stream;
   }
 
   void open(DeviceIndex device, MempoolId_t id, std::function<bool(cudaStream_t)> accepts) {
-    const std::lock_guard lock(mutex_);
-    for (auto& [key, own] : own_) {
-      if (!own.registered) continue;
-      set_plain(own.stream, false);
-      const c10::cuda::CUDAGuard guard(key.first);
-      const pool_status status = pool_.unregister_stream(key.second);
-      // Under a green context the default stream is out of reach, and it is never captured.
-      if (status == POOL_ERROR_INVALID_CONTEXT) continue;
-      pool_.check(status);
-      own.registered = false;
+    const CUDAStream stream = c10::cuda::getCurrentCUDAStream(device);
+    // A MemPool's filter accepts at once, and a graph's only when its capture has begun.
+    const bool is_graph = stream.id() != 0 && !accepts(stream.stream());
+    {
+      const std::lock_guard lock(mutex_);
+      for (const auto& [key, own] : own_) set_plain(own.stream, false);
+      const auto starter = is_graph ? std::optional(std::this_thread::get_id()) : std::nullopt;
+      scopes_.push_back({id, stream, std::move(accepts), starter, !is_graph});
+      any_scope_ = true;
     }
-    scopes_.push_back({id, c10::cuda::getCurrentCUDAStream(device), std::move(accepts)});
-    any_scope_ = true;
+    // After a failure the pool only has less to give way with.
+    if (is_graph) pool_.private_torch_prepare_capture(device);
   }
 
   void close(DeviceIndex device, MempoolId_t id) {
@@ -99,8 +104,27 @@ class Streams {
                        [](const Scope& scope) { return !is_own(scope.stream) || is_capturing(scope.stream); });
   }
 
-  // Keeps a free for after the capture, if one of the block's streams is in one. Made now, it would
-  // tie the block to the graph. Other streams go on reusing their memory.
+  // Whether a device fence would meet a capture, whoever has begun it, on one of PyTorch's streams.
+  bool forbids_fence(DeviceIndex device) {
+    const std::lock_guard lock(mutex_);
+    for (const Scope& scope : scopes_) {
+      if (scope.stream.device_index() == device && scope.starter && scope.starter != std::this_thread::get_id()) {
+        return true;
+      }
+    }
+    // These are the ids of PyTorch's fixed set. A handle is null until the set is first drawn from.
+    const auto [least, greatest] = CUDAStream::priority_range();
+    for (int priority = 1; priority <= least - greatest + 1; ++priority) {
+      for (int index = 0; index < 32; ++index) {
+        const CUDAStream stream = CUDAStream::unpack3(index << 5 | priority << 1 | 1, device, c10::kCUDA);
+        if (stream.stream() && is_capturing(stream)) return true;
+      }
+    }
+    return false;
+  }
+
+  // Keeps the free of a block with recorded streams for after the capture, if one of its streams is in
+  // one. Made now, it would tie the block to the graph.
   bool hold_back(void* block, const std::vector<CUDAStream>& users) {
     if (!any_scope_) return false;
     const auto capturing = std::find_if(users.begin(), users.end(), is_capturing);
@@ -135,6 +159,8 @@ class Streams {
     MempoolId_t id;
     CUDAStream stream;  // The current one when it opened, which is the one that a graph captures.
     std::function<bool(cudaStream_t)> accepts;
+    std::optional<std::thread::id> starter;  // While that thread may be about to begin the capture.
+    bool watched;                            // Whether the pool needs no more word of the capture.
   };
 
   // PyTorch's own streams have ids below this. One that had not would only be slower.

@@ -54,11 +54,20 @@ SHARED char *cumo_cuda_runtime_malloc(size_t size)
     request.size = size;
     request.stream = current_stream();
     request.options = (pool_options_t){.kind = POOL_KIND_MANAGED,
-                                       .tag = stream_number(request.stream)};
+                                       .flags = POOL_FLAG_STREAM_BOUND};
     request.keep_gvl = true;
     rbpool_allocate(&request);
     raise_as_cumo(&request.outcome);
     return address;
+}
+
+/* cumo does not say where an array was used. The freeing thread's stream is a likely place, and
+ * the array's own stream must not have the block again before that one has finished. */
+static pool_status free_after_current(void *address, pool_stream_t own)
+{
+    pool_stream_t current = current_stream();
+    pool_status status = current == own ? POOL_SUCCESS : rbpool.record_stream(address, current);
+    return status == POOL_SUCCESS ? rbpool_free(address, NULL) : status;
 }
 
 /* `function` is the one of cumo's that gets a pointer which is not the pool's. */
@@ -72,7 +81,7 @@ static bool release(char *address, const char *function, struct outcome *outcome
         ((void (*)(char *))original(function))(address);
         return true;
     }
-    if (status == POOL_SUCCESS) status = free_in_order(address, block.tag, current_stream());
+    if (status == POOL_SUCCESS) status = free_after_current(address, (pool_stream_t)block.stream);
     return rbpool_note(outcome, status);
 }
 
@@ -107,7 +116,7 @@ static VALUE hook_probe(VALUE self)
 static VALUE hook_find_streams(VALUE self)
 {
     cumo_stream = original("cumo_cuda_stream");
-    return cumo_stream ? Qtrue : Qfalse;
+    return Qnil;
 }
 
 /* Returns the state before. */
@@ -130,6 +139,5 @@ SHARED void Init_cumo_hook(void)
     rb_define_singleton_method(hook, "find_streams", hook_find_streams, 0);
     rb_define_singleton_method(hook, "switch", hook_switch, 1);
     rb_define_singleton_method(hook, "enabled?", hook_enabled_p, 0);
-    init_streams(hook);
     init_context(hook);
 }

@@ -4,11 +4,6 @@
 
 #include "../vmmpool/native.h"
 
-/* streams.c */
-uint64_t stream_number(pool_stream_t stream);
-pool_status free_in_order(void *address, uint64_t number, pool_stream_t current);
-void init_streams(VALUE hook);
-
 /* context.c */
 void init_context(VALUE hook);
 

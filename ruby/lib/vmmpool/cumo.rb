@@ -23,21 +23,12 @@ module VmmPool
       def enable = CumoHook.switch(true)
       def disable = CumoHook.switch(false)
       def enabled? = CumoHook.enabled?
-      # Idle memory is shared between streams, so naming one changes nothing.
+      # A trim is the whole device's, so naming a stream changes nothing.
       def free_all_blocks(_stream = nil) = VmmPool.trim(device: Native.current_device)
       def n_free_blocks = VmmPool.stats.fetch(:free_blocks)
       def used_bytes = VmmPool.stats.fetch(:used_bytes)
       def free_bytes = VmmPool.stats.then { |stats| stats.fetch(:held_bytes) - stats.fetch(:used_bytes) }
       def total_bytes = VmmPool.stats.fetch(:held_bytes)
-    end
-
-    # Goes before Cumo::CUDA::Runtime, so that no array is freed on a destroyed stream.
-    module Runtime
-      def cudaStreamDestroy(handle) # rubocop:disable Naming/MethodName
-        cudaStreamSynchronize(handle)
-        CumoHook.forget_stream(handle)
-        super
-      end
     end
 
     class << self
@@ -47,7 +38,7 @@ module VmmPool
         raise Error, BYPASSED unless reached?
 
         use_primary_context unless current_context == context
-        ::Cumo::CUDA::Runtime.singleton_class.prepend(Runtime) if find_streams
+        find_streams
         # cumo's own pool stays off for good. Its state until now came from CUMO_MEMORY_POOL.
         switch(::Cumo::CUDA::MemoryPool.disable)
         ::Cumo::CUDA::MemoryPool.singleton_class.prepend(MemoryPool)

@@ -14,7 +14,8 @@ const FIRST_POOL: u64 = 0x9001_0000;
 driver_calls! {
     fn cuMemGetInfo_v2(free: Out<u64>, total: Out<u64>) {
         let driver = lock();
-        free.offer(driver.memory.free_bytes(driver.contexts[driver.current()?].device));
+        let bytes = driver.memory.free_bytes(driver.contexts[driver.current()?].device);
+        free.offer(bytes.saturating_sub(settings::UNREPORTED.get()));
         total.offer(settings::CAPACITY.get());
         Ok(())
     }

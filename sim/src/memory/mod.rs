@@ -154,8 +154,13 @@ impl Memory {
         if held > self.free_bytes(device) {
             return Err(Code::OUT_OF_MEMORY);
         }
+        Ok(self.add_physical(device, size, held))
+    }
+
+    /// Whether or not the device has room.
+    fn add_physical(&mut self, device: usize, size: u64, held: u64) -> u64 {
         self.account(device, |usage| usage.held += held);
-        Ok(self.physical.insert(Physical {
+        self.physical.insert(Physical {
             device,
             size,
             held,
@@ -164,7 +169,7 @@ impl Memory {
             regions: 0,
             backing: None,
             shadow: Shadow::default(),
-        }))
+        })
     }
 
     /// Gives the memory back if nothing leads to it any more, and says whether it did.

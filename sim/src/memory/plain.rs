@@ -10,6 +10,8 @@ use crate::time::{Clock, Timelines};
 
 /// Requests up to this share pages; larger ones take whole granules.
 const SMALL: u64 = 1 << 20;
+/// Managed memory has host addresses too, and a process has this many.
+const HOST_ADDRESSES: u64 = 1 << 47;
 
 fn alignment(kind: Kind, size: u64) -> u64 {
     if size <= SMALL || kind == Kind::Async { 512 } else { settings::GRANULARITY.get() }
@@ -26,17 +28,22 @@ impl Memory {
         if size == 0 {
             return Err(Code::INVALID_VALUE);
         }
-        if kind == Kind::Managed && size > self.free_bytes(device) {
-            let free = self.free_bytes(device);
-            return Err(broken!(
-                OUT_OF_MEMORY,
-                "{size} managed bytes asked of a device with {free} free, which can hang a real card"
-            ));
-        }
         let alignment = alignment(kind, size);
         let rounded = size.checked_next_multiple_of(alignment).ok_or(Code::OUT_OF_MEMORY)?;
         let held = if matches!(kind, Kind::Pinned | Kind::Imported) { 0 } else { rounded };
-        let key = self.new_physical(device, size, held)?;
+        let free = self.free_bytes(device);
+        let key = match settings::OVERSUBSCRIBE.get() {
+            1 if kind == Kind::Managed && held < HOST_ADDRESSES => {
+                self.add_physical(device, size, held)
+            }
+            2 if kind == Kind::Managed && size > free => {
+                return Err(broken!(
+                    OUT_OF_MEMORY,
+                    "{size} managed bytes asked of a device with {free} free, which can hang a real card"
+                ));
+            }
+            _ => self.new_physical(device, size, held)?,
+        };
         let address = if matches!(kind, Kind::Managed | Kind::Pinned) {
             Backing::new(size, None)
                 .ok()

@@ -6,11 +6,12 @@ use super::plan::{Obstacle, plan, plan_whole};
 use super::supply::{Moves, Terms};
 use crate::blocks::NodeId;
 use crate::config::units::GIB;
-use crate::driver::code;
+use crate::driver::{code, memory};
 use crate::error::Result;
 use crate::fence::NOBODY;
 use crate::log::log;
 use crate::order::Target;
+use crate::pages::is_mapping_trouble;
 use crate::pool::request::{Cut, Request};
 use crate::pool::{Backing, tuning};
 
@@ -56,7 +57,8 @@ impl Miss<'_> {
         let Request { space, owner, align, .. } = self.request;
         let thorough = reach.growth == Growth::Full;
         let mut lanes = vec![NOBODY, owner];
-        if reach.borrow && self.may_wait()? {
+        lanes.extend(self.before_capture.as_ref().map(|timeline| timeline.id));
+        if reach.borrow && (self.claims_first || self.may_wait()?) {
             lanes.extend(self.lenders(thorough));
         }
         lanes.sort_unstable();
@@ -65,6 +67,7 @@ impl Miss<'_> {
         let held = backing.pages.held();
         let above = |bytes: u64, share: f64| ((bytes as f64 * share) as u64).saturating_sub(held);
         let crowded = backing.retiring.len() >= tuning::retiring_cap() as usize;
+        let cannot_map = backing.refused_reservation == 0;
         let page = self.shape.page(space);
         let holes = self.pool.state.lock().heap.hole_count(space.0);
         let most = self.capacity.min(self.pool.limit(self.shape));
@@ -78,7 +81,7 @@ impl Miss<'_> {
             small_page: self.shape.small_page,
             large_page: page,
             long_run: ((stranded * tuning::hole_price()) as u64).saturating_mul(page),
-            moves: if crowded { Moves::None } else { reach.moves },
+            moves: if crowded || cannot_map { Moves::None } else { reach.moves },
             room: if self.maps(backing) { self.room(backing, reach.growth) } else { 0 },
             large_room: above(most, tuning::large_pages_until()),
             slack: above(self.peak(), tuning::slack()),
@@ -122,7 +125,10 @@ impl Miss<'_> {
         drop(state);
 
         let held = backing.pages.held();
-        let prepared = claim.prepare(&mut backing.pages, &request);
+        let mapped = claim.map(&mut backing.pages);
+        let trouble = mapped.as_ref().is_err_and(is_mapping_trouble);
+        // The wait is last, since it cannot be taken back.
+        let prepared = mapped.and_then(|()| self.order_after(claim.fences()));
         if let Ok(true) = prepared {
             let (created, moved) = claim.pages();
             log!(debug, device = pool.device, bytes = request.requested, created, moved, "miss");
@@ -134,12 +140,25 @@ impl Miss<'_> {
         let reached = backing.pages.held().max(held);
         claim.roll_back(&mut pool.state.lock(), backing);
         let swept = pool.sweep(backing);
-        self.refused(prepared, reached).and(swept).map(|()| None)
+        // A device that is broken, and not merely unable to map, fails this too.
+        if let (Err(error), true) = (&prepared, trouble)
+            && memory::free_bytes().is_ok()
+        {
+            log!(warn, device = pool.device, "using slabs, which cannot move: {error}");
+            backing.refused_reservation = 0;
+            return self.attempt(backing, reach);
+        }
+        self.refused(backing, prepared, reached).and(swept).map(|()| None)
     }
 
     /// Takes the driver's "out of memory" as news about the device: others use it too, and its
     /// page tables need memory of their own. `reached` is what was held at that moment.
-    pub(super) fn refused<T>(&mut self, result: Result<T>, reached: u64) -> Result<()> {
+    pub(super) fn refused<T>(
+        &mut self,
+        backing: &mut Backing,
+        result: Result<T>,
+        reached: u64,
+    ) -> Result<()> {
         match result {
             Err(error) if error.is(code::OUT_OF_MEMORY) => {
                 // A large page may have been too much where a small one is not.
@@ -149,7 +168,8 @@ impl Miss<'_> {
                     0
                 };
                 self.capacity = self.capacity.min(reached + hope);
-                self.refusal = Some(error);
+                (self.refusal, self.least_capacity) = (Some(error), 0);
+                backing.estimate_is_low = false;
                 Ok(())
             }
             result => result.map(drop),

@@ -12,27 +12,29 @@ use crate::pool::state::State;
 /// Other streams whose memory one attempt considers waiting for, unless it is thorough.
 const LENDERS: usize = 16;
 
-/// Makes the request's stream wait for `fences`, and adds to `waits`. False if one of them turns
-/// out to have no event to wait for.
-pub fn order_after(
-    fences: impl Iterator<Item = Fence>,
-    request: &Request,
-    waits: &mut u64,
-) -> Result<bool> {
-    let mut latest = Vec::new();
-    fences
-        .filter(|fence| fence.timeline != request.owner)
-        .for_each(|fence| keep_latest(&mut latest, fence));
-    for fence in latest {
-        match order::timeline(fence.timeline).order_after(fence.sequence, request.stream)? {
-            Some(added) => *waits += added,
-            None => return Ok(false),
-        }
-    }
-    Ok(true)
-}
-
 impl Miss<'_> {
+    /// Makes the request's stream wait for `fences` or, if it cannot, leaves them for the host to
+    /// wait for. False if one of them turns out to have no event.
+    pub(super) fn order_after(&mut self, fences: impl Iterator<Item = Fence>) -> Result<bool> {
+        let own = [Some(self.request.owner), self.before_capture.as_ref().map(|own| own.id)];
+        let mut latest = Vec::new();
+        fences
+            .filter(|fence| !own.contains(&Some(fence.timeline)))
+            .for_each(|fence| keep_latest(&mut latest, fence));
+        if !latest.is_empty() && !self.may_wait()? {
+            self.unfinished = latest;
+            return Ok(true);
+        }
+        for fence in latest {
+            let timeline = order::timeline(fence.timeline);
+            match timeline.order_after(fence.sequence, self.request.stream)? {
+                Some(added) => self.pool.state.lock().counts.stream_waits += added,
+                None => return Ok(false),
+            }
+        }
+        Ok(true)
+    }
+
     /// Whether the stream can be made to wait. A capture cannot, and a `_sync` block is for any stream.
     pub(super) fn may_wait(&self) -> Result<bool> {
         Ok(self.request.owner != NOBODY
@@ -72,11 +74,11 @@ impl Miss<'_> {
             return Ok(false);
         }
         let fences = blocks.iter().flat_map(|(_, release)| release.fences());
-        let mut waits = 0;
-        let adopted = order_after(fences, &self.request, &mut waits)
+        let adopted = (self.order_after(fences))
             .and_then(|ordered| if ordered { self.route.fence(None) } else { Ok(None) });
-        let State { heap, parked, counts, .. } = &mut *self.pool.state.lock();
-        counts.stream_waits += waits;
+        let State { heap, parked, .. } = &mut *self.pool.state.lock();
+        let unfinished = !std::mem::take(&mut self.unfinished).is_empty();
+        let adopted = adopted.map(|fence| fence.filter(|_| !unfinished));
         for (node, release) in blocks {
             match adopted {
                 Ok(Some(fence)) => _ = heap.free(node, fence, Merge::Freely),

@@ -3,14 +3,12 @@
 
 use std::ops::Range;
 
-use super::borrow::order_after;
 use super::plan::Plan;
 use crate::blocks::{Heap, Merge, NodeId};
 use crate::error::Result;
 use crate::fence::Fence;
 use crate::pages::Pages;
 use crate::pool::reclaim::retire;
-use crate::pool::request::Request;
 use crate::pool::state::State;
 use crate::pool::{Backing, tuning};
 
@@ -34,7 +32,6 @@ pub struct Claim {
     kept: Vec<Piece>,
     /// In address order.
     arrivals: Vec<Arrival>,
-    waits: u64,
 }
 
 impl Claim {
@@ -61,7 +58,7 @@ impl Claim {
         for piece in pieces {
             piece.node = heap.carve(piece.node, piece.range.clone());
         }
-        Self { window: plan.window, kept, arrivals, waits: 0 }
+        Self { window: plan.window, kept, arrivals }
     }
 
     pub fn pages(&self) -> (usize, usize) {
@@ -69,8 +66,8 @@ impl Claim {
         (self.arrivals.len() - moved, moved)
     }
 
-    /// Makes the window usable on the request's stream. False if a fence turns out to have no event to wait for.
-    pub fn prepare(&mut self, pages: &mut Pages, request: &Request) -> Result<bool> {
+    /// Puts pages under the whole window, and opens them.
+    pub fn map(&mut self, pages: &mut Pages) -> Result<()> {
         // Creating is the likeliest to fail, so it comes before there are moves to undo.
         for moving in [false, true] {
             for page in self.arrivals.iter_mut().filter(|page| page.from.is_some() == moving) {
@@ -85,9 +82,12 @@ impl Claim {
         for run in self.arrivals.chunk_by(|low, high| low.to.range.end == high.to.range.start) {
             pages.grant(run[0].to.range.start..run[run.len() - 1].to.range.end)?;
         }
-        // Last, since a wait cannot be taken back.
-        let pieces = self.kept.iter().chain(self.arrivals.iter().map(|page| &page.to));
-        order_after(pieces.map(|piece| piece.fence), request, &mut self.waits)
+        Ok(())
+    }
+
+    /// The fences of the memory under the window.
+    pub fn fences(&self) -> impl Iterator<Item = Fence> {
+        self.kept.iter().chain(self.arrivals.iter().map(|page| &page.to)).map(|piece| piece.fence)
     }
 
     /// Gives the block as one claimed node. What is left of the pages keeps its own fence: the
@@ -95,7 +95,6 @@ impl Claim {
     pub fn commit(self, state: &mut State, backing: &mut Backing) -> NodeId {
         let (created, moved) = self.pages();
         state.counts.moves += moved as u64;
-        state.counts.stream_waits += self.waits;
         let earned = created as f64 * tuning::moves_per_page();
         backing.move_budget = (backing.move_budget + earned - moved as f64).max(0.0);
 
@@ -132,7 +131,6 @@ impl Claim {
 
     /// Puts everything back. New mappings retire at once, as nothing has used them.
     pub fn roll_back(self, state: &mut State, backing: &mut Backing) {
-        state.counts.stream_waits += self.waits;
         let mut pieces = self.kept;
         for Arrival { to, from, mapped } in self.arrivals {
             pieces.extend(from);

@@ -81,7 +81,8 @@ impl Miss<'_> {
             Ok(Some(start)) => start,
             other => {
                 self.short = self.short.max(if other.is_err() { bytes } else { 0 });
-                return self.refused(other, backing.pages.held()).map(|()| None);
+                let held = backing.pages.held();
+                return self.refused(backing, other, held).map(|()| None);
             }
         };
         log!(debug, device = self.pool.device, bytes, "new slab");

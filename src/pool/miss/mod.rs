@@ -3,6 +3,7 @@
 mod attempt;
 mod borrow;
 mod carry;
+mod estimate;
 mod grow;
 mod plan;
 mod stall;
@@ -14,9 +15,9 @@ use super::request::{Cut, Request, Space};
 use super::{Backing, Pool};
 use crate::blocks::NodeId;
 use crate::config::When;
-use crate::driver::memory;
 use crate::error::{Error, Result};
-use crate::order::Route;
+use crate::fence::Fence;
+use crate::order::{Pinned, Route};
 use attempt::{Growth, Reach};
 use supply::Moves;
 
@@ -26,12 +27,20 @@ struct Miss<'a> {
     route: &'a Route,
     request: Request,
     scope: Scope,
-    /// What the device has free, plus what the pool holds.
+    /// What the device is thought to have free, plus what the pool holds.
     capacity: u64,
+    /// What the driver has shown the capacity to be at least, whatever its estimate says.
+    least_capacity: u64,
     /// The bytes that the last attempt lacked.
     short: u64,
     /// The driver's last word, if it was the driver that said no.
     refusal: Option<Error>,
+    /// Whether other streams' memory is claimed first, for the host to wait for afterwards.
+    claims_first: bool,
+    /// The fences of what was so claimed.
+    unfinished: Vec<Fence>,
+    /// In a capture, the stream's own stream-bound memory from before it, once that may be taken.
+    before_capture: Option<Pinned>,
 }
 
 impl Pool {
@@ -39,6 +48,7 @@ impl Pool {
     pub(super) fn miss(&self, route: &Route, request: &Request) -> Result<u64> {
         let shape = self.shape()?;
         self.notice_reset()?;
+        self.release_leftovers()?;
         let scope = Scope::enter(route.context)?;
         let mut miss = Miss {
             pool: self,
@@ -47,25 +57,54 @@ impl Pool {
             request: *request,
             scope,
             capacity: 0,
+            least_capacity: 0,
             short: 0,
             refusal: None,
+            claims_first: false,
+            unfinished: Vec::new(),
+            before_capture: None,
         };
-        let found = match miss.under_lock(Miss::without_stalling)? {
-            None => miss.stalling()?,
-            found => found,
-        };
-        found.ok_or_else(|| self.out_of_memory(shape, request, miss.capacity, miss.refusal))
+        loop {
+            if let Some(address) = miss.every_attempt()? {
+                return Ok(address);
+            }
+            if !miss.estimate_proves_low()? {
+                return Err(self.out_of_memory(shape, request, miss.capacity, miss.refusal));
+            }
+        }
     }
 }
 
 impl Miss<'_> {
+    fn every_attempt(&mut self) -> Result<Option<u64>> {
+        if self.route.bound {
+            // Other streams' stream-bound memory can be had only behind a device fence.
+            if self.pool.settings.stream_waits != When::Always
+                && let Some(address) = self.under_lock(Self::growing_modestly)?
+            {
+                return Ok(Some(address));
+            }
+            if self.could_fit() {
+                self.fence_device()?;
+            }
+        }
+        match self.under_lock(Self::without_stalling)? {
+            None => self.stalling(),
+            found => Ok(found),
+        }
+    }
+
+    fn fence_device(&self) -> Result<bool> {
+        Ok(self.route.runs()? && self.pool.fence_device()?)
+    }
+
     /// Runs attempts with the pages locked, and makes the node that they claim the caller's block.
     fn under_lock(
         &mut self,
         attempts: fn(&mut Self, &mut Backing) -> Result<Option<NodeId>>,
     ) -> Result<Option<u64>> {
         let mut backing = self.pool.backing.lock();
-        self.capacity = (memory::free_bytes()? + backing.pages.held()).min(self.shape.total);
+        self.capacity = self.estimate(&backing)?;
         let mut state = self.pool.state.lock();
         state.context.get_or_insert(self.route.context);
         state.note_caller(self.request.owner);
@@ -74,20 +113,33 @@ impl Miss<'_> {
         let found = self.preallocate(&mut backing).and_then(|()| attempts(self, &mut backing));
         let device_free = self.capacity.saturating_sub(backing.pages.held());
         self.pool.allow_idle(&backing, self.shape, Some(device_free));
+        let room = self.room(&backing, Growth::Full);
+        drop(backing);
         let Some(node) = found? else { return Ok(None) };
+        if !self.wait_for_claimed(node)? {
+            return Ok(None);
+        }
         let mut state = self.pool.state.lock();
+        // A miss in a capture could make no fence, so one is made while there is still room.
+        state.wants_fence |= state.unfenced_bytes > room;
         state.counts.misses += 1;
-        Ok(Some(state.occupy(node, &self.request, self.route.graph())))
+        Ok(Some(state.occupy_on(node, &self.request, self.route)))
     }
 
     /// A request that cannot fit beside the live blocks is refused without emptying the cache.
     fn could_fit(&self) -> bool {
-        let limit = self.pool.limit(self.shape);
-        let used = self.pool.state.lock().counts.used;
-        used + self.request.size <= self.capacity.min(limit)
+        let needed = self.pool.state.lock().counts.used + self.request.size;
+        needed <= self.pool.limit(self.shape) && (needed <= self.capacity || self.oversubscribes())
     }
 
     fn without_stalling(&mut self, backing: &mut Backing) -> Result<Option<NodeId>> {
+        match self.growing_modestly(backing)? {
+            None if self.could_fit() => self.trade(backing),
+            found => Ok(found),
+        }
+    }
+
+    fn growing_modestly(&mut self, backing: &mut Backing) -> Result<Option<NodeId>> {
         let settings = self.pool.settings;
         self.pool.collect(backing, Look::Brief(self.request.owner))?;
         if self.request.cut == Cut::Exact {
@@ -125,7 +177,7 @@ impl Miss<'_> {
                 return Ok(Some(node));
             }
         }
-        self.trade(backing)
+        Ok(None)
     }
 
     /// Tries with everything that has finished, releasing idle pages and slabs to make room.

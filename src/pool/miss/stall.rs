@@ -1,24 +1,32 @@
 //! The last resort of a miss: blocking the host, with no lock held.
 
-use std::time::Duration;
-
 use super::Miss;
+use crate::blocks::NodeId;
 use crate::error::Result;
-use crate::fence::Fence;
+use crate::fence::NOBODY;
 use crate::order;
+use crate::pool::Release;
 
-/// Other threads may take what a stall has freed, so it is worth repeating, but not for ever.
-const ROUNDS: usize = 4;
-/// A driver thread reports a graph's end, some time after the call that destroyed it has returned.
-const GRAPH_GRACE_MS: usize = 50;
+/// What a round of waiting does first. Each goes further than the one before.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Round {
+    /// Only the events that there are.
+    Streams,
+    /// A device fence, for what has no event.
+    Device,
+    /// All of the device's work, since a destroyed graph ends only with its last launch.
+    Launches,
+}
 
 impl Miss<'_> {
     pub(super) fn stalling(&mut self) -> Result<Option<u64>> {
         let mut foreign = Ok(());
-        for _ in 0..ROUNDS {
+        // The last is for the graphs that have then ended, and for what other threads have freed.
+        for round in [Round::Streams, Round::Device, Round::Launches, Round::Device] {
             if !self.could_fit() {
                 break;
             }
+            self.prepare(round)?;
             // Another stream may be held up by something that waits for us. So the caller's own is
             // first, and no more are waited for than twice as many as it takes.
             let mut awaited = self.pool.awaited();
@@ -35,22 +43,52 @@ impl Miss<'_> {
                     break;
                 }
             }
-            if !any_completes(&awaited) {
+            if awaited.is_empty() && !self.pool.waits_for_graphs() {
                 break;
             }
+            // Other threads may take whatever finishes before this one can, again and again.
+            self.claims_first = true;
+            self.before_capture = self.route.before_capture();
         }
         foreign.map(|()| None)
     }
-}
 
-fn any_completes(fences: &[Fence]) -> bool {
-    let any = || fences.iter().any(|&fence| order::is_complete(fence));
-    let graphs = fences.iter().any(|fence| order::timeline(fence.timeline).is_graph());
-    for _ in 0..if graphs { GRAPH_GRACE_MS } else { 0 } {
-        if any() {
-            break;
+    fn prepare(&self, round: Round) -> Result<()> {
+        match round {
+            Round::Streams => self.pool.notice_ended_graphs(),
+            Round::Device => self.fence_device().map(drop),
+            Round::Launches if self.pool.waits_for_graphs() => {
+                let device = order::device_timeline(self.route.context);
+                // `pool_malloc` promises captures safety, so it waits only if a fence was owed.
+                if self.route.bound {
+                    device.defer();
+                    self.fence_device()?;
+                }
+                self.pool.stall(&[device.last_recorded()], &mut Ok(()))?;
+                self.pool.notice_ended_graphs()
+            }
+            Round::Launches => Ok(()),
         }
-        std::thread::sleep(Duration::from_millis(1));
     }
-    any()
+
+    /// Blocks until a claimed node's memory is finished. Unless that succeeds, the node goes back.
+    pub(super) fn wait_for_claimed(&mut self, node: NodeId) -> Result<bool> {
+        let mut waits = std::mem::take(&mut self.unfinished);
+        if waits.is_empty() {
+            return Ok(true);
+        }
+        let waited = self.pool.stall(&waits, &mut Ok(()));
+        if waits.iter().all(|&fence| order::is_complete(fence)) {
+            return Ok(true);
+        }
+        // It may also have the work of the caller's own stream on it.
+        waits.extend(self.before_capture.iter().map(|timeline| timeline.defer()));
+        if self.request.owner != NOBODY {
+            waits.push(self.route.home().defer());
+        }
+        let state = &mut *self.pool.state.lock();
+        let release = Release { waits, captured: true, ..Release::default() };
+        state.parked.park_or_free(&mut state.heap, node, release);
+        waited.map(|()| false)
+    }
 }

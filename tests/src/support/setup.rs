@@ -53,6 +53,10 @@ impl Backend {
     }
 }
 
+/// Work never finishes by itself, and a full device refuses managed memory too.
+const DEFAULTS: [(&str, &str); 2] =
+    [("CUDASIM_LATENCY", "forever"), ("CUDASIM_OVERSUBSCRIBE", "0")];
+
 /// A test runs once for each back end, on ordinary and again on registered streams.
 #[derive(Clone)]
 pub struct Setup {
@@ -69,7 +73,7 @@ impl Setup {
         Self {
             backends: backends.into(),
             registered: vec![false, true],
-            variables: vec![("CUDASIM_LATENCY".into(), "forever".into())],
+            variables: DEFAULTS.map(|(name, value)| (name.into(), value.into())).into(),
             label: String::new(),
             cold: false,
             tool: &[],
@@ -142,8 +146,11 @@ impl Setup {
         for &backend in self.backends.iter().take(count) {
             for &registered in &self.registered {
                 let streams = if registered { "registered" } else { "ordinary" };
-                let name =
-                    format!("{backend:?} {streams}{} {:?}", self.label, &self.variables[1..]);
+                let name = format!(
+                    "{backend:?} {streams}{} {:?}",
+                    self.label,
+                    &self.variables[DEFAULTS.len()..]
+                );
                 if current.is_none() {
                     let mut command = process::case(&name, self.tool);
                     command.envs(self.variables.clone()).envs(backend.variable());

@@ -1,0 +1,112 @@
+//! Device fences: each covers the work queued so far on all of a device's streams, known or not.
+//!
+//! CUDA invalidates every capture that is open in a context that is fenced. So no fence is made
+//! while a capture is known to be open, and callers ask for one only when they need the memory.
+
+use std::sync::Arc;
+
+use super::table::{self, Key, Pinned};
+use super::{captures, marks};
+use crate::driver::{Context, Event, Relaxed, Stream, code};
+use crate::error::Result;
+use crate::hash::{self, Map};
+use crate::sync::Lock;
+
+/// Held from the look for open captures until the fence is made. It keeps, by a context's id, the
+/// stream on which that context waits for its peers.
+static FENCING: Lock<Map<u64, Stream>> = Lock::new(hash::new());
+
+/// The timeline of memory that waits for a device fence, and belongs to no stream.
+pub fn device_timeline(context: &'static Context) -> Pinned {
+    table::find_or_add(Key::Device(context.id), None, context)
+}
+
+fn active(devices: &[i32]) -> Result<Vec<&'static Context>> {
+    devices.iter().filter_map(|&device| Context::if_active(device).transpose()).collect()
+}
+
+/// False if a capture was open that the pool did not know of.
+fn unless_capturing(result: Result<()>) -> Result<bool> {
+    match result {
+        Err(error) if error.is(code::STREAM_CAPTURE_UNSUPPORTED) => Ok(false),
+        result => result.map(|()| true),
+    }
+}
+
+/// Makes a device fence, with `peers`' work too, for each of the context's timelines that owes one.
+/// It blocks only on a driver before CUDA 12.5. False if none owes one, or a capture forbids it.
+pub fn fence_device(context: &'static Context, peers: &[i32]) -> Result<bool> {
+    let mut joiners = FENCING.lock();
+    let mut owing = table::of_context(context);
+    owing.retain(|timeline| timeline.lacks_device_fence());
+    if owing.is_empty() || captures::any_open(context)? {
+        return Ok(false);
+    }
+    let mut free_peers = Vec::new();
+    for peer in active(peers)? {
+        if captures::any_open(peer)? {
+            // A stream-bound block is promised only its own device's streams, so a peer's capture
+            // need not keep it. A block that was freed in a capture may be in use on that peer.
+            let device = device_timeline(context).id;
+            owing.retain(|timeline| timeline.id != device);
+        } else {
+            free_peers.push(peer);
+        }
+    }
+    let closed: Vec<_> = owing.iter().filter_map(|t| Some((t, t.close(context)?))).collect();
+    if !Context::can_record() {
+        let mut all = free_peers.into_iter().chain([context]);
+        let waited = unless_capturing(all.try_for_each(Context::synchronize))?;
+        closed.iter().filter(|_| waited).for_each(|(t, sequence)| t.complete(*sequence));
+        return Ok(waited);
+    }
+    let _entered = context.enter()?;
+    let event = marks::spare_event(context)?;
+    let recorded = unless_capturing(record(&event, context, &free_peers, &mut joiners))?;
+    for (timeline, sequence) in closed.into_iter().filter(|_| recorded) {
+        timeline.add_mark(sequence, Arc::clone(&event));
+    }
+    Ok(recorded)
+}
+
+/// A stream of the context waits for each peer, and the context's event then covers that wait.
+fn record(
+    event: &Event,
+    context: &'static Context,
+    peers: &[&'static Context],
+    joiners: &mut Map<u64, Stream>,
+) -> Result<()> {
+    if !peers.is_empty() && !joiners.contains_key(&context.id) {
+        joiners.insert(context.id, Stream::create(&context.enter()?, &Relaxed::enter()?)?);
+    }
+    for &peer in peers {
+        let _entered = peer.enter()?;
+        marks::with_spare_event(peer, |theirs| {
+            peer.record(theirs)?;
+            joiners[&context.id].wait(theirs)
+        })?;
+    }
+    context.record(event)
+}
+
+/// Blocks until these devices' work so far has finished. False if a capture forbids it.
+pub fn wait_for_devices(devices: &[i32]) -> Result<bool> {
+    for context in active(devices)? {
+        if captures::any_open(context)? || !unless_capturing(context.synchronize())? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+/// Waits for all work of a context and of `peers`, whether or not a capture is open. That completes
+/// every fence of the context's streams.
+pub fn synchronize(context: &'static Context, peers: &[i32]) -> Result<()> {
+    // Not pinned, or none could be reused during the wait. One that is starts past its sequence.
+    let timelines = table::all();
+    let closed: Vec<_> = timelines.iter().filter_map(|t| Some((t, t.close(context)?))).collect();
+    context.synchronize()?;
+    active(peers)?.into_iter().try_for_each(Context::synchronize)?;
+    closed.into_iter().for_each(|(timeline, sequence)| timeline.complete(sequence));
+    Ok(())
+}

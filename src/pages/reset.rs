@@ -1,0 +1,59 @@
+//! After a device reset. Slabs went with the context; pages and reservations did not.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{Page, Pages, Reservation};
+use crate::driver::memory;
+use crate::hash;
+
+/// What a context has left behind. It is still held, and serves no block.
+#[derive(Default)]
+pub(super) struct Leftovers {
+    reservations: BTreeMap<u64, Reservation>,
+    mappings: BTreeMap<u64, Page>,
+    /// The devices whose work may still be using it.
+    users: Vec<i32>,
+}
+
+impl Pages {
+    /// The reset has ended the device's own work, but not its peers'.
+    pub fn forget(&mut self) {
+        self.forget_slabs();
+        self.mapping_counts.clear();
+        self.leftovers.reservations.append(&mut self.reservations);
+        self.leftovers.mappings.append(&mut self.mappings);
+        self.leftovers.users.append(&mut self.peers);
+        if self.leftovers.users.is_empty() {
+            self.release_leftovers();
+        }
+    }
+
+    /// The devices to wait for before `release_leftovers`. None if nothing is left.
+    pub fn users_of_leftovers(&self) -> &[i32] {
+        &self.leftovers.users
+    }
+
+    pub fn release_leftovers(&mut self) {
+        let Leftovers { reservations, mappings, .. } = std::mem::take(&mut self.leftovers);
+        // Whether mappings outlive a reset is not documented, so a failed unmap is no error.
+        // Its reservation may still have the mapping, and so is abandoned, not freed.
+        let (mut pages, mut stuck) = (hash::new(), Vec::new());
+        for (address, page) in mappings {
+            if memory::unmap(address, page.size).is_err() {
+                stuck.push(address);
+            }
+            pages.insert(page.handle, page);
+        }
+        self.unreleased.extend(pages.into_values());
+        for page in std::mem::take(&mut self.unreleased) {
+            let _ = self.release(page);
+        }
+        for Reservation { base, size } in reservations.into_values() {
+            if !stuck.iter().any(|address| (base..base + size).contains(address)) {
+                let _ = memory::unreserve(base, size);
+            }
+            self.tally.reserved.fetch_sub(size, Relaxed);
+        }
+    }
+}
