@@ -85,13 +85,7 @@ fn for_each_route(
         if route.context.device == pool.device && !route.context.is(block.context) {
             require_alive(pool, block)?;
         }
-        // A capturing stream is taken to be the current device's, which a free cannot rely on.
-        if route.graph().is_some()
-            && route.context.is(block.context)
-            && (block.stream == route.stream || pool.peers().is_empty())
-        {
-            route.watch_capture()?;
-        }
+        watch_capture(pool, block, &route)?;
         return each(&route);
     }
     if !block.context.is_alive()? {
@@ -105,6 +99,16 @@ fn for_each_route(
         Some(peer) => each(&Route::new(named, Some(peer))?),
         None => Ok(()),
     }
+}
+
+/// A capturing stream cannot be asked for its device, and in a free any device may be current. So
+/// its capture is watched only where it can hardly be another device's than the block's.
+fn watch_capture(pool: &Pool, block: &Block, route: &Route) -> Result<()> {
+    let is_ours = || block.stream == route.stream || pool.peers().is_empty();
+    if route.graph().is_some() && route.context.is(block.context) && is_ours() {
+        route.watch_capture()?;
+    }
+    Ok(())
 }
 
 #[inline(never)]
@@ -131,6 +135,13 @@ fn free_routed(address: u64, named: Named) -> Result<()> {
         for user in &block.ties.streams {
             if let Some(route) = user.route()? {
                 fence(&route, block, false, &mut release)?;
+            }
+            // Asked anew, since a capture may have begun during the record.
+            if let Some(route) = release.captured.then(|| user.route()).transpose()?.flatten() {
+                match user.timeline {
+                    Some(_) => route.watch_capture()?,
+                    None => watch_capture(pool, block, &route)?,
+                }
             }
         }
         let stream = if block.home.is_some() { block.stream } else { named.stream };

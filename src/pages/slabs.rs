@@ -65,17 +65,26 @@ impl Pages {
     ) -> Result<Option<u64>> {
         // Padding would part a block from the start of its allocation, which IPC handles name.
         // The driver promises 256 bytes of alignment and gives more, so it is seldom needed.
+        // It is also the last way to keep a block off a stale address.
         for padded in [size, size + align] {
             if footprint(padded) > room {
                 break;
             }
             let base = allocate_off_stale_addresses(padded, managed)?;
-            let start = if padded == size { base } else { base.next_multiple_of(align) };
+            let is_stale = stale::last_in(base..base + 1).is_some();
+            let start = if padded == size {
+                base
+            } else {
+                (base + u64::from(is_stale)).next_multiple_of(align)
+            };
+            let more = footprint(size + align);
+            let can_pad = |free| padded == size && more <= room.min(free + footprint(size));
+            let needs_padding = is_stale && memory::free_bytes().is_ok_and(can_pad);
             let slab = Slab { base, size: footprint(padded), managed };
             self.tally.gain(slab.size);
             self.slabs.insert(start, slab);
             let opened = if managed { Ok(()) } else { self.reach_from_peers() };
-            if opened.is_ok() && start.is_multiple_of(align) {
+            if opened.is_ok() && start.is_multiple_of(align) && !needs_padding {
                 return Ok(Some(start));
             }
             self.remove_slab(start, scope)?;

@@ -38,8 +38,11 @@ impl Pool {
     }
 
     /// Makes sure that a graph which was destroyed before this call is seen to have ended.
-    pub(super) fn notice_ended_graphs(&self) -> Result<()> {
-        if self.waits_for_graphs() { driver::wait_for_destructors() } else { Ok(()) }
+    pub(super) fn notice_ended_graphs(&self) {
+        if self.waits_for_graphs() {
+            // After a failure it is seen a moment later.
+            let _ = driver::wait_for_destructors();
+        }
     }
 
     /// What the block just allocated has left to do. A failure here is none of that block's.

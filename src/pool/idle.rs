@@ -47,7 +47,7 @@ impl Pool {
         if release()? {
             return Ok(());
         }
-        self.notice_ended_graphs()?;
+        self.notice_ended_graphs();
         if self.awaited().iter().any(|fence| order::timeline(fence.timeline).lacks_device_fence()) {
             self.fence_device()?;
         }
@@ -96,9 +96,13 @@ impl Pool {
         }
         self.allow_idle(&backing, shape, device_free()?);
         drop(backing);
-        // A later round releases what this fence covers. A free may be in a capture, so it makes none.
-        if unfenced && tidier == Tidier::Janitor {
-            self.fence_device()?;
+        // A later round releases what the fence covers. From this thread it could meet the start of
+        // any capture, so it is left to the next allocation, unless a whole round brings none.
+        if tidier == Tidier::Janitor && unfenced {
+            let was_wanted = std::mem::replace(&mut self.state.lock().wants_fence, true);
+            if was_wanted {
+                self.fence_device()?;
+            }
         }
         Ok(())
     }

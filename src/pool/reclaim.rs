@@ -174,8 +174,14 @@ impl Pool {
     /// Unmaps the old addresses whose fences the host has seen complete. An unmap does not wait
     /// for running work, so nothing less will do. What fails is tried again next time.
     pub(super) fn sweep(&self, backing: &mut Backing) -> Result<()> {
-        let due: Vec<_> =
-            backing.retiring.extract_if(.., |&mut (_, fence)| order::is_complete(fence)).collect();
+        // Thousands in a row may wait for the same fence.
+        let mut pending = None;
+        let is_due = |&mut (_, fence): &mut (NodeId, Fence)| {
+            let due = pending != Some(fence) && order::is_complete(fence);
+            pending = if due { pending } else { Some(fence) };
+            due
+        };
+        let due: Vec<_> = backing.retiring.extract_if(.., is_due).collect();
         let addresses: Vec<_> = {
             let state = self.state.lock();
             due.iter().map(|&(node, _)| state.heap[node].address).collect()

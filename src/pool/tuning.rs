@@ -35,8 +35,9 @@ constants! {
     /// heap, and at least 32 MiB. So other streams see at most that much late, and a job with large
     /// tensors does not pay for an event in every free.
     events_per_heap = 64.0;
-    /// Old addresses that may wait for their fence at once. Each costs a mapping.
-    retiring_cap = 1024.0;
+    /// Old addresses that may wait for their fence at once. Each costs a mapping. Those of
+    /// stream-bound blocks wait long, so this covers the budget of moves of a large device.
+    retiring_cap = 4096.0;
     /// Streams polled in one miss, in turn, so that a thousand busy ones cost no more than a few.
     streams_polled = 8.0;
 }

@@ -134,7 +134,8 @@ fn options_that_the_library_does_not_know_are_refused() {
         for options in [
             Options { kind: 3, ..none },
             Options { kind: u32::MAX, ..none },
-            Options { flags: 4, ..none },
+            Options { flags: 8, ..none },
+            none.sync().bound(),
             Options { flags: 1 << 31, ..none },
             Options { reserved: 1, ..none },
             none.aligned(3),

@@ -219,6 +219,27 @@ fn a_context_that_is_not_primary_is_never_taken_for_it() {
 }
 
 #[test]
+fn calls_under_another_context_do_not_start_and_end_the_primary_one() {
+    for primary_is_active in [false, true] {
+        Setup::pages().cold().label(primary_is_active).run(|rig| {
+            rig.cuda.init().unwrap();
+            if primary_is_active {
+                rig.cuda.use_device(0).unwrap();
+            }
+            rig.cuda.context_create(0).unwrap();
+            let stream = rig.plain_stream();
+            rig.sim.reset_counts();
+            for stream in [stream, Stream::NULL].repeat(50) {
+                refused(rig.try_malloc(KIB, stream), Status::INVALID_CONTEXT);
+            }
+            let calls =
+                ["Retain", "Release"].map(|end| rig.sim.calls(&format!("cuDevicePrimaryCtx{end}")));
+            assert_eq!(calls, [u64::from(primary_is_active), 0]);
+        });
+    }
+}
+
+#[test]
 fn after_a_reset_the_pool_forgets_that_device_and_serves_again() {
     for first_call in ["malloc", "default", "sync", "free", "trim"] {
         Setup::all().ordinary().devices(2).capacity(12 * PAGE).label(first_call).run(|rig| {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::support::*;
 
-const POLICIES: [(&str, &str); 3] =
+pub const POLICIES: [(&str, &str); 3] =
     [("VMMPOOL_MAX_IDLE", "0"), ("VMMPOOL_IDLE_TIMEOUT", "20ms"), ("VMMPOOL_HEADROOM", "100%")];
 
 /// Long enough for a background thread to do what it should not.
@@ -65,6 +65,24 @@ fn the_cap_keeps_what_it_allows() {
         eventually("the excess is released", || held(rig) <= 4 * PAGE);
         pause();
         assert_eq!(held(rig), 4 * PAGE);
+    });
+}
+
+#[test]
+fn holes_between_live_blocks_do_not_count_against_the_cap() {
+    Setup::pages().env("VMMPOOL_MAX_IDLE", 3 * PAGE).run(|rig| {
+        let stream = rig.stream();
+        let scratch = rig.malloc(3 * PAGE, stream);
+        rig.malloc(PAGE, stream);
+        rig.fragment(20, PAGE / 2, stream);
+        rig.free(scratch, stream);
+        rig.sim.reset_counts();
+        for _ in 0..3 {
+            rig.settle();
+            pause();
+            rig.churn(3 * PAGE, stream);
+        }
+        assert_eq!((rig.stats().free_bytes, rig.sim.counts().memory_calls), (8 * PAGE, 0));
     });
 }
 

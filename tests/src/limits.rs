@@ -119,7 +119,15 @@ fn the_out_of_memory_message_has_the_sizes() {
         let stream = rig.stream();
         rig.malloc(480 * MIB, stream);
         let failure = refused(rig.try_malloc(130 * MIB, stream), Status::OUT_OF_MEMORY);
-        failure.says(&["130", "480", "520", "600", "used", "held", "free", "limit", "device 0"]);
+        failure.says(&[
+            "device 0\n",
+            "asked for  130.00 MiB\n",
+            "live       480.00 MiB\n",
+            "idle       0 bytes",
+            "others     0 bytes",
+            "free       520.00 MiB of 1000.00 MiB; limit 600.00 MiB\n",
+            "try        raise the limit by 10.00 MiB",
+        ]);
     });
 }
 
@@ -128,12 +136,25 @@ fn the_out_of_memory_message_says_why_cached_memory_did_not_serve() {
     Setup::pages().capacity(10 * PAGE).run(|rig| {
         let stream = rig.stream();
         rig.fragment(20, PAGE / 2, stream);
-        refused(rig.try_malloc(PAGE, stream), Status::OUT_OF_MEMORY).says(&["120", "page"]);
+        refused(rig.try_malloc(PAGE, stream), Status::OUT_OF_MEMORY)
+            .says(&["MiB is in holes smaller than a page", "VMMPOOL_PAGE_SIZE"]);
     });
     Setup::pages().ordinary().capacity(8 * PAGE).run(|rig| {
         let stream = rig.stream();
         rig.capture(stream, || rig.churn(5 * PAGE, stream));
-        refused(rig.try_malloc(6 * PAGE, stream), Status::OUT_OF_MEMORY).says(&["120", "graph"]);
+        refused(rig.try_malloc(6 * PAGE, stream), Status::OUT_OF_MEMORY)
+            .says(&["120.00 MiB is kept for CUDA graphs", "destroy graphs"]);
+    });
+    Setup::pages().ordinary().capacity(8 * PAGE).run(|rig| {
+        let [stream, captured] = rig.streams();
+        rig.free(rig.malloc_bound(5 * PAGE, stream), stream);
+        let (_, failure) = rig.capture(captured, || rig.try_malloc(6 * PAGE, captured));
+        refused(failure, Status::OUT_OF_MEMORY).says(&["120.00 MiB cannot", "capture is open"]);
+
+        rig.cuda.mem_alloc(2 * PAGE as usize).unwrap();
+        refused(rig.try_malloc(7 * PAGE, stream), Status::OUT_OF_MEMORY)
+            .says(&["others     48.00 MiB", "free 24.00 MiB of what others hold"]);
+        refused(rig.try_malloc(9 * PAGE, stream), Status::OUT_OF_MEMORY).says(&["72.00 MiB less"]);
     });
 }
 
@@ -201,5 +222,34 @@ fn the_callback_is_a_last_resort_and_is_not_called_for_ever() {
         assert_eq!(calls_for(90 * MIB), 16);
         rig.pool.remove_callback();
         assert_eq!(calls_for(90 * MIB), 0);
+    });
+}
+
+/// Each time the host's wait is about to end, the other stream has the memory again.
+#[test]
+fn a_sync_malloc_is_not_starved_by_a_stream_that_keeps_reusing_the_memory() {
+    Setup::caching().limit(4 * PAGE).run(|rig| {
+        let stream = rig.stream();
+        rig.churn(4 * PAGE, stream);
+        rig.sim.hold("cuEventSynchronize", 1);
+        std::thread::scope(|scope| {
+            let sync = scope.spawn(|| rig.with_device(0, || rig.malloc_sync(4 * PAGE)));
+            let mut rounds = 0;
+            while !sync.is_finished() {
+                if !rig.sim.wait_held("cuEventSynchronize", std::time::Duration::from_millis(5)) {
+                    continue;
+                }
+                // Free bytes are none once the other thread has claimed them.
+                let claimed = rig.stats().free_bytes == 0;
+                if !claimed {
+                    rig.churn(4 * PAGE, stream);
+                    rounds += 1;
+                }
+                rig.sim.release("cuEventSynchronize");
+                rig.sim.hold("cuEventSynchronize", u64::from(!claimed));
+            }
+            assert!(rounds >= 1);
+            rig.write(sync.join().unwrap(), rig.stream());
+        });
     });
 }

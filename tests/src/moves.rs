@@ -97,14 +97,14 @@ fn a_page_moved_twice_is_released_only_after_both_old_addresses() {
 fn retiring_addresses_are_capped_while_a_stream_never_finishes() {
     Setup::pages().capacity(GIB).env("VMMPOOL_PAGE_SIZE", "2M").run(|rig| {
         let stream = rig.stream();
-        for _ in 0..20 {
+        for _ in 0..50 {
             let live = rig.fragment(256, 4 * MIB, stream);
             rig.churn(512 * MIB, stream);
             rig.free_all(live, stream);
-            assert!(rig.stats().retiring_bytes <= 1400 * SMALL_PAGE, "{:?}", rig.stats());
+            assert!(rig.stats().retiring_bytes <= (4096 + 376) * SMALL_PAGE, "{:?}", rig.stats());
         }
         assert!(
-            rig.stats().moves > 4000 && rig.stats().reserved_bytes <= 24 * GIB,
+            rig.stats().moves > 10_000 && rig.stats().reserved_bytes <= 24 * GIB,
             "{:?}",
             rig.stats()
         );

@@ -87,8 +87,9 @@ fn a_new_peer_is_granted_each_run_of_pages_in_one_call() {
 fn a_peer_whose_grant_failed_is_granted_at_the_next_try() {
     Setup::pages().devices(2).run(|rig| {
         let block = rig.malloc_sync(PAGE);
-        rig.sim.fail("cuMemSetAccess", 1, 1, Error::UNKNOWN);
+        rig.sim.fail("cuMemSetAccess", 1, FOREVER, Error::UNKNOWN);
         refused(rig.pool.enable_peer(0, 1), Status::DRIVER);
+        rig.sim.clear_failures();
         rig.pool.enable_peer(0, 1).unwrap();
         rig.write(block, rig.with_device(1, || rig.stream()));
     });

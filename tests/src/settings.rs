@@ -192,3 +192,13 @@ fn the_log_is_silent_unless_asked_for() {
         }
     }
 }
+
+#[test]
+fn a_misspelled_name_is_reported_once_with_the_nearest_real_one() {
+    let setup = Setup::pages().ordinary().env("VMMPOOL_LIMT", "4G").env("VMMPOOL_REMAP", "auto");
+    for output in setup.run(|rig| drop(rig.malloc_many(2, PAGE, rig.stream()))) {
+        let said: Vec<_> = output.lines().filter(|line| line.contains("vmmpool:")).collect();
+        assert_eq!(said.len(), 1, "{output}");
+        assert!(said[0].contains("VMMPOOL_LIMT") && said[0].ends_with("VMMPOOL_LIMIT?"));
+    }
+}

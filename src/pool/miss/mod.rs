@@ -77,14 +77,13 @@ impl Pool {
 
 impl Miss<'_> {
     fn every_attempt(&mut self) -> Result<Option<u64>> {
+        // Other streams' stream-bound memory can be had only behind a device fence.
         if self.route.bound {
-            // Other streams' stream-bound memory can be had only behind a device fence.
-            if self.pool.settings.stream_waits != When::Always
-                && let Some(address) = self.under_lock(Self::growing_modestly)?
-            {
+            let eager = self.pool.settings.stream_waits == When::Always;
+            if !eager && let Some(address) = self.under_lock(Self::growing_modestly)? {
                 return Ok(Some(address));
             }
-            if self.could_fit() {
+            if eager || self.could_fit() {
                 self.fence_device()?;
             }
         }

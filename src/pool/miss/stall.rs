@@ -55,20 +55,23 @@ impl Miss<'_> {
 
     fn prepare(&self, round: Round) -> Result<()> {
         match round {
-            Round::Streams => self.pool.notice_ended_graphs(),
-            Round::Device => self.fence_device().map(drop),
+            Round::Streams => {}
+            Round::Device => _ = self.fence_device()?,
             Round::Launches if self.pool.waits_for_graphs() => {
                 let device = order::device_timeline(self.route.context);
-                // `pool_malloc` promises captures safety, so it waits only if a fence was owed.
-                if self.route.bound {
+                // A program that has had no need of a device fence is not given one here.
+                if self.route.bound || self.pool.state.lock().parked.has_older_blocks_for_graphs() {
                     device.defer();
                     self.fence_device()?;
                 }
                 self.pool.stall(&[device.last_recorded()], &mut Ok(()))?;
-                self.pool.notice_ended_graphs()
             }
-            Round::Launches => Ok(()),
+            Round::Launches => {}
         }
+        if round != Round::Device {
+            self.pool.notice_ended_graphs();
+        }
+        Ok(())
     }
 
     /// Blocks until a claimed node's memory is finished. Unless that succeeds, the node goes back.

@@ -130,6 +130,10 @@ impl Sweep {
         }
     }
 
+    fn stream_bound(setup: Setup) -> Self {
+        Self { name: "stream-bound", workload: workloads::stream_bound, ..Self::everyday(setup) }
+    }
+
     fn cleaning_up() -> Self {
         Self {
             name: "cleaning up",
@@ -167,7 +171,8 @@ impl Sweep {
         if self.releases_again || !RELEASING.contains(&&*fault.function) {
             rig.assert_nothing_leaks();
             rig.sim.wait_callbacks();
-            assert_eq!(rig.sim.counts().user_objects, 0);
+            let unreleased = u64::from(fault.function == "cuUserObjectRelease");
+            assert!(rig.sim.counts().user_objects <= unreleased);
         }
     }
 
@@ -244,6 +249,8 @@ sweeps! {
     on_slabs_and_ordinary_streams: Sweep::everyday(on(Backend::Slabs).ordinary()),
     on_managed_slabs_and_registered_streams: Sweep::everyday(on(Backend::Managed).registered()),
     on_fixed_blocks_and_registered_streams: Sweep::everyday(on(Backend::Fixed).registered()),
+    on_stream_bound_blocks: Sweep::stream_bound(on(Backend::Pages).registered()),
+    on_stream_bound_blocks_and_an_old_driver: Sweep::stream_bound(on(Backend::Managed).ordinary().old_driver()),
     on_rare_paths: Sweep::rare(),
     while_cleaning_up: Sweep::cleaning_up(),
 }
@@ -254,6 +261,7 @@ fn every_driver_function_that_the_pool_can_call_is_swept() {
     let table: Vec<_> = include_str!("../../../src/driver/table.rs")
         .lines()
         .filter(|line| line.starts_with("    cu") && line.ends_with(");"))
+        .chain(["cuCtxRecordEvent("])
         .map(|line| line.trim().split(['(', '_']).next().unwrap().to_owned())
         .collect();
     assert_eq!(BTreeSet::from_iter(swept), BTreeSet::from_iter(table));
@@ -265,9 +273,9 @@ fn an_error_code_from_a_newer_driver_is_reported_by_its_number() {
         let stream = rig.stream();
         rig.churn(PAGE, stream);
         for code in [226, 12345, -1] {
-            rig.sim.fail("cuMemCreate", 1, FOREVER, Error(code));
+            rig.sim.fail("cuMemGetInfo", 1, FOREVER, Error(code));
             api::refused(rig.try_malloc(2 * PAGE, stream), Status::DRIVER)
-                .says(&["cuMemCreate", &code.to_string()]);
+                .says(&["cuMemGetInfo", &code.to_string()]);
             rig.sim.clear_failures();
         }
         assert_eq!(rig.stats().failures, 3);

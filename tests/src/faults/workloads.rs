@@ -57,6 +57,24 @@ pub fn everyday(caller: &Caller) {
     caller.call(|| pool.set_limit(0, PAGE));
 }
 
+/// Passes stream-bound memory, which a side stream and a peer still read, to another stream.
+pub fn stream_bound(caller: &Caller) {
+    let (rig, pool) = (caller.rig, &caller.rig.pool);
+    let ([home, other], side) = (rig.streams(), rig.plain_stream());
+    let peer = rig.with_device(1, || rig.plain_stream());
+    caller.call(|| pool.enable_peer(0, 1));
+    for stream in [home, other] {
+        let block = caller.call(|| rig.try_malloc_ex(5 * PAGE, stream, rig.options().bound()));
+        rig.write(block, stream);
+        for reader in [side, peer] {
+            rig.order(reader, stream);
+            rig.read(block, reader);
+        }
+        caller.free(block, stream);
+    }
+    caller.call(|| pool.trim(0, 0));
+}
+
 /// Meets a foreign context, outgrows its reservation, pads a slab and survives a reset.
 pub fn rare(caller: &Caller) {
     let (rig, pool) = (caller.rig, &caller.rig.pool);
@@ -80,6 +98,12 @@ pub fn rare(caller: &Caller) {
     rig.cuda.use_device(0).unwrap();
     let stream = rig.plain_stream();
     caller.free(caller.malloc(PAGE, stream), stream);
+
+    // A context that is gone may be a primary one that was reset, and only a retain tells.
+    let gone = rig.cuda.context_create(0).unwrap();
+    on_new_thread(|| rig.cuda.context_destroy(gone).unwrap());
+    caller.call(|| fails_with(rig.try_malloc(KIB, Stream::NULL), Status::INVALID_CONTEXT));
+    rig.cuda.pop_current().unwrap();
 }
 
 /// What the pool calls only after another failure, or after losing a race.

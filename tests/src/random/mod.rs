@@ -35,6 +35,8 @@ pub fn exercise(rig: &'static Rig, seed: u64, threads: u64, operations: u64) -> 
         shadow: Default::default(),
         mail: Default::default(),
         captures: Default::default(),
+        openings: Default::default(),
+        may_need_fences: std::env::var_os("VMMPOOL_MAX_IDLE").is_none(),
         graphs: Default::default(),
         operations: Default::default(),
     };
@@ -80,9 +82,6 @@ pub fn exercise(rig: &'static Rig, seed: u64, threads: u64, operations: u64) -> 
     rig.settle();
     rig.pool.set_limit(0, u64::MAX).unwrap();
     rig.pool.set_limit(1, u64::MAX).unwrap();
-    for device in [0, 1] {
-        rig.pool.free_sync(rig.with_device(device, || rig.malloc_sync(1)).address).unwrap();
-    }
     rig.assert_nothing_leaks();
     samples
 }
@@ -93,7 +92,7 @@ pub fn setup(base: Setup, seed: u64) -> Setup {
 }
 
 /// Runs `body` on each of `bases`, for each seed: `TEST_SEED` and `TEST_SEEDS` choose the first
-/// and how many. Most of a case's time is the pool's wait for graphs, so they run side by side.
+/// and how many. They run side by side.
 fn for_each_seed(bases: &[Setup], body: impl Fn(&'static Rig, u64) + Sync) {
     let first = number("TEST_SEED", 0);
     let seeds: Vec<_> = (first..first + number("TEST_SEEDS", 3)).collect();

@@ -44,6 +44,7 @@ pub struct Options {
 impl Options {
     pub const SYNC: u32 = 1;
     pub const DEVICE: u32 = 2;
+    pub const STREAM_BOUND: u32 = 4;
 
     pub fn of(kind: Kind) -> Self {
         Self { kind: kind as u32, ..Self::default() }
@@ -55,6 +56,10 @@ impl Options {
 
     pub fn sync(self) -> Self {
         Self { flags: self.flags | Self::SYNC, ..self }
+    }
+
+    pub fn bound(self) -> Self {
+        Self { flags: self.flags | Self::STREAM_BOUND, ..self }
     }
 
     pub fn on_device(self, device: i32) -> Self {

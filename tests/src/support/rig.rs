@@ -127,6 +127,14 @@ impl Rig {
         block
     }
 
+    /// The same, stream-bound.
+    #[track_caller]
+    pub fn malloc_bound(&self, size: u64, stream: Stream) -> Block {
+        let block = self.try_malloc_ex(size, stream, self.options().bound()).unwrap();
+        self.write(block, stream);
+        block
+    }
+
     #[track_caller]
     pub fn malloc_sync(&self, size: u64) -> Block {
         if self.backend.kind() != Kind::Device {
@@ -228,6 +236,11 @@ impl Rig {
     pub fn discard(&self, replay: Replay) {
         self.cuda.graph_destroy(replay.graph).unwrap();
         self.cuda.graph_exec_destroy(replay.exec).unwrap();
+    }
+
+    /// The calls so far that cover a whole context, and so would invalidate any capture in it.
+    pub fn device_fences(&self) -> u64 {
+        self.sim.calls("cuCtxRecordEvent") + self.sim.calls("cuCtxSynchronize")
     }
 
     /// Completes all work, without telling the pool, and runs the destructors that were waiting.

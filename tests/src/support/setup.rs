@@ -1,5 +1,8 @@
 //! Which back ends, streams and settings a test runs on.
 
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
 use super::process::{self, Ended};
 use super::{Kind, Rig};
 
@@ -56,6 +59,9 @@ impl Backend {
 /// Work never finishes by itself, and a full device refuses managed memory too.
 const DEFAULTS: [(&str, &str); 2] =
     [("CUDASIM_LATENCY", "forever"), ("CUDASIM_OVERSUBSCRIBE", "0")];
+
+const LATER_FUNCTIONS: [&str; 3] =
+    ["cuStreamGetCaptureInfo_v3\0", "cuGraphNodeGetDependencies_v2\0", "cuCtxRecordEvent\0"];
 
 /// A test runs once for each back end, on ordinary and again on registered streams.
 #[derive(Clone)]
@@ -130,6 +136,23 @@ impl Setup {
 
     pub fn limit(self, bytes: u64) -> Self {
         self.env("VMMPOOL_LIMIT", bytes)
+    }
+
+    /// On a copy of the stand-in that lacks what came after CUDA 12.0.
+    pub fn old_driver(self) -> Self {
+        static PATH: LazyLock<PathBuf> = LazyLock::new(|| {
+            let path = process::release_folder().join("sim/libcuda-12.0.so");
+            if process::current_case().is_none() {
+                let mut bytes = std::fs::read(process::driver()).unwrap();
+                for name in LATER_FUNCTIONS {
+                    let at = bytes.windows(name.len()).position(|found| found == name.as_bytes());
+                    bytes[at.unwrap()] = b'x';
+                }
+                std::fs::write(&path, bytes).unwrap();
+            }
+            path
+        });
+        self.env("TEST_DRIVER", PATH.display())
     }
 
     /// Device memory keeps what is written to it.

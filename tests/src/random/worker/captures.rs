@@ -5,19 +5,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::{BRANCH, CAPTURED, LANES, Owned, PER_THREAD, Worker};
 
 impl Worker<'_> {
-    /// The pool waits a moment for a living graph before each out-of-memory error, which over a
-    /// soak would be hours. So a long run has graphs in one stretch of sixteen, the first included.
-    pub(super) fn is_time_for_graphs(&self) -> bool {
-        (self.world.operations.load(Relaxed) / 25_000).is_multiple_of(16)
-    }
-
     /// Two branches that allocate and free, with ordinary calls on other streams in between.
     pub(super) fn capture(&mut self) {
         let (rig, _capturing) = (self.rig, self.world.captures.read().unwrap());
         let number = self.world.graphs.fetch_add(1, Relaxed);
         let mut outside = std::mem::take(&mut self.blocks);
         self.capturing = true;
+        // A capture may take what its streams have freed before it.
+        self.order(CAPTURED, BRANCH);
+        let opening = self.world.openings.write().unwrap();
         let (replay, ()) = rig.capture(self.stream(CAPTURED), || {
+            rig.try_malloc(u64::MAX, self.stream(CAPTURED)).unwrap_err();
+            self.shadow().failed(0);
+            drop(opening);
             self.order(BRANCH, CAPTURED);
             for _ in 0..self.random.u8(1..10) {
                 match self.random.u8(..8) {
@@ -47,7 +47,8 @@ impl Worker<'_> {
 
     /// Frees a block from before the capture: as its input, or on a stream beside it.
     fn free_older(&mut self, older: &mut Vec<Owned>, graph: u64) {
-        let input = older.iter().position(|owned| owned.lane == CAPTURED);
+        let input = older.iter().position(|owned| owned.lane == CAPTURED && !owned.bound);
+        let input = input.filter(|_| self.world.may_need_fences);
         let beside = older.iter().position(|owned| owned.lane > BRANCH);
         if let Some(index) = if self.random.bool() { input } else { beside } {
             let owned = older.swap_remove(index);

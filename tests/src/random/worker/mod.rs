@@ -21,6 +21,11 @@ pub struct World {
     pub mail: Mutex<Vec<(Owned, Event)>>,
     /// Read by each capture and written by `pool_free_sync`, which may not meet one.
     pub captures: RwLock<()>,
+    /// Written from a capture's start until the pool has heard of it, and read by each call that
+    /// may make a device fence.
+    pub openings: RwLock<()>,
+    /// False where the pool's own thread could make such a fence, past that lock.
+    pub may_need_fences: bool,
     pub graphs: AtomicU64,
     /// Mallocs and frees so far.
     pub operations: AtomicU64,
@@ -50,8 +55,9 @@ pub struct Owned {
     /// The lane that all its uses are ordered before, but for those of recorded streams.
     lane: usize,
     mark: u8,
-    /// Another stream may be reading it, or a graph owns it: it stays on its lane, unwritten.
+    /// Another stream may be reading it, a graph owns it, or it is stream-bound: it stays on its lane, unwritten.
     shared: bool,
+    bound: bool,
 }
 
 pub struct Worker<'a> {
@@ -128,9 +134,11 @@ impl<'a> Worker<'a> {
                 self.set_registered(lane, chosen == self.rig.registered);
             }
             977..980 => {
+                let _no_opening = self.world.openings.read().unwrap();
                 self.rig.pool.trim(self.random.i32(-1..2), self.random.u64(..CAPACITY)).unwrap()
             }
             980..983 => {
+                let _no_opening = self.world.openings.read().unwrap();
                 let limit = if self.random.u8(..3) != 0 {
                     u64::MAX
                 } else {
@@ -138,7 +146,7 @@ impl<'a> Worker<'a> {
                 };
                 self.rig.pool.set_limit(self.random.i32(0..2), limit).unwrap();
             }
-            983..988 if self.graphs.len() < 2 && self.is_time_for_graphs() => self.capture(),
+            983..988 if self.graphs.len() < 2 => self.capture(),
             983..992 => self.discard_graph(),
             _ => {
                 if let Some(&(_, replay)) = self.random.choice(&self.graphs) {
@@ -232,6 +240,7 @@ impl<'a> Worker<'a> {
             1 => Options::of(Kind::Fixed),
             2 | 3 => options.aligned(1 << self.random.u32(..30)),
             4 if !capturing => options.sync(),
+            5..20 if self.world.may_need_fences => options.bound(),
             _ => options,
         }
     }
@@ -252,7 +261,10 @@ impl<'a> Worker<'a> {
         self.world.operations.fetch_add(1, Relaxed);
         let judged = self.world.threads == 1 && graph.is_none();
         let graphs = judged.then(|| self.rig.sim.counts().user_objects);
-        let block = match self.rig.try_malloc_ex(size, stream, options) {
+        let no_opening = self.world.openings.read().unwrap();
+        let outcome = self.rig.try_malloc_ex(size, stream, options);
+        drop(no_opening);
+        let block = match outcome {
             Ok(block) => block,
             Err(failure) => {
                 assert_eq!(failure.status, Status::OUT_OF_MEMORY, "{failure:?}");
@@ -268,7 +280,9 @@ impl<'a> Worker<'a> {
         if options.flags == Options::SYNC && !self.capturing {
             lane = self.any_lane();
         }
-        let mut owned = Owned { block, device, lane, mark: 0, shared: graph.is_some() };
+        let bound = options.flags == Options::STREAM_BOUND;
+        let shared = graph.is_some() || bound;
+        let mut owned = Owned { block, device, lane, mark: 0, shared, bound };
         self.write(&mut owned);
         self.blocks.push(owned);
         true
@@ -317,13 +331,26 @@ impl<'a> Worker<'a> {
         self.read(&owned, owned.lane);
         self.shadow().freeing(owned.block, owned.device);
         self.world.operations.fetch_add(1, Relaxed);
+        // As under PyTorch, the block's own stream waits for a reader only after the free. Another
+        // thread could allocate on the legacy stream before that.
+        let late = owned.bound && owned.mark != 0 && !self.capturing && owned.lane != LEGACY;
+        let reader = Some(self.any_lane()).filter(|_| late && owned.device == 0);
+        if let Some(reader) = reader {
+            self.order(reader, owned.lane);
+            self.read(&owned, reader);
+        }
         self.rig.free(owned.block, self.stream(owned.lane));
+        reader.inspect(|&reader| self.order(owned.lane, reader));
     }
 
     /// One size over and over on one stream, as in a program's inner loop: the warm path, while
     /// other threads miss, trim and register.
     fn warm_loop(&mut self) {
-        let (lane, request) = (self.any_lane(), (self.size(), self.rig.options()));
+        let options = match self.world.may_need_fences && self.random.bool() {
+            true => self.rig.options().bound(),
+            false => self.rig.options(),
+        };
+        let (lane, request) = (self.any_lane(), (self.size(), options));
         for _ in 0..self.random.u8(..200) {
             if !self.malloc_as(request, lane, None) {
                 break;
@@ -357,7 +384,8 @@ impl<'a> Worker<'a> {
     fn share(&mut self, mut owned: Owned) {
         // A graph's output is written again by each launch.
         if owned.mark != 0 {
-            let user = self.random.usize(..TRANSIENT);
+            let first = if self.world.may_need_fences { CAPTURED } else { PER_THREAD };
+            let user = self.random.usize(first..TRANSIENT);
             self.order(user, owned.lane);
             self.read(&owned, user);
             self.rig.pool.record_stream(owned.block.address, self.stream(user)).unwrap();
