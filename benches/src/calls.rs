@@ -3,10 +3,12 @@
 
 use std::ffi::{CStr, c_char};
 use std::path::Path;
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use cudasim_api::Stream;
 use libloading::Library;
+use vmmpool_cli::pool::{FLAG_STREAM_BOUND, Options};
 use vmmpool_cli::replay::Allocator;
 use vmmpool_cli::trace::Block;
 
@@ -36,6 +38,25 @@ pub fn open(path: &Path) -> Result<&'static Library> {
 impl Calls {
     pub fn pool(path: &Path) -> Result<Self> {
         Self::bind(open(path)?, "pool")
+    }
+
+    /// The pool, with every block stream-bound, as under PyTorch.
+    pub fn stream_bound_pool(path: &Path) -> Result<Self> {
+        type MallocEx =
+            unsafe extern "C" fn(*mut u64, usize, Stream, *const Options, usize) -> Status;
+        static MALLOC_EX: OnceLock<MallocEx> = OnceLock::new();
+        extern "C" fn malloc(bytes: usize, stream: Stream) -> u64 {
+            let (mut address, malloc_ex) = (0, MALLOC_EX.get().expect("it was just set"));
+            let options = Options { flags: FLAG_STREAM_BOUND, ..Options::default() };
+            // SAFETY: `address` is writable, and `options` readable for the size given.
+            unsafe { malloc_ex(&mut address, bytes, stream, &options, size_of::<Options>()) };
+            address
+        }
+        let library = open(path)?;
+        // SAFETY: the type is the symbol's declaration in vmmpool.h.
+        let malloc_ex = *unsafe { library.get::<MallocEx>("pool_malloc_ex") }?;
+        MALLOC_EX.get_or_init(|| malloc_ex);
+        Ok(Self { malloc, ..Self::bind(library, "pool")? })
     }
 
     /// PyTorch's allocator, from `torch_peer.cpp`. It reads its settings as it is loaded.

@@ -24,6 +24,9 @@ pub struct Args {
     /// The library built from benches/torch_peer.cpp
     #[arg(long, value_name = "FILE")]
     torch_peer: PathBuf,
+    /// Give the pool's blocks PyTorch's rule about streams, not that of pool_malloc
+    #[arg(long)]
+    stream_bound: bool,
     /// Sweep only this constant, over these values if any are given. May be repeated
     #[arg(long, value_name = "NAME[=A,B,...]")]
     vary: Vec<String>,
@@ -98,6 +101,7 @@ pub fn main(args: &Args) -> Result<()> {
         driver: Driver::StandIn,
         library: args.library.clone(),
         torch_peer: Some(args.torch_peer.clone()),
+        stream_bound: args.stream_bound,
         variable: None,
     };
 

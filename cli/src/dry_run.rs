@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use vmmpool_cli::pool::Pool;
 use vmmpool_cli::replay::{self, Allocator, Moment, Run};
 use vmmpool_cli::stats::Stats;
-use vmmpool_cli::trace::{Event, Trace};
+use vmmpool_cli::trace::{Event, Kind, Trace};
 use vmmpool_cli::{isolate, progress, size};
 
 /// The options that `replay` and `report` share.
@@ -91,6 +91,11 @@ impl Method {
         mut watch: impl FnMut(&Pool, &Moment) -> Result<()>,
     ) -> Result<Outcome> {
         let (cuda, mut pool) = self.start(target)?;
+        if matches!(target, Target::Gpu) && trace.blocks.iter().any(|b| b.kind == Kind::Managed) {
+            // More managed memory than is free can hang a card.
+            pool.highest_limit = cuda.mem_info()?.0 as u64;
+            pool.set_limit(pool.stats()?.limit_bytes)?;
+        }
         let (capacity_bytes, doing) = match (target, self.capacity) {
             (Target::StandIn(capacity), _) => (capacity, "trying"),
             (Target::Gpu, None) => (cuda.total_memory(0)? as u64, "replaying on"),

@@ -16,15 +16,16 @@ use crate::trace::{Block, Kind};
 type Status = i32;
 const OUT_OF_MEMORY: Status = 1;
 const FLAG_SYNC: u32 = 1;
-const FLAG_STREAM_BOUND: u32 = 4;
+pub const FLAG_STREAM_BOUND: u32 = 4;
 
 /// `pool_options_t`, up to the last field that is set here.
 #[repr(C)]
-struct Options {
-    alignment: u64,
-    tag: u64,
-    kind: u32,
-    flags: u32,
+#[derive(Default)]
+pub struct Options {
+    pub alignment: u64,
+    pub tag: u64,
+    pub kind: u32,
+    pub flags: u32,
 }
 
 /// The process's pool. Blocks are numbers, which the pool checks before it trusts them.
@@ -47,6 +48,8 @@ pub struct Pool {
     pub device: c_int,
     /// Whether blocks that have a stream are stream-bound, as PyTorch's are.
     pub bound: bool,
+    /// No limit is set above this.
+    pub highest_limit: u64,
 }
 
 impl Pool {
@@ -74,6 +77,7 @@ impl Pool {
                 version: *library.get("pool_version")?,
                 device: 0,
                 bound: false,
+                highest_limit: u64::MAX,
             })
         };
         load().with_context(|| format!("cannot load {}", path.display()))
@@ -175,6 +179,6 @@ impl Allocator for Pool {
     }
 
     fn set_limit(&mut self, bytes: u64) -> Result<()> {
-        self.check((self.set_limit)(self.device, bytes as usize))
+        self.check((self.set_limit)(self.device, bytes.min(self.highest_limit) as usize))
     }
 }

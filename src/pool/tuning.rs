@@ -23,6 +23,9 @@ constants! {
     /// Past that, idle pages move instead, for as long as this many moves for each page ever
     /// created last. So a rare peak costs no memory, and a loop soon makes no driver call.
     moves_per_page = 1.0;
+    /// The same for stream-bound blocks. Their old addresses stay mapped, so a move costs two thirds
+    /// as much, and more are needed since it leaves no hole to fill.
+    bound_moves_per_page = 1.5;
     /// Each hole strands about a page for good, so holes get dearer as they add up: a budgeted move
     /// opens another only in a run of this many pages times the share of the device so stranded.
     hole_price = 6000.0;

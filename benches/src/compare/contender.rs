@@ -46,6 +46,7 @@ pub struct Setup {
     pub library: PathBuf,
     /// `torch_peer.cpp`, compiled.
     pub torch_peer: Option<PathBuf>,
+    pub stream_bound: bool,
     /// A variable to set for the pool.
     pub variable: Option<(String, String)>,
 }
@@ -72,6 +73,7 @@ impl Setup {
         }
         let cuda = self.driver.start(capacity, check_races)?;
         let calls = match contender {
+            Contender::Pool if self.stream_bound => Calls::stream_bound_pool(&self.library)?,
             Contender::Pool => Calls::pool(&self.library)?,
             Contender::Malloc => direct::plain(cuda),
             Contender::MallocAsync => direct::stream_ordered(cuda)?,

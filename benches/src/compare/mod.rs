@@ -34,6 +34,9 @@ pub struct Args {
     /// [default: the pool; PyTorch's two with --torch-peer; CUDA's two on a GPU]
     #[arg(long, value_delimiter = ',')]
     allocators: Vec<Contender>,
+    /// Give the pool's blocks PyTorch's rule about streams, not that of pool_malloc
+    #[arg(long)]
+    stream_bound: bool,
     /// Held is always measured
     #[arg(long, value_delimiter = ',', default_value = "held,smallest,tight,time")]
     figures: Vec<Figure>,
@@ -83,10 +86,14 @@ pub fn main(args: &Args) -> Result<()> {
         driver: if args.stand_in { Driver::StandIn } else { Driver::find() },
         library: locate::library()?,
         torch_peer: args.torch_peer.clone(),
+        stream_bound: args.stream_bound,
         variable: None,
     };
     let (contenders, driver) = (args.contenders(&setup.driver), setup.driver.label());
     machine::introduce(&setup.driver);
+    if args.stream_bound {
+        println!("The pool's blocks are stream-bound, as under PyTorch.");
+    }
     if let Some(events) = args.events {
         println!("Only the first {events} events of each trace are replayed.");
     }

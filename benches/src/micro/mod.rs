@@ -1,5 +1,6 @@
 //! Microbenchmarks of the shipped library, on the stand-in driver with its race check off.
 
+mod crowds;
 mod driver_calls;
 mod host_memory;
 pub mod instructions;
@@ -32,6 +33,7 @@ enum Part {
     Instructions,
     Streams,
     Misses,
+    Crowds,
     HostMemory,
     DriverCalls,
 }
@@ -45,6 +47,8 @@ struct Scale {
     stretches: usize,
     live_blocks: &'static [usize],
     streams: &'static [usize],
+    /// Of graphs, and of live blocks.
+    crowd: usize,
 }
 
 const FULL: Scale = Scale {
@@ -52,10 +56,16 @@ const FULL: Scale = Scale {
     stretches: 101,
     live_blocks: &[1000, 10_000, 100_000, 1_000_000],
     streams: &[1, 10, 100, 1000],
+    crowd: 10_000,
 };
 
-const QUICK: Scale =
-    Scale { repeats: 1, stretches: 5, live_blocks: &[1000, 10_000], streams: &[1, 10, 100] };
+const QUICK: Scale = Scale {
+    repeats: 1,
+    stretches: 5,
+    live_blocks: &[1000, 10_000],
+    streams: &[1, 10, 100],
+    crowd: 100,
+};
 
 /// What is timed.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -122,6 +132,7 @@ pub fn main(args: &Args) -> Result<()> {
             Part::Instructions => instructions::by_blocks(scale),
             Part::Streams => warm::streams(scale).and_then(|()| misses::by_streams(scale)),
             Part::Misses => misses::grow_and_move(scale),
+            Part::Crowds => crowds::beside_many(scale),
             Part::HostMemory => host_memory::by_blocks(scale),
             Part::DriverCalls => driver_calls::by_stream(),
         }?;

@@ -52,6 +52,8 @@ pub fn stand_in(capacity: u64, lag: u64) -> Result<Cuda> {
     let sim = cuda.sim().with_context(|| format!("{} is not the stand-in", path.display()))?;
     sim.set("capacity", capacity);
     sim.set("latency", lag);
+    // The question is whether the job fits on the device, so managed memory may not spill.
+    sim.set("oversubscribe", 0);
     cuda.use_device(0)?;
     Ok(cuda)
 }

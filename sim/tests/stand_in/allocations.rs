@@ -61,8 +61,32 @@ fn the_host_reads_managed_memory_even_with_bytes_off() {
 }
 
 #[test]
-fn managed_memory_may_not_exceed_what_is_free() {
+fn managed_memory_beyond_the_device_is_served_or_refused_as_set() {
+    passes(|gpu| {
+        gpu.sim.set("capacity", 4 * MIB as u64);
+        gpu.sim.set("oversubscribe", 0);
+        assert_eq!(gpu.mem_alloc_managed(6 * MIB), Err(Error::OUT_OF_MEMORY));
+        gpu.sim.set("oversubscribe", 1);
+        gpu.mem_alloc_managed(6 * MIB).unwrap();
+        assert_eq!(gpu.mem_info().unwrap().0, 0);
+        assert_eq!(gpu.mem_alloc_managed(1 << 60), Err(Error::OUT_OF_MEMORY));
+    });
+}
+
+#[test]
+fn unreported_memory_can_be_allocated() {
+    passes(|gpu| {
+        gpu.sim.set("capacity", 8 * MIB as u64);
+        gpu.sim.set("unreported", 6 * MIB as u64);
+        assert_eq!(gpu.mem_info().unwrap(), (2 * MIB, 8 * MIB));
+        gpu.mem_alloc(8 * MIB).unwrap();
+    });
+}
+
+#[test]
+fn a_program_for_a_real_card_may_not_ask_for_more_managed_memory_than_is_free() {
     twins("can hang a real card", |gpu, careful| {
+        gpu.sim.set("oversubscribe", 2);
         gpu.sim.set("capacity", 4 * MIB as u64);
         gpu.mem_alloc_managed(4 * MIB + usize::from(!careful)).unwrap();
     });

@@ -132,7 +132,7 @@ impl Miss<'_> {
         if let Ok(true) = prepared {
             let (created, moved) = claim.pages();
             log!(debug, device = pool.device, bytes = request.requested, created, moved, "miss");
-            let node = claim.commit(&mut pool.state.lock(), backing);
+            let node = claim.commit(&mut pool.state.lock(), backing, self.route.bound);
             // The block is served. What cannot be unmapped now stays retiring.
             let _ = pool.sweep(backing);
             return Ok(Some(node));

@@ -92,10 +92,11 @@ impl Claim {
 
     /// Gives the block as one claimed node. What is left of the pages keeps its own fence: the
     /// wait has ordered only this stream after it.
-    pub fn commit(self, state: &mut State, backing: &mut Backing) -> NodeId {
+    pub fn commit(self, state: &mut State, backing: &mut Backing, bound: bool) -> NodeId {
         let (created, moved) = self.pages();
         state.counts.moves += moved as u64;
-        let earned = created as f64 * tuning::moves_per_page();
+        let rate = if bound { tuning::bound_moves_per_page() } else { tuning::moves_per_page() };
+        let earned = created as f64 * rate;
         backing.move_budget = (backing.move_budget + earned - moved as f64).max(0.0);
 
         let mut pieces = self.kept;

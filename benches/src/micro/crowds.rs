@@ -1,0 +1,77 @@
+//! Calls whose cost must not grow with the number of living graphs or of live blocks.
+
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use cudasim_api::CaptureMode;
+use vmmpool_cli::size::MIB;
+use vmmpool_cli::{isolate, locate};
+
+use super::{Rig, Scale, Subject};
+use crate::calls;
+use crate::table::{Table, median};
+
+const FEW: usize = 10;
+
+pub(super) fn beside_many(scale: Scale) -> Result<()> {
+    let headings = ["Call".to_owned(), format!("Beside {FEW}"), format!("Beside {}", scale.crowd)];
+    let mut table = Table::new("Median host time, ns", headings);
+    type Measure = fn(usize) -> Result<f64>;
+    let rows: [(&str, Measure); 2] = [
+        ("A miss, beside graphs", miss),
+        ("pool_query of a foreign pointer, beside blocks", query),
+    ];
+    for (name, measure) in rows {
+        let fastest = |count| -> Result<String> {
+            let mut times = (0..scale.repeats).map(|_| isolate::run(|| measure(count)));
+            let least =
+                times.try_fold(f64::INFINITY, |least, time| time.map(|ns| least.min(ns)))?;
+            Ok(format!("{least:.0}"))
+        };
+        table.row(name, [fastest(FEW)?, fastest(scale.crowd)?]);
+    }
+    println!("{table}");
+    Ok(())
+}
+
+fn median_ns(mut call: impl FnMut() -> Result<()>) -> Result<f64> {
+    let mut times = Vec::new();
+    for _ in 0..101 {
+        let began = Instant::now();
+        call()?;
+        times.push(began.elapsed().as_secs_f64() * 1e9);
+    }
+    Ok(median(times).unwrap_or(f64::NAN))
+}
+
+/// Each graph keeps scratch of its own and an input from before it.
+fn miss(graphs: usize) -> Result<f64> {
+    let rig = Rig::start(Subject::Ordinary)?;
+    let stream = rig.stream()?;
+    for _ in 0..graphs {
+        let input = rig.calls.take(4096, stream)?;
+        rig.cuda.begin_capture(stream, CaptureMode::Global)?;
+        rig.calls.give(input, stream)?;
+        rig.pair(4096, stream)?;
+        rig.cuda.end_capture(stream)?;
+    }
+    let before = rig.sim.calls("cuMemCreate");
+    let ns = median_ns(|| rig.calls.take(48 * MIB, stream).map(drop))?;
+    ensure!(rig.sim.calls("cuMemCreate") >= before + 101, "an allocation did not miss");
+    Ok(ns)
+}
+
+fn query(blocks: usize) -> Result<f64> {
+    type Query = extern "C" fn(u64, usize, usize) -> calls::Status;
+    let rig = Rig::start(Subject::Registered)?;
+    // SAFETY: the type is the symbol's declaration in vmmpool.h, with its out-pointer NULL.
+    let query = *unsafe { calls::open(&locate::library()?)?.get::<Query>("pool_query") }?;
+    let stream = rig.stream()?;
+    (0..blocks).try_for_each(|_| rig.calls.take(4096, stream).map(drop))?;
+    // The host's stack lies above all device addresses.
+    let foreign = (&raw const stream).addr() as u64;
+    median_ns(|| {
+        ensure!(query(foreign, 0, 0) != 0, "the pool claims a foreign pointer");
+        Ok(())
+    })
+}
