@@ -44,6 +44,10 @@ CUresult grant(CUdeviceptr address, size_t size, int device);
 /* Runs a kernel over the range, and answers "works", "wrong bytes" or "faults". */
 _Noreturn void answer_use(CUdeviceptr address, size_t size);
 
+/* A question: makes every call of one transfer, synchronous and not, across the boundaries of pages. */
+enum transfer { MEMSET, DEVICE_TO_DEVICE, HOST_TO_DEVICE, DEVICE_TO_HOST };
+void across_pages(int transfer);
+
 /* Called before cuInit in every case, so that a question can be asked at exit. */
 void prepare_for_exit(void);
 
