@@ -98,6 +98,12 @@ CUevent mark(CUstream stream) {
     return event;
 }
 
+void wait_for(CUstream waiting, CUstream other) {
+    CUevent event = mark(other);
+    MUST(cuStreamWaitEvent(waiting, event, 0));
+    MUST(cuEventDestroy(event));
+}
+
 bool is_pending(CUresult query) {
     if (query != CUDA_ERROR_NOT_READY) MUST(query);
     return query == CUDA_ERROR_NOT_READY;

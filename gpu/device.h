@@ -39,6 +39,9 @@ CUstream new_stream(unsigned flags);
 /* An event recorded on the stream now. */
 CUevent mark(CUstream stream);
 
+/* Orders the later work of one stream after the other's work so far. */
+void wait_for(CUstream waiting, CUstream other);
+
 /* Whether a query's result is "not ready". Any other error ends the process. */
 bool is_pending(CUresult query);
 

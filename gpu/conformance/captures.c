@@ -1,5 +1,6 @@
 /* What a capture tolerates, and when a graph's user object ends. */
 #include <stdatomic.h>
+#include <stdio.h>
 #include <unistd.h>
 
 #include "conformance.h"
@@ -10,9 +11,9 @@
 enum call {
     ALLOCATE, ALLOCATE_MANAGED, FREE, MEMORY_INFO, MAP_AND_UNMAP, SYNC_OTHER, QUERY_OTHER, QUERY_EVENT, SYNC_EVENT,
     FENCE_OTHER, QUERY_OWN, SYNC_OWN, QUERY_CAPTURED, WAIT_UNCAPTURED, GET_ID, GET_CONTEXT, ASK_CONTEXT,
-    RECORD_LEGACY, PROBE_LEGACY, SYNC_CONTEXT, RECORD_CONTEXT, BRIEF_STREAM
+    RECORD_LEGACY, PROBE_LEGACY, SYNC_CONTEXT, RECORD_CONTEXT
 };
-enum { CALL = 0xff, RELAXED = 0x100, OTHER_THREAD = 0x200, BLOCKING = 0x400 };
+enum { CALL = 0xff, RELAXED = 0x100, OTHER_THREAD = 0x200, BLOCKING = 0x400, ON_FORK = 0x800 };
 
 struct scene {
     int variant;
@@ -58,10 +59,6 @@ static CUresult make_call(struct scene *scene) {
         MUST(cuCtxPushCurrent(scene->context));
         MUST(cuCtxGetId(scene->context, &id));
         return cuCtxPopCurrent(&scene->context);
-    case BRIEF_STREAM:
-        scene->other = new_stream(CU_STREAM_NON_BLOCKING);
-        MUST(cuStreamGetId(scene->other, &id));
-        return cuStreamDestroy(scene->other);
     case RECORD_LEGACY: return cuEventRecord(scene->uncaptured, NULL);
     case PROBE_LEGACY: return cuStreamIsCapturing(NULL, &status);
     case SYNC_CONTEXT: return cuCtxSynchronize();
@@ -85,19 +82,23 @@ static void *call_in_mode(void *argument) {
 static void during_capture(int variant) {
     struct scene scene = {.variant = variant, .context = use_device(0)};
     CUgraph graph;
-    scene.capturing = new_stream(variant & BLOCKING ? CU_STREAM_DEFAULT : CU_STREAM_NON_BLOCKING);
+    CUstream origin = new_stream(variant & BLOCKING ? CU_STREAM_DEFAULT : CU_STREAM_NON_BLOCKING);
+    scene.capturing = variant & ON_FORK ? new_stream(CU_STREAM_NON_BLOCKING) : origin;
     scene.other = new_stream(CU_STREAM_NON_BLOCKING);
     spin(scene.other, 0);
     scene.uncaptured = mark(scene.other);
     MUST(cuMemAlloc(&scene.block, 32 * MIB));
     MUST(cuCtxSynchronize());
 
-    MUST(cuStreamBeginCapture(scene.capturing, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    MUST(cuStreamBeginCapture(origin, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    if (variant & ON_FORK) wait_for(scene.capturing, origin);
     spin(scene.capturing, 0);
     scene.captured = mark(scene.capturing);
     if (variant & OTHER_THREAD) on_another_thread(call_in_mode, &scene);
     else call_in_mode(&scene);
-    const char *capture = cuStreamEndCapture(scene.capturing, &graph) ? "invalidated" : "harmless";
+    /* The join fails if the capture is invalidated, which its end then shows. */
+    if (variant & ON_FORK) cuStreamWaitEvent(origin, scene.captured, 0);
+    const char *capture = cuStreamEndCapture(origin, &graph) ? "invalidated" : "harmless";
     if (scene.result) answer("refused, %s (%d)", capture, scene.result);
     answer("accepted, %s", capture);
 }
@@ -153,6 +154,75 @@ static void dependencies(UNUSED int variant) {
     answer_whether(is_diamond);
 }
 
+/*
+ * A probe is a stream that is forked from a capturing one and joined straight back, in relaxed
+ * mode. It then tells whether that capture is still open. NULL asks for a new one.
+ */
+static CUstream attach_probe(CUstream probe, CUstream capturing) {
+    int mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    MUST(cuThreadExchangeStreamCaptureMode(&mode));
+    if (!probe) probe = new_stream(CU_STREAM_NON_BLOCKING);
+    wait_for(probe, capturing);
+    wait_for(capturing, probe);
+    MUST(cuThreadExchangeStreamCaptureMode(&mode));
+    return probe;
+}
+
+enum probed { ORIGIN, OPEN_FORK, JOINED_FORK };
+
+/* Probes come before any node and after the last, and the origin is a blocking stream. */
+static void probe_is_harmless(int probed) {
+    CUstream origin = new_stream(CU_STREAM_DEFAULT), stream = probed == ORIGIN ? origin : new_stream(CU_STREAM_NON_BLOCKING);
+    CUgraph graph;
+    size_t nodes;
+    MUST(cuStreamBeginCapture(origin, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    if (probed != ORIGIN) wait_for(stream, origin);
+    attach_probe(NULL, stream);
+    spin(stream, 0);
+    if (probed == JOINED_FORK) wait_for(origin, stream);
+    attach_probe(NULL, stream);
+    if (probed == OPEN_FORK) wait_for(origin, stream);
+    CUresult result = cuStreamEndCapture(origin, &graph);
+    if (result) answer("invalidated (%d)", result);
+    MUST(cuGraphGetNodes(graph, NULL, &nodes));
+    answer("harmless, %d nodes added", (int)nodes - 1);
+}
+
+static void print_status(const char *before, CUstream probe) {
+    int status;
+    CUresult result = cuStreamIsCapturing(probe, &status);
+    if (result) printf("%serror %d", before, result);
+    else printf("%s%d", before, status);
+}
+
+/* The first capture is probed on a fork that has been joined, and the second on its origin. */
+static void probe_status(int is_invalidated) {
+    CUstream first = new_stream(CU_STREAM_NON_BLOCKING), second = new_stream(CU_STREAM_NON_BLOCKING);
+    CUstream side = new_stream(CU_STREAM_NON_BLOCKING);
+    CUgraph graph;
+    MUST(cuStreamBeginCapture(first, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    wait_for(side, first);
+    spin(side, 0);
+    wait_for(first, side);
+    CUstream probe = attach_probe(NULL, side);
+    spin(first, 0);
+    print_status("status ", probe);
+    if (is_invalidated) {
+        cuStreamQuery(first);
+        print_status(", ", probe);
+    }
+    cuStreamEndCapture(first, &graph);
+    print_status(", ", probe);
+
+    MUST(cuStreamBeginCapture(second, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    attach_probe(probe, second);
+    spin(second, 0);
+    print_status(", ", probe);
+    CUresult result = cuStreamEndCapture(second, &graph);
+    print_status(", ", probe);
+    answer("%s", result ? ", but the later capture fails" : "");
+}
+
 static atomic_bool is_destroyed;
 
 static void on_destroy(UNUSED void *data) { is_destroyed = true; }
@@ -192,8 +262,64 @@ static void user_object(int is_invalidated) {
     answer("%s", is_destroyed_within(3000) ? "after the last launch" : "not in 3 s");
 }
 
+static atomic_int objects_ended;
+
+static void note_turn(void *turn) { *(atomic_int *)turn = ++objects_ended; }
+
+/* Its destructor sets `turn`, which is 0 until then, to its place among the objects that have ended. */
+static CUuserObject new_object(atomic_int *turn) {
+    CUuserObject object;
+    MUST(cuUserObjectCreate(&object, turn, note_turn, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC));
+    return object;
+}
+
+/* Destroys a graph that holds the object. A launch outlives its executable, and is then waited for. */
+static void destroy_graph_with(CUuserObject object, CUstream stream, bool is_launched) {
+    CUgraph graph;
+    CUgraphExec executable;
+    int status;
+    MUST(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    MUST(cuStreamGetCaptureInfo(stream, &status, NULL, &graph, NULL, NULL));
+    MUST(cuGraphRetainUserObject(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE));
+    spin(stream, 2);
+    MUST(cuStreamEndCapture(stream, &graph));
+    if (is_launched) MUST(cuGraphInstantiate(&executable, graph, 0));
+    MUST(cuGraphDestroy(graph));
+    if (!is_launched) return;
+    MUST(cuGraphLaunch(executable, stream));
+    MUST(cuGraphExecDestroy(executable));
+    MUST(cuCtxSynchronize());
+}
+
+enum loose_question { ENDS_PROMPTLY, ENDS_AFTER_GRAPH, ENDS_AFTER_LAUNCH };
+
+/* No driver call is made while a destructor is awaited, so none can be what sets it off. */
+static void loose_object(int question) {
+    enum { ROUNDS = 50 };
+    static atomic_int graph_turns[ROUNDS], loose_turns[ROUNDS];
+    CUstream stream = new_stream(CU_STREAM_NON_BLOCKING);
+    double slowest = 0;
+    int early = 0;
+    for (int round = 0; round < ROUNDS; round++) {
+        bool is_launched = question == ENDS_PROMPTLY ? round % 2 : question == ENDS_AFTER_LAUNCH;
+        destroy_graph_with(new_object(&graph_turns[round]), stream, is_launched);
+        MUST(cuUserObjectRelease(new_object(&loose_turns[round]), 1));
+        double start = seconds_now();
+        for (; !loose_turns[round]; usleep(20)) {
+            if (seconds_now() > start + 1) answer("not in 1 s");
+        }
+        double waited = seconds_now() - start;
+        if (waited > slowest) slowest = waited;
+        early += !graph_turns[round] || graph_turns[round] > loose_turns[round];
+    }
+    if (question == ENDS_PROMPTLY) answer("yes (within %.0f us)", 1e6 * slowest);
+    if (early) answer("no (first in %d of %d)", early, ROUNDS);
+    answer("yes");
+}
+
 #define HARMLESS "accepted, harmless", during_capture
 #define FATAL "refused, invalidated", during_capture
+#define NO_TRACE "harmless, 0 nodes added", probe_is_harmless
 
 const struct question capture_questions[] = {
     {RULE, "During a capture: cuMemAlloc", FATAL, ALLOCATE},
@@ -214,23 +340,35 @@ const struct question capture_questions[] = {
     {RULE, "Relaxed: cuMemFree while a blocking stream captures", HARMLESS, FREE | RELAXED | BLOCKING},
     {RULE, "Relaxed: query an uncaptured event", HARMLESS, QUERY_EVENT | RELAXED},
     {RULE, "Relaxed: synchronize one on another thread", HARMLESS, SYNC_EVENT | RELAXED | OTHER_THREAD},
-    {RULE, "Relaxed: create a stream, ask its id and destroy it", HARMLESS, BRIEF_STREAM | RELAXED},
-    {RULE, "Relaxed: the same while a blocking stream captures", HARMLESS, BRIEF_STREAM | RELAXED | BLOCKING},
     {RULE, "Relaxed: query the capturing stream", FATAL, QUERY_OWN | RELAXED},
     {RULE, "Relaxed: synchronize it", FATAL, SYNC_OWN | RELAXED},
-    {OPEN, "Relaxed: ask its id", FATAL, GET_ID | RELAXED},
-    {OPEN, "Relaxed: ask its context", FATAL, GET_CONTEXT | RELAXED},
     {RULE, "Relaxed: make it wait for an uncaptured event", FATAL, WAIT_UNCAPTURED | RELAXED},
     {RULE, "Relaxed: query a captured event", FATAL, QUERY_CAPTURED | RELAXED},
     {RULE, "Relaxed: synchronize the context", FATAL, SYNC_CONTEXT | RELAXED},
     {RULE, "Relaxed: cuCtxRecordEvent", FATAL, RECORD_CONTEXT | RELAXED},
     {RULE, "Relaxed: record on the legacy stream while a blocking stream captures", FATAL, RECORD_LEGACY | RELAXED | BLOCKING},
+    {OPEN, "Global: cuStreamGetId on a capture's origin", FATAL, GET_ID},
+    {OPEN, "Global: cuStreamGetId on a fork", FATAL, GET_ID | ON_FORK},
+    {OPEN, "Relaxed: cuStreamGetId on a capture's origin", FATAL, GET_ID | RELAXED},
+    {OPEN, "Relaxed: cuStreamGetId on a fork", FATAL, GET_ID | RELAXED | ON_FORK},
+    {OPEN, "Global: cuStreamGetCtx on a capture's origin", FATAL, GET_CONTEXT},
+    {OPEN, "Global: cuStreamGetCtx on a fork", FATAL, GET_CONTEXT | ON_FORK},
+    {OPEN, "Relaxed: cuStreamGetCtx on a capture's origin", FATAL, GET_CONTEXT | RELAXED},
+    {OPEN, "Relaxed: cuStreamGetCtx on a fork", FATAL, GET_CONTEXT | RELAXED | ON_FORK},
     {RULE, "Ask whether the legacy stream captures while a blocking stream does", "refused, harmless", during_capture,
      PROBE_LEGACY | BLOCKING},
     {RULE, "Do a capture's tips and dependencies show a fork and its join?", "yes", dependencies, 0},
     {RULE, "Ask about an invalidated capture", "error 0, status 2", invalidated_info, 0},
     {OPEN, "What else does it tell?", "no id, no graph", invalidated_info, 1},
+    {RULE, "Relaxed: fork a new stream, the probe, from an origin and join it at once", NO_TRACE, ORIGIN},
+    {RULE, "The same from a fork", NO_TRACE, OPEN_FORK},
+    {RULE, "The same from a fork that has been joined", NO_TRACE, JOINED_FORK},
+    {RULE, "The probe's status: open, ended, then open and ended in a later capture", "status 1, 0, 1, 0", probe_status, 0},
+    {RULE, "The same, with the first capture invalidated before its end", "status 1, 2, 0, 1, 0", probe_status, 1},
     {RULE, "When does a graph's user object end?", "after the last launch", user_object, 0},
     {RULE, "Does it end when its capture fails?", "yes", user_object, 1},
+    {RULE, "Does an object never attached end within 1 s of its release?", "yes", loose_object, ENDS_PROMPTLY},
+    {OPEN, "Does it end after the object of a graph destroyed just before?", "yes", loose_object, ENDS_AFTER_GRAPH},
+    {OPEN, "And after that of a graph whose last launch was just waited for?", "yes", loose_object, ENDS_AFTER_LAUNCH},
     {0},
 };

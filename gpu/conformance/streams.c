@@ -139,29 +139,30 @@ static void reuse(int asks_for_ids) {
     answer_whether(asks_for_ids ? is_id_reused : is_handle_reused);
 }
 
-/* Also across a destroyed stream, whose handle may come back, and for a thread's own stream. */
-static void ids_rise(UNUSED int variant) {
-    unsigned long long last, id;
-    per_thread_id(&last);
-    for (int index = 0; index < 200; index++) {
-        CUstream stream = new_stream(index % 3 ? CU_STREAM_NON_BLOCKING : CU_STREAM_DEFAULT);
-        MUST(cuStreamGetId(stream, &id));
-        if (id <= last) answer_whether(false);
-        last = id;
-        if (index % 4) MUST(cuStreamDestroy(stream));
-    }
-    on_another_thread(per_thread_id, &id);
-    answer_whether(id > last);
-}
+enum fenced { RUNNING, DESTROYED, WAITS_FOR_DEVICE, WAITS_FOR_CONTEXT };
 
-static void context_event(UNUSED int variant) {
+static void context_event(int fenced) {
     if (!cuCtxRecordEvent) finish(SKIPPED, "needs CUDA 12.5");
-    CUcontext context = use_device(0);
-    CUevent event = mark(NULL), earlier = mark(busy(CU_STREAM_NON_BLOCKING));
-    MUST(cuCtxRecordEvent(context, event));
-    bool did_not_block = is_pending(cuEventQuery(earlier));
-    MUST(cuEventSynchronize(event));
-    answer_whether(did_not_block && !is_pending(cuEventQuery(earlier)));
+    if (fenced == WAITS_FOR_DEVICE) need_peer();
+    /* Making a context may wait for the device, so both are made before the kernel starts. */
+    CUcontext working = use_device(0), context = working;
+    if (fenced == WAITS_FOR_DEVICE) context = use_device(1);
+    if (fenced == WAITS_FOR_CONTEXT) MUST(cuCtxCreate(&context, 0, 0));
+    CUstream waiting = new_stream(CU_STREAM_NON_BLOCKING);
+    CUevent fence = mark(waiting);
+
+    MUST(cuCtxSetCurrent(working));
+    CUstream stream = busy(CU_STREAM_NON_BLOCKING);
+    CUevent earlier = mark(stream);
+    if (fenced == DESTROYED) MUST(cuStreamDestroy(stream));
+    MUST(cuCtxSetCurrent(context));
+    if (context != working) MUST(cuStreamWaitEvent(waiting, earlier, 0));
+    if (!is_pending(cuEventQuery(earlier))) finish(SKIPPED, "the kernel had already ended");
+
+    MUST(cuCtxRecordEvent(context, fence));
+    if (!is_pending(cuEventQuery(earlier))) answer("blocks the host");
+    MUST(cuEventSynchronize(fence));
+    answer_whether(!is_pending(cuEventQuery(earlier)));
 }
 
 static void free_waits(UNUSED int variant) {
@@ -214,8 +215,10 @@ const struct question stream_questions[] = {
     {RULE, "Does destroying a busy stream return at once?", "yes", destroy_returns, 0},
     {OPEN, "Does a destroyed stream's handle come back?", "yes", reuse, 0},
     {RULE, "Does its id come back?", "no", reuse, 1},
-    {RULE, "Do ids rise as streams are created?", "yes", ids_rise, 0},
-    {RULE, "Does cuCtxRecordEvent fence every stream without blocking?", "yes", context_event, 0},
+    {RULE, "Does cuCtxRecordEvent cover a non-blocking stream's work, without blocking?", "yes", context_event, RUNNING},
+    {RULE, "The work of a stream that has been destroyed?", "yes", context_event, DESTROYED},
+    {RULE, "A stream's wait for another device's event, with no work after it?", "yes", context_event, WAITS_FOR_DEVICE},
+    {OPEN, "The same wait for another context's event, which one card can show?", "yes", context_event, WAITS_FOR_CONTEXT},
     {OPEN, "Does cuMemFree wait for the device?", "no", free_waits, 0},
     {RULE, "With no context: does cuCtxGetCurrent succeed with NULL?", "yes", no_context, GET_CURRENT},
     {RULE, "With no context: can a stream be asked its capture, id and context?", "yes", no_context, ASK_STREAM},

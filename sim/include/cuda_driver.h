@@ -225,6 +225,7 @@ CUresult cuStreamIsCapturing(CUstream stream, int *status);
 CUresult cuStreamGetCaptureInfo(CUstream stream, int *status, uint64_t *id, CUgraph *graph,
                                 const CUgraphNode **dependencies, size_t *count);
 CUresult cuThreadExchangeStreamCaptureMode(int *mode);
+CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode *nodes, size_t *count);
 CUresult cuGraphNodeGetDependencies(CUgraphNode node, CUgraphNode *dependencies, size_t *count);
 CUresult cuGraphInstantiate(CUgraphExec *exec, CUgraph graph, unsigned long long flags);
 CUresult cuGraphClone(CUgraph *clone, CUgraph graph);
