@@ -4,6 +4,8 @@
 
 #include "conformance.h"
 
+#pragma weak cuCtxRecordEvent
+
 enum step { CREATE, MAP, GRANT, UNMAP, RELEASE, ALLOCATE, FREE, STEPS };
 
 static const char *const step_names[STEPS] = {"create", "map", "set access", "unmap", "release", "cuMemAlloc", "cuMemFree"};
@@ -34,30 +36,121 @@ static int ascending(const void *left, const void *right) {
     return (one > other) - (one < other);
 }
 
+/* A row stops short of its samples after this long, so that a slow driver leaves time for the other rows. */
+enum { MOST_SAMPLES = 100, SECONDS_FOR_A_ROW = 2 };
+
+static const struct {
+    const char *name;
+    int percent;
+} ranks[] = {{"median", 50}, {"p90", 90}, {"max", 100}};
+
+/* The smallest time that at least that share of them does not exceed. */
+static double percentile(double *times, size_t count, int percent) {
+    qsort(times, count, sizeof *times, ascending);
+    return times[(count * percent + 99) / 100 - 1];
+}
+
+/* Takes each step on a batch of handles in turn. A batch holds at most half of the free memory. */
+static void time_handles(size_t size) {
+    enum { MOST_AT_ONCE = 25 };
+    struct page pages[MOST_AT_ONCE];
+    double times[STEPS][MOST_SAMPLES], until = seconds_now() + SECONDS_FOR_A_ROW;
+    size_t free_bytes, total, count = 0;
+    MUST(cuMemGetInfo(&free_bytes, &total));
+    size_t fitting = free_bytes / 2 / size, batch = fitting < MOST_AT_ONCE ? fitting : MOST_AT_ONCE;
+    if (batch == 0) {
+        printf("%6zu  not timed: it is over half of the free memory\n", size / MIB);
+        return;
+    }
+    CUdeviceptr base = reserve(batch * size);
+    for (size_t index = 0; index < batch; index++) pages[index] = (struct page){.size = size, .address = base + index * size};
+    do {
+        for (int step = 0; step < STEPS; step++) {
+            for (size_t index = 0; index < batch; index++) times[step][count + index] = take_step(step, &pages[index]);
+        }
+        count += batch;
+    } while (count + batch <= MOST_SAMPLES && seconds_now() < until);
+    MUST(cuMemAddressFree(base, batch * size));
+
+    for (size_t rank = 0; rank < COUNT(ranks); rank++) {
+        if (rank == 0) printf("%6zu %8zu %7s", size / MIB, count, ranks[rank].name);
+        else printf("%23s", ranks[rank].name);
+        for (int step = 0; step < STEPS; step++) printf(" %11.1f", percentile(times[step], count, ranks[rank].percent));
+        putchar('\n');
+    }
+}
+
 static void by_handle_size(void) {
-    enum { PAGES = 31 };
-    static const size_t granules[] = {1, 4, 12, 32, 128};
-    printf("Microseconds for each handle, the median of %d\n%9s", PAGES, "MiB");
+    static const size_t mebibytes[] = {2, 8, 24, 64, 256, 1024};
+    printf("Microseconds for each handle\n%6s %8s %7s", "MiB", "handles", "");
     for (int step = 0; step < STEPS; step++) printf(" %11s", step_names[step]);
     putchar('\n');
-    for (size_t row = 0; row < COUNT(granules); row++) {
-        size_t size = granules[row] * granule(), free_bytes, total;
-        MUST(cuMemGetInfo(&free_bytes, &total));
-        if (PAGES * size > free_bytes / 2) break;
-        CUdeviceptr base = reserve(PAGES * size);
-        struct page pages[PAGES];
-        for (size_t index = 0; index < PAGES; index++) pages[index] = (struct page){.size = size, .address = base + index * size};
-        printf("%9zu", size / MIB);
-        for (int step = 0; step < STEPS; step++) {
-            double times[PAGES];
-            for (int index = 0; index < PAGES; index++) times[index] = take_step(step, &pages[index]);
-            qsort(times, PAGES, sizeof *times, ascending);
-            printf(" %11.1f", times[PAGES / 2]);
-        }
-        putchar('\n');
-        MUST(cuMemAddressFree(base, PAGES * size));
+    for (size_t row = 0; row < COUNT(mebibytes); row++) time_handles((mebibytes[row] * MIB + granule() - 1) / granule() * granule());
+    printf("%23s %11s %23s %11s %11s %11s %11s\n", "modelled", "10", "77.4 for the two", "36", "38", "88", "75");
+}
+
+enum device_call { MEMORY_INFO, RECORD_CONTEXT, RECORD_AND_WAIT, SYNC_CONTEXT };
+enum load { IDLE, BUSY };
+
+static const char *const device_call_names[] = {
+    "cuMemGetInfo", "cuCtxRecordEvent", "cuCtxRecordEvent and cuEventSynchronize", "cuCtxSynchronize"};
+
+/* Gives each stream new work behind one kernel, which lasts well beyond their launches. */
+static void occupy(const CUstream *streams, size_t count) {
+    spin(streams[0], 2 + 0.05 * (double)count);
+    CUevent gate = mark(streams[0]);
+    for (size_t index = 1; index < count; index++) {
+        MUST(cuStreamWaitEvent(streams[index], gate, 0));
+        spin(streams[index], 0);
     }
-    printf("%9s %11s %23s %11s %11s %11s %11s\n", "modelled", "10", "77.4 for the two", "36", "38", "88", "75");
+    MUST(cuEventDestroy(gate));
+}
+
+static void time_device_call(enum device_call call, enum load load, const CUstream *streams, size_t stream_count) {
+    bool records = call == RECORD_CONTEXT || call == RECORD_AND_WAIT;
+    if (records && !cuCtxRecordEvent) return;
+    double times[MOST_SAMPLES], until = seconds_now() + SECONDS_FOR_A_ROW;
+    size_t count = 0, free_bytes, total;
+    CUevent fence = mark(streams[0]);
+    CUcontext context;
+    MUST(cuCtxGetCurrent(&context));
+    do {
+        MUST(cuCtxSynchronize());
+        if (load == BUSY) occupy(streams, stream_count);
+        double start = seconds_now();
+        if (records) MUST(cuCtxRecordEvent(context, fence));
+        if (call == RECORD_AND_WAIT) MUST(cuEventSynchronize(fence));
+        if (call == SYNC_CONTEXT) MUST(cuCtxSynchronize());
+        if (call == MEMORY_INFO) MUST(cuMemGetInfo(&free_bytes, &total));
+        times[count++] = 1e6 * (seconds_now() - start);
+    } while (count < MOST_SAMPLES && seconds_now() < until);
+    MUST(cuEventDestroy(fence));
+
+    printf("%8zu %s %6zu", stream_count, load == BUSY ? "busy" : "idle", count);
+    for (size_t rank = 0; rank < COUNT(ranks); rank++) printf(" %9.1f", percentile(times, count, ranks[rank].percent));
+    printf("  %s\n", device_call_names[call]);
+}
+
+/* No other stream may have been created yet, since the cost of a fence may grow with their number. */
+static void by_stream_count(void) {
+    enum { MOST_STREAMS = 128 };
+    static const size_t counts[] = {1, MOST_STREAMS};
+    CUstream streams[MOST_STREAMS];
+    size_t count = 0;
+    printf("\nMicroseconds for each call on the whole device\n%8s %11s", "streams", "calls");
+    for (size_t rank = 0; rank < COUNT(ranks); rank++) printf(" %9s", ranks[rank].name);
+    putchar('\n');
+    for (size_t row = 0; row < COUNT(counts); row++) {
+        while (count < counts[row]) streams[count++] = new_stream(CU_STREAM_NON_BLOCKING);
+        /* An idle stream is one whose work has ended, not one that never had any. */
+        occupy(streams, count);
+        for (int call = MEMORY_INFO; call <= SYNC_CONTEXT; call++) time_device_call(call, IDLE, streams, count);
+        time_device_call(MEMORY_INFO, BUSY, streams, count);
+        time_device_call(RECORD_CONTEXT, BUSY, streams, count);
+    }
+    if (!cuCtxRecordEvent) puts("cuCtxRecordEvent is not timed: it needs CUDA 12.5");
+    MUST(cuCtxSynchronize());
+    while (count) MUST(cuStreamDestroy(streams[--count]));
 }
 
 #define TIME(name, call)                                                             \
@@ -113,9 +206,12 @@ static void stalls(const char *name, CUstream stream) {
 }
 
 int measure_costs(void) {
+    /* What has been measured stays in the report if the check is killed. */
+    setlinebuf(stdout);
     use_device(0);
     if (is_stand_in()) puts("These are the stand-in's own times on the host. They say nothing about a GPU.\n");
     by_handle_size();
+    by_stream_count();
     small_calls();
     stalls("a non-blocking stream", new_stream(CU_STREAM_NON_BLOCKING));
     stalls("the legacy stream", NULL);
