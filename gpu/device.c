@@ -65,6 +65,13 @@ void need_peer(void) {
     if (!can) finish(SKIPPED, "needs a second device that can reach the first");
 }
 
+void need_managed(size_t size) {
+    size_t free_bytes, total;
+    MUST(cuMemGetInfo(&free_bytes, &total));
+    if (!attribute(CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY)) finish(SKIPPED, "the device has no managed memory");
+    if (free_bytes < size + 256 * MIB) finish(SKIPPED, "too little memory is free for managed memory");
+}
+
 int attribute(int number) {
     int value;
     MUST(cuDeviceGetAttribute(&value, number, 0));

@@ -29,6 +29,10 @@ CUcontext use_device(int device);
 /* Skips the case unless device 1 can reach device 0. */
 void need_peer(void);
 
+/* Skips the case unless the current device has managed memory, and this much free with plenty to
+ * spare. More managed memory than is free can hang a card, and the pool does not refuse it. */
+void need_managed(size_t size);
+
 int attribute(int number);
 bool is_stand_in(void);
 double seconds_now(void);

@@ -89,6 +89,7 @@ static void during_capture(int variant) {
     scene.uncaptured = mark(scene.other);
     MUST(cuMemAlloc(&scene.block, 32 * MIB));
     MUST(cuCtxSynchronize());
+    if ((variant & CALL) == ALLOCATE_MANAGED) need_managed(4 * MIB);
 
     MUST(cuStreamBeginCapture(origin, CU_STREAM_CAPTURE_MODE_GLOBAL));
     if (variant & ON_FORK) wait_for(scene.capturing, origin);

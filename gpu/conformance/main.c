@@ -89,12 +89,20 @@ static int describe(void) {
     return 0;
 }
 
+/* For scripts whose programs ask for a little managed memory without looking first. */
+static int managed_fits(void) {
+    use_device(0);
+    need_managed(MIB);
+    return 0;
+}
+
 int main(int count, char **arguments) {
     const char *bundle = getenv("BUNDLE"), *wanted = count > 1 ? arguments[1] : "";
     prepare_for_exit();
     /* In the parent too: an open driver keeps the card awake, so that each case starts quickly. */
     MUST(cuInit(0));
     if (strcmp(wanted, "describe") == 0) return describe();
+    if (strcmp(wanted, "managed-fits") == 0) return managed_fits();
     if (strcmp(wanted, "costs") == 0) return measure_costs();
     for (const struct group *group = groups; group < groups + COUNT(groups); group++) {
         if (strcmp(wanted, group->name) != 0) continue;
@@ -105,5 +113,5 @@ int main(int count, char **arguments) {
             group->questions[index].ask(group->questions[index].variant);
         }
     }
-    finish(2, "usage: BUNDLE=folder conformance describe|costs|memory|streams|captures|process [question's index]");
+    finish(2, "usage: BUNDLE=folder conformance describe|managed-fits|costs|memory|streams|captures|process [question's index]");
 }

@@ -109,11 +109,8 @@ static CUdeviceptr reuse_kind(pool_kind_t kind, CUstream eager) {
 }
 
 static void managed(void) {
-    size_t free_bytes, total;
-    MUST(cuMemGetInfo(&free_bytes, &total));
-    if (!attribute(CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY)) finish(SKIPPED, "the device has no managed memory");
-    /* More managed memory than is free can hang a card. */
-    if (free_bytes < 8 * BLOCK) finish(SKIPPED, "too little memory is free");
+    /* Both blocks, in case the limit does not hold. */
+    need_managed(2 * BLOCK);
     CUstream eager = stream();
     CUdeviceptr block = reuse_kind(POOL_KIND_MANAGED, eager);
     fill(eager, block, BLOCK, 0);
