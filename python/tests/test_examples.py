@@ -39,4 +39,21 @@ def test_the_transformer_reserves_far_less_than_by_default():
 
 def test_the_bundles_feature_checks_run():
     report = check("61-pytorch-features", CUDASIM_BYTES=1, CUDASIM_DEVICES=2)
-    assert len(report.split("no results to compare. These ran:")[1].split()) == 8
+    assert [row.split()[-1] for row in report.splitlines()[2:]] == ["ran"] * 11, report
+
+    def rows_with_crashes(*arguments):
+        command = (sys.executable, ROOT / "python/gpu/crashes.py", *arguments)
+        report = run("sh", "-c", '"$@"; echo status $?', "sh", *command, PYTHONUNBUFFERED=None).stdout
+        return [" ".join(row.split()) for row in report.splitlines()[2:]]
+
+    assert rows_with_crashes("killed") == ["passes not computed not computed ran", "status 137"]
+    assert rows_with_crashes() == [
+        "passes not computed not computed ran",
+        "segfaults not computed SIGSEGV FAILED",
+        "aborts not computed SIGABRT FAILED",
+        "raises_by_default exit status 1 not run FAILED",
+        "hangs not computed hung FAILED",
+        "crashes_at_exit not computed not computed ran",
+        "the process of the vmmpool allocator FAILED at its exit: SIGABRT",
+        "status 1",
+    ]
