@@ -27,12 +27,14 @@ struct outcome run_child(const char *first, const char *second, char *const *set
     close(ends[1]);
 
     struct outcome outcome = {0};
-    char line[sizeof outcome.line];
+    char *line = NULL;
+    size_t capacity = 0;
     FILE *output = fdopen(ends[0], "r");
-    while (fgets(line, sizeof line, output)) {
+    while (getline(&line, &capacity, output) >= 0) {
         line[strcspn(line, "\n")] = '\0';
-        if (line[0]) strcpy(outcome.line, line);
+        if (line[0]) snprintf(outcome.line, sizeof outcome.line, "%s", line);
     }
+    free(line);
     fclose(output);
     waitpid(child, &status, 0);
     outcome.status = WIFEXITED(status) ? WEXITSTATUS(status) : -1;

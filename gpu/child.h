@@ -5,7 +5,7 @@
 struct outcome {
     /* The exit status, or -1 after a signal. SIGALRM means that its time ran out. */
     int status, signal;
-    /* The last line that it printed. */
+    /* The start of the last line that it printed. */
     char line[512];
 };
 
