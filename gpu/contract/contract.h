@@ -22,7 +22,7 @@ struct check {
 };
 
 /* Each list ends with an empty check. */
-extern const struct check order_checks[], page_checks[], graph_checks[], process_checks[];
+extern const struct check order_checks[], bound_checks[], page_checks[], graph_checks[], process_checks[];
 
 #define CHECK(condition)                                                                                  \
     do {                                                                                                  \
@@ -41,8 +41,12 @@ CUstream stream(void);
 void drop_stream(CUstream stream);
 
 CUdeviceptr take(size_t size, CUstream stream);
+CUdeviceptr take_with(pool_options_t options, size_t size, CUstream stream);
 void give(CUdeviceptr block, CUstream stream);
 pool_stats_t stats(void);
+
+/* Skips the case unless the device has the virtual memory calls. */
+void need_moves(void);
 
 /* Fills a range now and checks it much later, so that anyone who gets it too soon spoils it. */
 void use_late(CUstream stream, CUdeviceptr block, size_t size);

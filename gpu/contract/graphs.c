@@ -99,6 +99,30 @@ static void older_input(void) {
     }
 }
 
+/* A server with streams and a graph for each request, and room for one input. It neither waits nor trims. */
+static void older_input_freed_on_a_fork(void) {
+    POOL(pool_set_limit(0, BLOCK));
+    for (uint32_t request = 0; request < 8; request++) {
+        CUstream origin = new_stream(CU_STREAM_NON_BLOCKING), fork = new_stream(CU_STREAM_NON_BLOCKING);
+        CUdeviceptr input = take(BLOCK, origin);
+        fill(origin, input, BLOCK, request);
+        spin(origin, 50);
+        verify(origin, input, BLOCK, request);
+        MUST(cuStreamBeginCapture(origin, CU_STREAM_CAPTURE_MODE_GLOBAL));
+        wait_for(fork, origin);
+        spin(fork, 50);
+        verify(fork, input, BLOCK, request);
+        give(input, fork);
+        wait_for(origin, fork);
+        CUgraphExec executable = instantiate(origin);
+        /* Without a launch, only the check from before the capture still needs the input. */
+        if (request % 2) MUST(cuGraphLaunch(executable, origin));
+        MUST(cuGraphExecDestroy(executable));
+        MUST(cuStreamDestroy(fork));
+        MUST(cuStreamDestroy(origin));
+    }
+}
+
 static void *press_the_pool(void *other) {
     use_device(0);
     scratch(other, BLOCK);
@@ -138,6 +162,7 @@ const struct check graph_checks[] = {
     {"a-handle-that-comes-back-is-another-branch", handle_comes_back, ORDINARY},
     {"one-stream-of-a-capture-reuses-its-memory", reuse_in_a_capture, ORDINARY},
     {"an-input-freed-in-a-capture-is-kept", older_input, ORDINARY},
+    {"an-input-freed-on-a-fork-comes-back-by-itself", older_input_freed_on_a_fork, ORDINARY},
     {"a-capture-survives-trims-and-failures", survives, BOTH},
     {"a-failed-capture-loses-nothing", failed_capture, ORDINARY},
     {0},

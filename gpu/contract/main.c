@@ -9,7 +9,7 @@
 
 enum { LATE_MS = 150, WRONG_WORDS = 3 };
 
-static const struct check *const lists[] = {order_checks, page_checks, graph_checks, process_checks};
+static const struct check *const lists[] = {order_checks, bound_checks, page_checks, graph_checks, process_checks};
 static bool registers;
 static atomic_uint seeds;
 
@@ -30,12 +30,22 @@ CUdeviceptr take(size_t size, CUstream stream) {
     return block;
 }
 
+CUdeviceptr take_with(pool_options_t options, size_t size, CUstream stream) {
+    void *block;
+    POOL(pool_malloc_ex(&block, size, stream, &options, sizeof options));
+    return (uintptr_t)block;
+}
+
 void give(CUdeviceptr block, CUstream stream) { POOL(pool_free((void *)block, stream)); }
 
 pool_stats_t stats(void) {
     pool_stats_t stats;
     POOL(pool_stats(0, &stats, sizeof stats));
     return stats;
+}
+
+void need_moves(void) {
+    if (!attribute(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)) finish(SKIPPED, "pages cannot move here");
 }
 
 static void use(CUstream stream, CUdeviceptr block, size_t size, double milliseconds) {

@@ -3,10 +3,6 @@
 
 #include "contract.h"
 
-static void need_moves(void) {
-    if (!attribute(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)) finish(SKIPPED, "pages cannot move here");
-}
-
 /* Fills the limit and frees every other block under late work. Gives a block that needs the holes. */
 static CUdeviceptr take_across_holes(CUstream late, CUstream taker, CUdeviceptr blocks[static 5]) {
     need_moves();
@@ -78,12 +74,6 @@ static void full_device(void) {
     MUST(cuMemGetInfo(&after, &total));
     CHECK(stats().held_bytes == 0 && after + size / 2 > before);
     printf("%u blocks of %zu MiB, then %llu moves\n", count, size / MIB, (unsigned long long)stats().moves);
-}
-
-static CUdeviceptr take_with(pool_options_t options, size_t size, CUstream on) {
-    void *block;
-    POOL(pool_malloc_ex(&block, size, on, &options, sizeof options));
-    return (uintptr_t)block;
 }
 
 static void alignment(void) {
