@@ -155,49 +155,57 @@ static void dependencies(UNUSED int variant) {
     answer_whether(is_diamond);
 }
 
+/* As in the pool, one event serves every fork and join, and ordinary work after the capture. */
+static CUevent spare;
+
 /*
- * A probe is a stream that is forked from a capturing one and joined straight back, in relaxed
+ * A witness is a stream that is forked from a capturing one and joined straight back, in relaxed
  * mode. It then tells whether that capture is still open. NULL asks for a new one.
  */
-static CUstream attach_probe(CUstream probe, CUstream capturing) {
+static CUstream attach_witness(CUstream witness, CUstream capturing) {
     int mode = CU_STREAM_CAPTURE_MODE_RELAXED;
     MUST(cuThreadExchangeStreamCaptureMode(&mode));
-    if (!probe) probe = new_stream(CU_STREAM_NON_BLOCKING);
-    wait_for(probe, capturing);
-    wait_for(capturing, probe);
+    if (!witness) witness = new_stream(CU_STREAM_NON_BLOCKING);
+    if (!spare) MUST(cuEventCreate(&spare, CU_EVENT_DISABLE_TIMING));
+    MUST(cuEventRecord(spare, capturing));
+    MUST(cuStreamWaitEvent(witness, spare, 0));
+    MUST(cuEventRecord(spare, witness));
+    MUST(cuStreamWaitEvent(capturing, spare, 0));
     MUST(cuThreadExchangeStreamCaptureMode(&mode));
-    return probe;
+    return witness;
 }
 
-enum probed { ORIGIN, OPEN_FORK, JOINED_FORK };
+enum watched { ORIGIN, OPEN_FORK, JOINED_FORK };
 
-/* Probes come before any node and after the last, and the origin is a blocking stream. */
-static void probe_is_harmless(int probed) {
-    CUstream origin = new_stream(CU_STREAM_DEFAULT), stream = probed == ORIGIN ? origin : new_stream(CU_STREAM_NON_BLOCKING);
+/* Witnesses come before any node and after the last, and the origin is a blocking stream. */
+static void witness_is_harmless(int watched) {
+    CUstream origin = new_stream(CU_STREAM_DEFAULT), stream = watched == ORIGIN ? origin : new_stream(CU_STREAM_NON_BLOCKING);
     CUgraph graph;
     size_t nodes;
     MUST(cuStreamBeginCapture(origin, CU_STREAM_CAPTURE_MODE_GLOBAL));
-    if (probed != ORIGIN) wait_for(stream, origin);
-    attach_probe(NULL, stream);
+    if (watched != ORIGIN) wait_for(stream, origin);
+    attach_witness(NULL, stream);
     spin(stream, 0);
-    if (probed == JOINED_FORK) wait_for(origin, stream);
-    attach_probe(NULL, stream);
-    if (probed == OPEN_FORK) wait_for(origin, stream);
+    if (watched == JOINED_FORK) wait_for(origin, stream);
+    attach_witness(NULL, stream);
+    if (watched == OPEN_FORK) wait_for(origin, stream);
     CUresult result = cuStreamEndCapture(origin, &graph);
     if (result) answer("invalidated (%d)", result);
+    MUST(cuEventRecord(spare, stream));
+    MUST(cuEventSynchronize(spare));
     MUST(cuGraphGetNodes(graph, NULL, &nodes));
     answer("harmless, %d nodes added", (int)nodes - 1);
 }
 
-static void print_status(const char *before, CUstream probe) {
+static void print_status(const char *before, CUstream witness) {
     int status;
-    CUresult result = cuStreamIsCapturing(probe, &status);
+    CUresult result = cuStreamIsCapturing(witness, &status);
     if (result) printf("%serror %d", before, result);
     else printf("%s%d", before, status);
 }
 
-/* The first capture is probed on a fork that has been joined, and the second on its origin. */
-static void probe_status(int is_invalidated) {
+/* The first capture is watched on a fork that has been joined, and the second on its origin. */
+static void witness_status(int is_invalidated) {
     CUstream first = new_stream(CU_STREAM_NON_BLOCKING), second = new_stream(CU_STREAM_NON_BLOCKING);
     CUstream side = new_stream(CU_STREAM_NON_BLOCKING);
     CUgraph graph;
@@ -205,22 +213,22 @@ static void probe_status(int is_invalidated) {
     wait_for(side, first);
     spin(side, 0);
     wait_for(first, side);
-    CUstream probe = attach_probe(NULL, side);
+    CUstream witness = attach_witness(NULL, side);
     spin(first, 0);
-    print_status("status ", probe);
+    print_status("status ", witness);
     if (is_invalidated) {
         cuStreamQuery(first);
-        print_status(", ", probe);
+        print_status(", ", witness);
     }
     cuStreamEndCapture(first, &graph);
-    print_status(", ", probe);
+    print_status(", ", witness);
 
     MUST(cuStreamBeginCapture(second, CU_STREAM_CAPTURE_MODE_GLOBAL));
-    attach_probe(probe, second);
+    attach_witness(witness, second);
     spin(second, 0);
-    print_status(", ", probe);
+    print_status(", ", witness);
     CUresult result = cuStreamEndCapture(second, &graph);
-    print_status(", ", probe);
+    print_status(", ", witness);
     answer("%s", result ? ", but the later capture fails" : "");
 }
 
@@ -320,7 +328,7 @@ static void loose_object(int question) {
 
 #define HARMLESS "accepted, harmless", during_capture
 #define FATAL "refused, invalidated", during_capture
-#define NO_TRACE "harmless, 0 nodes added", probe_is_harmless
+#define NO_TRACE "harmless, 0 nodes added", witness_is_harmless
 
 const struct question capture_questions[] = {
     {RULE, "During a capture: cuMemAlloc", FATAL, ALLOCATE},
@@ -361,11 +369,11 @@ const struct question capture_questions[] = {
     {RULE, "Do a capture's tips and dependencies show a fork and its join?", "yes", dependencies, 0},
     {RULE, "Ask about an invalidated capture", "error 0, status 2", invalidated_info, 0},
     {OPEN, "What else does it tell?", "no id, no graph", invalidated_info, 1},
-    {RULE, "Relaxed: fork a new stream, the probe, from an origin and join it at once", NO_TRACE, ORIGIN},
+    {RULE, "Relaxed: fork a new stream, a witness, from an origin and join it at once", NO_TRACE, ORIGIN},
     {RULE, "The same from a fork", NO_TRACE, OPEN_FORK},
     {RULE, "The same from a fork that has been joined", NO_TRACE, JOINED_FORK},
-    {RULE, "The probe's status: open, ended, then open and ended in a later capture", "status 1, 0, 1, 0", probe_status, 0},
-    {RULE, "The same, with the first capture invalidated before its end", "status 1, 2, 0, 1, 0", probe_status, 1},
+    {RULE, "A witness's status: open, ended, then open and ended in a later capture", "status 1, 0, 1, 0", witness_status, 0},
+    {RULE, "The same, with the first capture invalidated before its end", "status 1, 2, 0, 1, 0", witness_status, 1},
     {RULE, "When does a graph's user object end?", "after the last launch", user_object, 0},
     {RULE, "Does it end when its capture fails?", "yes", user_object, 1},
     {RULE, "Does an object never attached end within 1 s of its release?", "yes", loose_object, ENDS_PROMPTLY},
