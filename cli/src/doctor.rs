@@ -122,6 +122,11 @@ fn self_test(cuda: &Cuda, pool: &mut Pool, snapshot: &Snapshot) -> Result<String
     if device.backend == "pages" && room / 16 >= page {
         let outcome = exercise::close_holes(cuda, pool, 3, page, 3 * page)?;
         let moves = outcome.after.moves - outcome.before.moves;
+        ensure!(
+            pool.snapshot()?.devices[0].backend == "pages",
+            "the driver fails to map pages, so the pool serves slabs and closes no holes. \
+             VMMPOOL_LOG=warn names the call"
+        );
         trim(pool)?;
         checked += &format!(", closing holes ({moves} pages moved)");
     }

@@ -149,7 +149,7 @@ impl Settings {
     pub fn from_environment() -> Result<Self> {
         let warnings = names::warnings(std::env::vars_os().map(|(name, _)| name), &Self::names());
         warnings.iter().for_each(|line| drop(writeln!(std::io::stderr(), "{line}")));
-        Self::read(|name| std::env::var_os(name))
+        Self::read(std::env::var_os)
     }
 
     fn names() -> Vec<&'static str> {

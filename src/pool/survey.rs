@@ -51,10 +51,10 @@ impl Pool {
             }
         }
         let stats = self.stats_of(&mut state, shape);
-        let no_addresses = backing.refused_reservation != u64::MAX && stats.reserved_bytes == 0;
+        let refused = backing.refused_reservation;
+        let on_slabs = refused == 0 || (refused != u64::MAX && stats.reserved_bytes == 0);
         Ok(Survey {
-            on_pages: shape.maps
-                && !(self.settings.fixed || self.settings.sanitize || no_addresses),
+            on_pages: shape.maps && !(self.settings.fixed || self.settings.sanitize || on_slabs),
             page_bytes: shape.large_page,
             total_bytes: shape.total,
             device_free_bytes,

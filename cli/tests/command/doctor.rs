@@ -51,5 +51,6 @@ fn no_valid_setting_fails_the_self_test() {
 fn it_names_what_is_wrong() {
     assert_has(&doctor("CUDASIM_DEVICES=0").exits(1).out, "CUDA_ERROR_NO_DEVICE");
     assert_has(&doctor("VMMPOOL_LIMIT=lots").exits(1).out, "VMMPOOL_LIMIT");
-    assert_has(&doctor("CUDASIM_FAIL=cuMemMap:4:999:1000").exits(1).out, "cuMemMap");
+    assert_has(&doctor("CUDASIM_FAIL=cuMemMap:4:999:1000").exits(1).out, "fails to map pages");
+    assert_has(&doctor("CUDASIM_FAIL=cuMemMap:4:700").exits(1).out, "cuMemMap");
 }
