@@ -2,13 +2,15 @@
 //!
 //! Locks are taken in this order, and never the other way:
 //!
-//! 1. a pool's pages, or the lock on registering: held over driver calls, so no warm call takes it;
+//! 1. a pool's pages, or the lock on registering, or on device fences and then that on captures'
+//!    witnesses: held over driver calls, so no warm call outside a capture takes it;
 //! 2. a pool's state: never held over a driver call;
-//! 3. the table of timelines: never held over a driver call;
+//! 3. the table of timelines, or the stale addresses: never held over a driver call;
 //! 4. one timeline: held over its own event record;
 //! 5. a context's spare events.
 //!
-//! None is held while the host waits for an event or a context, or while a callback runs.
+//! None is held while the host waits for an event or a context, or while a caller's callback runs,
+//! but for the lock on device fences: before CUDA 12.5 such a fence is a wait.
 
 #[cfg(not(feature = "check"))]
 use std::sync::Mutex;
