@@ -11,9 +11,11 @@
  * - pool_free_sync, like cudaFree.
  * - A call that races the start or the end of a capture on the stream that it names or, for the
  *   legacy stream, on a blocking one.
- * - A device fence, in a capture that the pool has had no call in yet. Such a fence covers all of a
- *   device's streams. Only stream-bound blocks, and blocks from before a capture that were freed
- *   in it, ever need one, and it is made only to give memory back or when memory runs short.
+ * - A device fence, in a capture that the pool has had no call in yet.
+ *
+ * A device fence covers all of a device's streams, and the call that makes one may wait for them.
+ * Only stream-bound blocks and memory that was freed in a capture ever need one. It is made to give
+ * such memory back, or when too much of it has piled up.
  */
 
 #ifndef VMMPOOL_H
@@ -39,7 +41,8 @@
  * `pool_free` then ignores its stream: the block returns to the one that allocated it, which need
  * not exist any more, and whose next stream-bound blocks may have it at once. Nothing else gets
  * it, and it is not unmapped, before the work queued on all of the device's streams at the free
- * has finished. That takes a device fence.
+ * has finished. That takes a device fence. As in those pools, a graph keeps only the blocks that
+ * were allocated in its capture, and no older one that is freed in it.
  */
 #define POOL_FLAG_STREAM_BOUND 4
 

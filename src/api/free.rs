@@ -80,12 +80,12 @@ fn for_each_route(
     named: Named,
     mut each: impl FnMut(&Route) -> Result<()>,
 ) -> Result<()> {
+    let mut each = |route: &Route| route.note_capture().and_then(|()| each(route));
     if !named.stream.is_default() {
         let route = Route::new(named, None)?;
         if route.context.device == pool.device && !route.context.is(block.context) {
             require_alive(pool, block)?;
         }
-        watch_capture(pool, block, &route)?;
         return each(&route);
     }
     if !block.context.is_alive()? {
@@ -93,22 +93,11 @@ fn for_each_route(
     }
     let here = named.current.selects(block.context) || named.current == Current::NONE;
     let current = if here { None } else { Some(named.current.or_first()?) };
-    let mut each = |route: &Route| route.watch_capture().and_then(|()| each(route));
     each(&Route::new(named, Some(block.context))?)?;
     match current.filter(|current| pool.peers().contains(&current.device)) {
         Some(peer) => each(&Route::new(named, Some(peer))?),
         None => Ok(()),
     }
-}
-
-/// A capturing stream cannot be asked for its device, and in a free any device may be current. So
-/// its capture is watched only where it can hardly be another device's than the block's.
-fn watch_capture(pool: &Pool, block: &Block, route: &Route) -> Result<()> {
-    let is_ours = || block.stream == route.stream || pool.peers().is_empty();
-    if route.graph().is_some() && route.context.is(block.context) && is_ours() {
-        route.watch_capture()?;
-    }
-    Ok(())
 }
 
 #[inline(never)]
@@ -140,7 +129,7 @@ fn free_routed(address: u64, named: Named) -> Result<()> {
             if let Some(route) = release.captured.then(|| user.route()).transpose()?.flatten() {
                 match user.timeline {
                     Some(_) => route.watch_capture()?,
-                    None => watch_capture(pool, block, &route)?,
+                    None => route.note_capture()?,
                 }
             }
         }

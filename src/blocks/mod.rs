@@ -300,10 +300,10 @@ impl Heap {
         self.lanes.bytes
     }
 
-    /// By a walk over the free blocks. The ownerless ones are left out.
-    pub fn free_bytes_by_owner(&self) -> impl Iterator<Item = (TimelineId, u64)> {
-        let bytes = |owner| self.all_free(owner).map(|id| self[id].size).sum();
-        self.lanes.all_owners().map(move |owner| (owner, bytes(owner)))
+    /// The free bytes of the owners that are `chosen`, by a walk over their blocks.
+    pub fn free_bytes_of(&self, chosen: impl Fn(TimelineId) -> bool) -> u64 {
+        let owners = self.lanes.all_owners().filter(|&owner| chosen(owner));
+        owners.flat_map(|owner| self.all_free(owner)).map(|id| self[id].size).sum()
     }
 
     pub fn free_blocks(&self) -> u64 {

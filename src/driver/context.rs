@@ -41,6 +41,13 @@ fn retain(device: i32) -> Result<usize> {
     Ok(handle as usize)
 }
 
+fn is_active(device: i32) -> Result<bool> {
+    let (mut flags, mut active) = (0, 0);
+    // SAFETY: both are valid out-parameters.
+    unsafe { call!(cuDevicePrimaryCtxGetState(device, &mut flags, &mut active)) }?;
+    Ok(active != 0)
+}
+
 fn id_of(handle: usize) -> Result<u64> {
     let mut id = 0;
     // SAFETY: the driver checks the handle, and `id` is a valid out-parameter.
@@ -91,10 +98,13 @@ impl Context {
 
     /// The device's primary context, unless that would have to be started.
     pub fn if_active(device: i32) -> Result<Option<&'static Self>> {
-        let (mut flags, mut active) = (0, 0);
-        // SAFETY: both are valid out-parameters.
-        unsafe { call!(cuDevicePrimaryCtxGetState(device, &mut flags, &mut active)) }?;
-        (active != 0).then(|| Self::primary(device)).transpose()
+        is_active(device)?.then(|| Self::primary(device)).transpose()
+    }
+
+    /// Whether no other device's primary context has been started.
+    pub fn is_the_only_one(&self) -> Result<bool> {
+        let mut others = (0..Self::devices()).filter(|&device| device != self.device);
+        others.try_fold(true, |alone, device| Ok(alone && !is_active(device)?))
     }
 
     /// The primary context that has this handle.

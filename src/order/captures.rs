@@ -4,9 +4,12 @@
 //! later, as it may have been destroyed. So the pool forks a stream of its own into each capture that
 //! it meets, and joins it back with no work. That *witness* captures for exactly as long.
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
 use once_cell::sync::OnceCell;
 
-use super::marks;
+use super::{marks, table};
 use crate::driver::{Capture, Context, Relaxed, Stream};
 use crate::error::Result;
 use crate::fence::Fence;
@@ -17,9 +20,57 @@ struct Witness {
     context: &'static Context,
     /// The last capture that it was in, and the fence of that capture's graph.
     graph: Option<(u64, Fence)>,
+    /// The thread that met that capture.
+    thread: libc::pthread_t,
 }
 
 static WITNESSES: Lock<Vec<Witness>> = Lock::new(Vec::new());
+
+/// Captures that could be given no witness, as their device is unknown, each with its stream and
+/// its graph's fence. They count as open until the graph is gone or the stream is seen to run.
+static UNWATCHED: Lock<Vec<(Stream, (u64, Fence))>> = Lock::new(Vec::new());
+static ANY_UNWATCHED: AtomicBool = AtomicBool::new(false);
+
+/// Another thread's capture may itself be waiting for this thread, so the wait for it has an end.
+const CAPTURE_PATIENCE: Duration = Duration::from_millis(250);
+
+fn this_thread() -> libc::pthread_t {
+    // SAFETY: no arguments, and no failure.
+    unsafe { libc::pthread_self() }
+}
+
+/// Drops the unwatched captures that are over, and says whether any is left.
+fn any_unwatched(is_over: impl Fn(Stream, u64) -> bool) -> bool {
+    ANY_UNWATCHED.load(SeqCst) && {
+        let mut unwatched = UNWATCHED.lock();
+        unwatched
+            .retain(|&(stream, (id, fence))| !is_over(stream, id) && !table::is_complete(fence));
+        ANY_UNWATCHED.store(!unwatched.is_empty(), SeqCst);
+        !unwatched.is_empty()
+    }
+}
+
+pub(super) fn note_unwatched(stream: Stream, graph: (u64, Fence)) {
+    let witnesses = WITNESSES.lock();
+    if !witnesses.iter().any(|witness| witness.has_been_in(graph.0)) {
+        // A stream is in one capture at a time.
+        any_unwatched(|earlier, _| earlier == stream);
+        let mut unwatched = UNWATCHED.lock();
+        unwatched.push((stream, graph));
+        ANY_UNWATCHED.store(true, SeqCst);
+    }
+}
+
+#[inline]
+pub(super) fn note_not_capturing(stream: Stream) {
+    any_unwatched(|noted, _| noted == stream);
+}
+
+impl Witness {
+    fn has_been_in(&self, capture: u64) -> bool {
+        self.graph.is_some_and(|(id, _)| id == capture)
+    }
+}
 
 /// A host's answer to whether it may be capturing on a device, whose context is current.
 pub type CaptureProbe = extern "C" fn(device: i32) -> bool;
@@ -34,7 +85,7 @@ pub fn set_capture_probe(probe: CaptureProbe) {
 /// Puts a witness in the capture of `stream`, which belongs to `context`, unless it has one.
 pub(super) fn watch(stream: Stream, context: &'static Context, graph: (u64, Fence)) -> Result<()> {
     let mut witnesses = WITNESSES.lock();
-    if witnesses.iter().any(|witness| witness.graph.is_some_and(|(id, _)| id == graph.0)) {
+    if witnesses.iter().any(|witness| witness.has_been_in(graph.0)) {
         return Ok(());
     }
     let (entered, relaxed) = (context.enter()?, Relaxed::enter()?);
@@ -49,6 +100,7 @@ pub(super) fn watch(stream: Stream, context: &'static Context, graph: (u64, Fenc
             stream: Stream::create(&entered, &relaxed)?,
             context,
             graph: None,
+            thread: 0,
         });
     }
     let index = idle.unwrap_or(witnesses.len() - 1);
@@ -59,19 +111,39 @@ pub(super) fn watch(stream: Stream, context: &'static Context, graph: (u64, Fenc
         event.record(witness.stream)?;
         stream.wait(event)
     })?;
-    witness.graph = Some(graph);
+    (witness.graph, witness.thread) = (Some(graph), this_thread());
+    any_unwatched(|noted, id| noted == stream || id == graph.0);
     Ok(())
+}
+
+/// Of each watched capture that is open in a context: its graph's fence, and who met it.
+fn open(context: &Context) -> Result<Vec<(Fence, libc::pthread_t)>> {
+    let mut open = Vec::new();
+    for witness in WITNESSES.lock().iter().filter(|witness| witness.context.is(context)) {
+        if witness.stream.capture()? != Capture::None {
+            open.extend(witness.graph.map(|(_, fence)| (fence, witness.thread)));
+        }
+    }
+    Ok(open)
 }
 
 /// The fences of the graphs that are being captured in a context.
 pub fn open_graphs(context: &Context) -> Result<Vec<Fence>> {
-    let mut fences = Vec::new();
-    for witness in WITNESSES.lock().iter().filter(|witness| witness.context.is(context)) {
-        if witness.stream.capture()? != Capture::None {
-            fences.extend(witness.graph.map(|(_, fence)| fence));
+    Ok(open(context)?.into_iter().map(|(fence, _)| fence).collect())
+}
+
+/// Returns once no watched capture is open in a context, or at once if one is this thread's.
+/// Nothing reports a capture's end, so this asks ever less often.
+pub fn wait_for_other_threads_captures(context: &Context) -> Result<()> {
+    let began = Instant::now();
+    loop {
+        let (open, waited) = (open(context)?, began.elapsed());
+        let is_ours = open.iter().any(|&(_, thread)| thread == this_thread());
+        if open.is_empty() || is_ours || waited > CAPTURE_PATIENCE {
+            return Ok(());
         }
+        std::thread::sleep(waited / 4);
     }
-    Ok(fences)
 }
 
 /// Whether a capture is known to be open in a living context.
@@ -79,7 +151,8 @@ pub(super) fn any_open(context: &Context) -> Result<bool> {
     let _entered = context.enter()?;
     // The legacy stream tells of every blocking stream's capture, met or not.
     Ok(Stream::LEGACY.capture()? != Capture::None
-        || !open_graphs(context)?.is_empty()
+        || !open(context)?.is_empty()
+        || any_unwatched(|_, _| false)
         || HOST_PROBE.get().is_some_and(|probe| probe(context.device)))
 }
 

@@ -21,6 +21,10 @@ pub fn device_timeline(context: &'static Context) -> Pinned {
     table::find_or_add(Key::Device(context.id), None, context)
 }
 
+pub fn lacks_device_fence(context: &Context) -> bool {
+    table::of_context(context).iter().any(|timeline| timeline.lacks_device_fence())
+}
+
 fn active(devices: &[i32]) -> Result<Vec<&'static Context>> {
     devices.iter().filter_map(|&device| Context::if_active(device).transpose()).collect()
 }

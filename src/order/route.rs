@@ -132,13 +132,6 @@ impl Route {
         }
     }
 
-    /// For a stream-bound block in a capture: the timeline that its handle had before the capture.
-    pub fn before_capture(&self) -> Option<Pinned> {
-        let applies = self.bound && self.graph().is_some();
-        let timeline = table::last_at(Place::of(self.stream, true, self.context));
-        timeline.filter(|timeline| applies && timeline.context.is(self.context))
-    }
-
     /// The capture's id, and a fence that does not complete before its graph is gone.
     pub fn graph(&self) -> Option<(u64, Fence)> {
         match &self.target {
@@ -151,6 +144,23 @@ impl Route {
     /// the stream belongs to `self.context`.
     pub fn watch_capture(&self) -> Result<()> {
         self.graph().map_or(Ok(()), |graph| captures::watch(self.stream, self.context, graph))
+    }
+
+    /// The same where any device may be current. A capturing stream cannot be asked for its own,
+    /// so that must be the only one at work, or the one that its handle was last seen on.
+    pub fn note_capture(&self) -> Result<()> {
+        let Some(graph) = self.graph() else { return Ok(()) };
+        let Self { stream, context, .. } = *self;
+        let last_seen =
+            [false, true].map(|bound| table::last_at(Place::of(stream, bound, context)));
+        let mut last_seen = last_seen.iter().flatten().peekable();
+        let was_seen_here =
+            last_seen.peek().is_some() && last_seen.all(|at| at.context.is(context));
+        if stream.is_default() || was_seen_here || context.is_the_only_one()? {
+            return captures::watch(stream, context, graph);
+        }
+        captures::note_unwatched(stream, graph);
+        Ok(())
     }
 
     /// Whether the stream can take an event or a wait now.
@@ -194,6 +204,7 @@ impl Route {
 fn ordinary(named: Named, known: Option<&'static Context>) -> Result<Pinned> {
     let Named { stream, bound, .. } = named;
     let key = Key::Stream { id: stream.id()?, bound };
+    captures::note_not_capturing(stream);
     if let Some(timeline) = table::find(key) {
         return Ok(timeline);
     }

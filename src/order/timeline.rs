@@ -303,10 +303,12 @@ impl Timeline {
         self.poll(self.recorded.load(SeqCst))
     }
 
-    /// Blocks until `sequence` is complete, if it has an event. Says whether it blocked.
+    /// Blocks until `sequence` is complete or, if it has no event, as much before it as has one.
+    /// Says whether it blocked.
     pub fn wait(&self, sequence: u64) -> Result<bool> {
         let Some(context) = self.pending_in(sequence)? else { return Ok(false) };
-        let Some(mark) = self.cover(sequence)? else { return Ok(false) };
+        let latest = || self.inner.lock().marks.covering(self.recorded.load(SeqCst)).cloned();
+        let Some(mark) = self.cover(sequence)?.or_else(latest) else { return Ok(false) };
         let (_entered, relaxed) = (context.enter()?, Relaxed::enter()?);
         let Some(done) = self.query(&mark, &relaxed)? else { return Ok(false) };
         let Mark { sequence, event } = mark;

@@ -11,34 +11,36 @@ fn footprint(size: u64) -> u64 {
     size.next_multiple_of(if size > 1 << 20 { 2 << 20 } else { 512 })
 }
 
-/// The driver chooses a slab's address, so while it chooses stale ones, decoys are made to take
-/// them. Decoys need free memory, and without that the slab is taken where it comes.
-fn allocate_off_stale_addresses(size: u64, managed: bool) -> Result<u64> {
+/// The driver chooses a slab's address, so while it chooses a stale one, decoys are made to take
+/// it. They need `room`, and without that the slab is taken where it comes.
+fn allocate_off_stale_addresses(size: u64, managed: bool, room: u64) -> Result<u64> {
     let mut decoys = Vec::new();
-    let result = place(size, managed, &mut decoys);
+    let result = place(size, managed, room, &mut decoys);
     decoys.into_iter().for_each(|decoy| drop(memory::free(decoy)));
     result
 }
 
-fn place(size: u64, managed: bool, decoys: &mut Vec<u64>) -> Result<u64> {
-    let mut decoy_size = size;
+fn place(size: u64, managed: bool, room: u64, decoys: &mut Vec<u64>) -> Result<u64> {
+    let (mut decoy_size, mut taken) = (size, 0);
     loop {
         let base = memory::allocate(size, managed)?;
-        if stale::last_in(base..base + size).is_none() {
+        if !stale::contains(base) {
             return Ok(base);
         }
         decoys.push(base);
-        let free = memory::free_bytes()?;
-        if free < 2 * footprint(size) {
+        taken += footprint(size);
+        let left = memory::free_bytes()?.min(room.saturating_sub(taken));
+        if left < footprint(size) {
             break;
         }
         // Doubling gets past any number of stale blocks in a few steps.
-        decoy_size *= 2;
-        if decoy_size + 2 * footprint(size) <= free {
+        if 2 * (decoy_size + footprint(size)) <= left {
+            decoy_size *= 2;
+            taken += decoy_size;
             decoys.extend(memory::allocate(decoy_size, managed).ok());
         }
     }
-    // A small decoy at least moves the start, which is where the requested block goes.
+    // A small decoy may be enough to move it.
     decoys.drain(..).for_each(|decoy| drop(memory::free(decoy)));
     let small = footprint(size).min(2 << 20);
     if memory::free_bytes()? >= small + footprint(size) {
@@ -65,13 +67,13 @@ impl Pages {
     ) -> Result<Option<u64>> {
         // Padding would part a block from the start of its allocation, which IPC handles name.
         // The driver promises 256 bytes of alignment and gives more, so it is seldom needed.
-        // It is also the last way to keep a block off a stale address.
+        // For managed memory, which has no such handles, it is also a way off a stale address.
         for padded in [size, size + align] {
             if footprint(padded) > room {
                 break;
             }
-            let base = allocate_off_stale_addresses(padded, managed)?;
-            let is_stale = stale::last_in(base..base + 1).is_some();
+            let base = allocate_off_stale_addresses(padded, managed, room)?;
+            let is_stale = stale::contains(base);
             let start = if padded == size {
                 base
             } else {
@@ -79,7 +81,7 @@ impl Pages {
             };
             let more = footprint(size + align);
             let can_pad = |free| padded == size && more <= room.min(free + footprint(size));
-            let needs_padding = is_stale && memory::free_bytes().is_ok_and(can_pad);
+            let needs_padding = is_stale && managed && memory::free_bytes().is_ok_and(can_pad);
             let slab = Slab { base, size: footprint(padded), managed };
             self.tally.gain(slab.size);
             self.slabs.insert(start, slab);

@@ -18,6 +18,14 @@ pub fn remove(address: u64) {
     STALE.lock().remove(&address);
 }
 
+pub fn within(range: Range<u64>) -> Vec<u64> {
+    STALE.lock().range(range).copied().collect()
+}
+
+pub(super) fn contains(address: u64) -> bool {
+    STALE.lock().contains(&address)
+}
+
 pub(super) fn last_in(range: Range<u64>) -> Option<u64> {
     STALE.lock().range(range).next_back().copied()
 }

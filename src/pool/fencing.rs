@@ -37,6 +37,13 @@ impl Pool {
         state.heap.has_suspended_owners() || state.parked.waits_for_graphs()
     }
 
+    /// The idle bytes that living graphs keep, by a walk over them.
+    pub(super) fn bytes_for_graphs(&self) -> u64 {
+        let state = self.state.lock();
+        let lanes = state.heap.free_bytes_of(|owner| order::timeline(owner).is_graph());
+        lanes + state.parked.bytes_for_graphs(&state.heap)
+    }
+
     /// Makes sure that a graph which was destroyed before this call is seen to have ended.
     pub(super) fn notice_ended_graphs(&self) {
         if self.waits_for_graphs() {

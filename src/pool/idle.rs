@@ -11,10 +11,11 @@ use super::{Backing, Pool};
 use crate::config::units::MIB;
 use crate::driver::memory;
 use crate::error::Result;
-use crate::fence::{NOBODY, TimelineId};
+use crate::fence::{Fence, NOBODY, TimelineId};
 use crate::log::log;
 use crate::order;
 
+const TRIM_ROUNDS: usize = 3;
 /// No page, and no slab that blocks share, is smaller.
 const SMALLEST_UNIT: u64 = 2 * MIB;
 
@@ -48,11 +49,19 @@ impl Pool {
             return Ok(());
         }
         self.notice_ended_graphs();
-        if self.awaited().iter().any(|fence| order::timeline(fence.timeline).lacks_device_fence()) {
-            self.fence_device()?;
+        // A run takes the fence of its latest free, so another thread's can spoil a round.
+        for _ in 0..TRIM_ROUNDS {
+            let lacks_fence = |fence: &Fence| order::timeline(fence.timeline).lacks_device_fence();
+            let fenced = self.awaited().iter().any(lacks_fence) && self.fence_device()?;
+            self.stall(&self.awaited(), &mut foreign)?;
+            if release()? {
+                return Ok(());
+            }
+            if !fenced {
+                break;
+            }
         }
-        self.stall(&self.awaited(), &mut foreign)?;
-        if release()? { Ok(()) } else { foreign }
+        foreign
     }
 
     /// Sets how much may lie idle before a free gives some back. `device_free` is fresh, if known.

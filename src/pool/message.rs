@@ -65,16 +65,9 @@ impl Pool {
 
     /// The largest share of the idle bytes decides.
     fn why_idle_cannot_serve(&self, shape: &Shape, request: &Request, idle: u64) -> Verdict {
-        let (mut for_graphs, mut unfenced) = (0, 0);
-        {
-            let state = self.state.lock();
-            for_graphs += state.parked.bytes_for_graphs(&state.heap);
-            for (owner, bytes) in state.heap.free_bytes_by_owner() {
-                let timeline = order::timeline(owner);
-                for_graphs += if timeline.is_graph() { bytes } else { 0 };
-                unfenced += if timeline.lacks_device_fence() { bytes } else { 0 };
-            }
-        }
+        let for_graphs = self.bytes_for_graphs();
+        let is_unfenced = |owner| order::timeline(owner).lacks_device_fence();
+        let unfenced = self.state.lock().heap.free_bytes_of(is_unfenced);
         let scattered = idle.saturating_sub(for_graphs + unfenced);
         let most = scattered.max(for_graphs).max(unfenced);
         let (why, advice) = if most == 0 {

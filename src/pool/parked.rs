@@ -81,11 +81,6 @@ impl Parked {
         !self.for_graphs.is_empty()
     }
 
-    /// Whether a graph keeps a block from before its capture.
-    pub fn has_older_blocks_for_graphs(&self) -> bool {
-        self.for_graphs.values().any(|release| !release.unfenced_on.is_empty())
-    }
-
     pub fn bytes_for_graphs(&self, heap: &Heap) -> u64 {
         self.for_graphs.keys().map(|&(_, node)| heap[node].size).sum()
     }

@@ -1,12 +1,34 @@
 //! A device reset: forgetting its blocks, and releasing the pages that outlive it.
 
 use super::Pool;
-use crate::blocks;
+use super::request::Request;
+use super::state::State;
+use crate::blocks::{self, Merge, NodeId};
 use crate::driver::Context;
 use crate::error::Result;
 use crate::log::log;
 use crate::order;
 use crate::pages::stale;
+
+impl State {
+    /// Takes ever more than the request until a part of it starts at an address that is not stale.
+    #[cold]
+    pub(super) fn take_off_stale_addresses(&mut self, request: &Request) -> Option<NodeId> {
+        let Request { space, owner, size, align, .. } = *request;
+        let mut spare = 0;
+        loop {
+            let node = self.heap.take(space.0, owner, size + spare, align)?;
+            let (first, fence) = (self.heap[node].address, self.heap[node].fence());
+            let mut starts = (first..=first + spare).step_by(align as usize);
+            let start = starts.find(|start| !self.stale.contains_key(start));
+            let run = self.heap.free(node, fence, Merge::Equals);
+            if let Some(start) = start {
+                return Some(self.heap.carve(run, start..start + size));
+            }
+            spare = (2 * spare).max(align);
+        }
+    }
+}
 
 impl Pool {
     /// Forgets every block if the device has been reset, and says whether it had been.

@@ -90,9 +90,12 @@ pub struct State {
     /// Other devices that were current when a block was freed in a capture, and so may use it.
     pub capturing_devices: Vec<i32>,
     pub homes: Homes,
+    /// Addresses inside slabs at which no block may start: see `pages::stale`.
+    pub stale: Map<u64, ()>,
     pub limits: Limits,
     /// Freed in captures since the last device fence, which they wait for.
     pub unfenced_bytes: u64,
+    pub unfenced_allowed: u64,
     /// What the next allocation outside a capture is to do: see `Pool::do_chores`.
     pub wants_fence: bool,
     pub wants_collection: bool,
@@ -129,8 +132,10 @@ impl State {
             peers: Vec::new(),
             capturing_devices: Vec::new(),
             homes: Homes::default(),
+            stale: hash::new(),
             limits: Limits::new(),
             unfenced_bytes: 0,
+            unfenced_allowed: u64::MAX,
             wants_fence: false,
             wants_collection: false,
             idle_allowed: u64::MAX,
@@ -199,7 +204,8 @@ impl State {
             return None;
         }
         match request.cut {
-            Cut::Shared => self.heap.take(space.0, owner, size, align),
+            Cut::Shared if self.stale.is_empty() => self.heap.take(space.0, owner, size, align),
+            Cut::Shared => self.take_off_stale_addresses(request),
             Cut::Whole => {
                 let sizes = (size, request.largest_whole());
                 let slab = self.heap.best_uncut(space.0, &[owner, NOBODY], sizes, align)?;

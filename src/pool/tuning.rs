@@ -41,6 +41,9 @@ constants! {
     /// Old addresses that may wait for their fence at once. Each costs a mapping. Those of
     /// stream-bound blocks wait long, so this covers the budget of moves of a large device.
     retiring_cap = 4096.0;
+    /// A miss in a capture can make no device fence. So one is made ahead, once blocks that were freed
+    /// in captures take this share of the device or the limit.
+    unfenced_share = 0.0625;
     /// Streams polled in one miss, in turn, so that a thousand busy ones cost no more than a few.
     streams_polled = 8.0;
 }

@@ -183,6 +183,7 @@ impl Pool {
         }
         if !release.unfenced_on.is_empty() {
             state.unfenced_bytes += state.heap[node].size;
+            state.wants_fence |= state.unfenced_bytes > state.unfenced_allowed;
         }
         for &device in &release.unfenced_on {
             if device != self.device && !state.capturing_devices.contains(&device) {

@@ -71,6 +71,25 @@ fn a_late_free_never_frees_a_new_block() {
 }
 
 #[test]
+fn that_holds_for_blocks_cut_from_a_slab_that_lies_over_the_old_ones() {
+    Setup::on(Backend::SPLITTING).ordinary().capacity(10 * PAGE).run(|rig| {
+        let stream = Stream::NULL;
+        let allocate = || {
+            rig.churn(8 * PAGE, stream);
+            rig.malloc_many(40, 4 * MIB, stream)
+        };
+        let stale = allocate();
+        reset(rig);
+        let fresh = allocate();
+        for block in stale {
+            refused(rig.pool.free(block.address, stream), Status::INVALID_POINTER);
+        }
+        rig.free_all(fresh, stream);
+        rig.assert_nothing_leaks();
+    });
+}
+
+#[test]
 fn that_holds_for_a_block_of_most_of_the_device() {
     Setup::all().ordinary().capacity(10 * PAGE).run(|rig| {
         let stale = rig.malloc(8 * PAGE, Stream::NULL);

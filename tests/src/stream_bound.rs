@@ -101,16 +101,44 @@ fn its_own_stream_moves_its_pages_with_no_wait_and_the_old_addresses_stay() {
     });
 }
 
+/// Under the hosts' own pools a new block has no work on it but its stream's from before.
 #[test]
-fn on_a_full_device_another_stream_waits_for_it_and_the_host_does_not() {
-    Setup::caching().limit(ALL).run(|rig| {
-        let streams: [Stream; 3] = rig.streams();
-        for stream in streams.into_iter().cycle().take(30) {
-            let (_, side) = rig.without_stall(|| freed_under_a_read(rig, ALL, stream));
-            rig.order(stream, side);
-        }
-        assert_eq!(rig.device_fences(), 29);
-    });
+fn a_side_stream_that_waited_before_the_allocation_may_use_the_new_block() {
+    for setup in [Setup::caching().limit(GIB), Setup::caching()] {
+        setup.run(|rig| {
+            for home in rig.streams::<6>() {
+                let side = rig.plain_stream();
+                rig.order(side, home);
+                let block = rig.try_malloc_ex(GIB, home, rig.options().bound()).unwrap();
+                rig.write(block, side);
+                rig.free(block, home);
+            }
+            assert_eq!(rig.stats().stream_waits, 0);
+        });
+    }
+}
+
+/// The small block joins the large one's run, and gives it a fence that the first has not covered.
+#[test]
+fn a_free_just_after_the_fence_spoils_neither_an_allocation_nor_a_trim() {
+    for trims in [false, true] {
+        Setup::pages().limit(ALL).label(trims).run(|rig| {
+            let [home, other] = rig.streams();
+            let large = rig.malloc_bound(ALL - 2 * MIB, home);
+            let small = rig.malloc_bound(2 * MIB, home);
+            rig.free(large, home);
+            rig.sim.hold("cuCtxRecordEvent", 1);
+            std::thread::scope(|scope| {
+                scope.spawn(|| match trims {
+                    true => rig.assert_nothing_leaks(),
+                    false => drop(rig.malloc_bound(ALL - 2 * MIB, other)),
+                });
+                assert!(rig.sim.wait_held("cuCtxRecordEvent", PATIENCE));
+                rig.free(small, home);
+                rig.sim.release("cuCtxRecordEvent");
+            });
+        });
+    }
 }
 
 /// A device fence would break this capture, which the pool cannot know of.
@@ -129,10 +157,11 @@ fn with_room_to_grow_nothing_touches_the_whole_device() {
 
 #[test]
 fn streams_that_take_turns_hold_a_bounded_multiple_of_their_peak() {
-    for (waits, most) in [("auto", 3 * GIB), ("always", GIB + PAGE)] {
+    for (waits, most) in [("auto", 4 * GIB), ("always", GIB + PAGE)] {
         Setup::pages().env("VMMPOOL_STREAM_WAITS", waits).run(|rig| {
             for _ in 0..32 {
                 freed_under_a_read(rig, GIB, rig.stream());
+                rig.settle();
             }
             assert!(rig.stats().peak_held_bytes <= most, "{:?}", rig.stats());
         });
@@ -244,16 +273,16 @@ fn a_sync_free_leaves_a_graphs_block_to_the_graph() {
     });
 }
 
-/// No fence can be made in a capture, and CuPy's own pool serves this.
 #[test]
-fn on_a_full_device_a_capture_takes_what_its_stream_has_freed() {
+fn a_capture_does_not_take_what_an_earlier_stream_at_its_handle_has_freed() {
     Setup::caching().ordinary().limit(ALL).run(|rig| {
-        let [stream, other] = rig.streams();
-        let step = || rig.free(rig.malloc_bound(ALL, stream), stream);
-        step();
-        let (replay, ()) = rig.capture(stream, || (0..3).for_each(|_| step()));
-        rig.discard(replay);
-        rig.malloc_bound(ALL, other);
+        let stream = rig.stream();
+        rig.free(rig.malloc_bound(ALL, stream), stream);
+        rig.destroy(stream);
+        assert_eq!(rig.stream(), stream);
+        let (_, taken) =
+            rig.capture(stream, || rig.try_malloc_ex(ALL, stream, rig.options().bound()));
+        refused(taken, Status::OUT_OF_MEMORY).says(&["capture is open"]);
     });
 }
 

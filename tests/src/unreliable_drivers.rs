@@ -64,6 +64,17 @@ fn managed_memory_may_be_more_than_the_device_has_once_nothing_is_idle() {
 }
 
 #[test]
+fn idle_managed_memory_beyond_the_device_gives_way_to_device_memory() {
+    Setup::on(&[Backend::Managed]).capacity(10 * PAGE).env("CUDASIM_OVERSUBSCRIBE", 1).run(|rig| {
+        let (stream, device) = (rig.stream(), Options::default());
+        let [_live, idle] = [8 * PAGE, 8 * PAGE].map(|size| rig.malloc(size, stream));
+        rig.free(idle, stream);
+        refused(rig.try_malloc_ex(4 * PAGE, stream, device), Status::OUT_OF_MEMORY);
+        rig.try_malloc_ex(2 * PAGE, stream, device).unwrap();
+    });
+}
+
+#[test]
 fn a_mapping_call_that_fails_once_is_tried_again() {
     for function in MAPPING_CALLS {
         Setup::pages().label(function).run(|rig| {

@@ -57,7 +57,6 @@ impl Miss<'_> {
         let Request { space, owner, align, .. } = self.request;
         let thorough = reach.growth == Growth::Full;
         let mut lanes = vec![NOBODY, owner];
-        lanes.extend(self.before_capture.as_ref().map(|timeline| timeline.id));
         if reach.borrow && (self.claims_first || self.may_wait()?) {
             lanes.extend(self.lenders(thorough));
         }
@@ -104,6 +103,12 @@ impl Miss<'_> {
             Cut::Whole => plan_whole(&state.heap, &request, &terms),
             Cut::Exact => Err(Obstacle::Addresses),
         };
+        let planned = planned.and_then(|plan| match state.stale.contains_key(&plan.window.start) {
+            true if request.cut == Cut::Shared && plan.fills.is_empty() => {
+                Err(Obstacle::Memory(request.size))
+            }
+            _ => Ok(plan),
+        });
         let mut claim = match planned {
             Ok(plan) => Claim::new(&mut state.heap, plan),
             Err(obstacle) => {

@@ -16,10 +16,9 @@ impl Miss<'_> {
     /// Makes the request's stream wait for `fences` or, if it cannot, leaves them for the host to
     /// wait for. False if one of them turns out to have no event.
     pub(super) fn order_after(&mut self, fences: impl Iterator<Item = Fence>) -> Result<bool> {
-        let own = [Some(self.request.owner), self.before_capture.as_ref().map(|own| own.id)];
         let mut latest = Vec::new();
         fences
-            .filter(|fence| !own.contains(&Some(fence.timeline)))
+            .filter(|fence| fence.timeline != self.request.owner)
             .for_each(|fence| keep_latest(&mut latest, fence));
         if !latest.is_empty() && !self.may_wait()? {
             self.unfinished = latest;
@@ -35,9 +34,11 @@ impl Miss<'_> {
         Ok(true)
     }
 
-    /// Whether the stream can be made to wait. A capture cannot, and a `_sync` block is for any stream.
+    /// Whether a wait on the stream would do. A capture cannot wait, and a `_sync` block is for any
+    /// stream. A stream-bound one may be used by a stream that waited for its own before this call.
     pub(super) fn may_wait(&self) -> Result<bool> {
         Ok(self.request.owner != NOBODY
+            && !self.route.bound
             && self.pool.settings.stream_waits != When::Never
             && self.route.runs()?)
     }
@@ -56,7 +57,9 @@ impl Miss<'_> {
                 .collect()
         };
         let can_wait = |fence: &Fence| {
-            matches!(order::timeline(fence.timeline).can_order(fence.sequence), Ok(true))
+            let timeline = order::timeline(fence.timeline);
+            matches!(timeline.can_order(fence.sequence), Ok(true))
+                || (self.claims_first && self.has_fenced && timeline.lacks_device_fence())
         };
         fences.into_iter().filter(can_wait).map(|fence| fence.timeline).collect()
     }

@@ -31,7 +31,7 @@ impl Miss<'_> {
             true => self.capacity.saturating_sub(held) + self.short,
             false => beside_live,
         };
-        let missing = missing.next_multiple_of(page);
+        let missing = missing.max(1).next_multiple_of(page);
         let hopeless = self.request.size > self.shape.total && !self.oversubscribes();
         let wanted = held + missing;
         if self.refusal.is_some()

@@ -8,6 +8,7 @@ use crate::driver::memory;
 use crate::error::Result;
 use crate::fence::{Fence, NOBODY};
 use crate::log::log;
+use crate::pages::stale;
 use crate::pool::Backing;
 use crate::pool::request::{Cut, Kind, Request, Space};
 
@@ -86,7 +87,13 @@ impl Miss<'_> {
             }
         };
         log!(debug, device = self.pool.device, bytes, "new slab");
-        let heap = &mut self.pool.state.lock().heap;
+        let mut state = self.pool.state.lock();
+        if cut == Cut::Shared {
+            state
+                .stale
+                .extend(stale::within(start + 1..start + bytes).into_iter().map(|at| (at, ())));
+        }
+        let heap = &mut state.heap;
         let node = heap.add_region(space.0, start..start + bytes.next_multiple_of(ALIGNMENT));
         if cut == Cut::Shared && size < bytes {
             let rest = heap.cut(node, start + size);

@@ -12,12 +12,12 @@ mod supply;
 use super::device::Shape;
 use super::reclaim::{Look, Scope};
 use super::request::{Cut, Request, Space};
-use super::{Backing, Pool};
+use super::{Backing, Pool, tuning};
 use crate::blocks::NodeId;
 use crate::config::When;
 use crate::error::{Error, Result};
 use crate::fence::Fence;
-use crate::order::{Pinned, Route};
+use crate::order::Route;
 use attempt::{Growth, Reach};
 use supply::Moves;
 
@@ -39,8 +39,8 @@ struct Miss<'a> {
     claims_first: bool,
     /// The fences of what was so claimed.
     unfinished: Vec<Fence>,
-    /// In a capture, the stream's own stream-bound memory from before it, once that may be taken.
-    before_capture: Option<Pinned>,
+    /// Whether it has made a device fence, and so can expect to make another.
+    has_fenced: bool,
 }
 
 impl Pool {
@@ -62,13 +62,17 @@ impl Pool {
             refusal: None,
             claims_first: false,
             unfinished: Vec::new(),
-            before_capture: None,
+            has_fenced: false,
         };
         loop {
             if let Some(address) = miss.every_attempt()? {
                 return Ok(address);
             }
             if !miss.estimate_proves_low()? {
+                // If a capture stood in the way, at least the next try after it finds the memory.
+                let mut state = self.state.lock();
+                state.wants_fence |= state.unfenced_bytes > 0;
+                drop(state);
                 return Err(self.out_of_memory(shape, request, miss.capacity, miss.refusal));
             }
         }
@@ -83,6 +87,7 @@ impl Miss<'_> {
             if !eager && let Some(address) = self.under_lock(Self::growing_modestly)? {
                 return Ok(Some(address));
             }
+            self.claims_first |= eager;
             if eager || self.could_fit() {
                 self.fence_device()?;
             }
@@ -93,8 +98,9 @@ impl Miss<'_> {
         }
     }
 
-    fn fence_device(&self) -> Result<bool> {
-        Ok(self.route.runs()? && self.pool.fence_device()?)
+    fn fence_device(&mut self) -> Result<()> {
+        self.has_fenced |= self.route.runs()? && self.pool.fence_device()?;
+        Ok(())
     }
 
     /// Runs attempts with the pages locked, and makes the node that they claim the caller's block.
@@ -112,15 +118,14 @@ impl Miss<'_> {
         let found = self.preallocate(&mut backing).and_then(|()| attempts(self, &mut backing));
         let device_free = self.capacity.saturating_sub(backing.pages.held());
         self.pool.allow_idle(&backing, self.shape, Some(device_free));
-        let room = self.room(&backing, Growth::Full);
+        let most = self.capacity.min(self.pool.limit(self.shape));
+        self.pool.state.lock().unfenced_allowed = (most as f64 * tuning::unfenced_share()) as u64;
         drop(backing);
         let Some(node) = found? else { return Ok(None) };
         if !self.wait_for_claimed(node)? {
             return Ok(None);
         }
         let mut state = self.pool.state.lock();
-        // A miss in a capture could make no fence, so one is made while there is still room.
-        state.wants_fence |= state.unfenced_bytes > room;
         state.counts.misses += 1;
         Ok(Some(state.occupy_on(node, &self.request, self.route)))
     }
@@ -128,7 +133,8 @@ impl Miss<'_> {
     /// A request that cannot fit beside the live blocks is refused without emptying the cache.
     fn could_fit(&self) -> bool {
         let needed = self.pool.state.lock().counts.used + self.request.size;
-        needed <= self.pool.limit(self.shape) && (needed <= self.capacity || self.oversubscribes())
+        needed <= self.pool.limit(self.shape)
+            && (needed <= self.capacity.max(self.pool.gauges().held_bytes) || self.oversubscribes())
     }
 
     fn without_stalling(&mut self, backing: &mut Backing) -> Result<Option<NodeId>> {

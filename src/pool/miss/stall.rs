@@ -3,7 +3,7 @@
 use super::Miss;
 use crate::blocks::NodeId;
 use crate::error::Result;
-use crate::fence::NOBODY;
+use crate::fence::{Fence, NOBODY};
 use crate::order;
 use crate::pool::Release;
 
@@ -48,30 +48,33 @@ impl Miss<'_> {
             }
             // Other threads may take whatever finishes before this one can, again and again.
             self.claims_first = true;
-            self.before_capture = self.route.before_capture();
         }
         foreign.map(|()| None)
     }
 
-    fn prepare(&self, round: Round) -> Result<()> {
+    fn prepare(&mut self, round: Round) -> Result<()> {
         match round {
-            Round::Streams => {}
-            Round::Device => _ = self.fence_device()?,
-            Round::Launches if self.pool.waits_for_graphs() => {
-                let device = order::device_timeline(self.route.context);
-                // A program that has had no need of a device fence is not given one here.
-                if self.route.bound || self.pool.state.lock().parked.has_older_blocks_for_graphs() {
+            Round::Streams => self.pool.notice_ended_graphs(),
+            Round::Device => self.fence_between_captures()?,
+            Round::Launches => {
+                if self.pool.bytes_for_graphs() >= self.short.max(1) {
+                    let device = order::device_timeline(self.route.context);
                     device.defer();
-                    self.fence_device()?;
+                    self.fence_between_captures()?;
+                    self.pool.stall(&[device.last_recorded()], &mut Ok(()))?;
                 }
-                self.pool.stall(&[device.last_recorded()], &mut Ok(()))?;
+                self.pool.notice_ended_graphs();
             }
-            Round::Launches => {}
-        }
-        if round != Round::Device {
-            self.pool.notice_ended_graphs();
         }
         Ok(())
+    }
+
+    /// Where threads take turns to capture, there may be a moment for a fence only if this waits.
+    fn fence_between_captures(&mut self) -> Result<()> {
+        if self.route.runs()? && order::lacks_device_fence(self.route.context) {
+            order::wait_for_other_threads_captures(self.route.context)?;
+        }
+        self.fence_device()
     }
 
     /// Blocks until a claimed node's memory is finished. Unless that succeeds, the node goes back.
@@ -80,12 +83,13 @@ impl Miss<'_> {
         if waits.is_empty() {
             return Ok(true);
         }
-        let waited = self.pool.stall(&waits, &mut Ok(()));
+        let lacks_fence = |fence: &Fence| order::timeline(fence.timeline).lacks_device_fence();
+        let fenced = if waits.iter().any(lacks_fence) { self.fence_device() } else { Ok(()) };
+        let waited = fenced.and_then(|()| self.pool.stall(&waits, &mut Ok(())));
         if waits.iter().all(|&fence| order::is_complete(fence)) {
             return Ok(true);
         }
         // It may also have the work of the caller's own stream on it.
-        waits.extend(self.before_capture.iter().map(|timeline| timeline.defer()));
         if self.request.owner != NOBODY {
             waits.push(self.route.home().defer());
         }

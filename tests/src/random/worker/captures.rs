@@ -11,8 +11,6 @@ impl Worker<'_> {
         let number = self.world.graphs.fetch_add(1, Relaxed);
         let mut outside = std::mem::take(&mut self.blocks);
         self.capturing = true;
-        // A capture may take what its streams have freed before it.
-        self.order(CAPTURED, BRANCH);
         let opening = self.world.openings.write().unwrap();
         let (replay, ()) = rig.capture(self.stream(CAPTURED), || {
             rig.try_malloc(u64::MAX, self.stream(CAPTURED)).unwrap_err();
