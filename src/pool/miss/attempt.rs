@@ -104,9 +104,7 @@ impl Miss<'_> {
             Cut::Exact => Err(Obstacle::Addresses),
         };
         let planned = planned.and_then(|plan| match state.stale.contains_key(&plan.window.start) {
-            true if request.cut == Cut::Shared && plan.fills.is_empty() => {
-                Err(Obstacle::Memory(request.size))
-            }
+            true if request.cut == Cut::Shared => Err(Obstacle::Memory(request.size)),
             _ => Ok(plan),
         });
         let mut claim = match planned {
