@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import pwd
 import re
 import threading
 import warnings
@@ -79,14 +80,20 @@ def install_pluggable() -> None:
         if _pluggable is not None:
             return
         _check_replaceable()
-        library().pool_private_torch_set_threshold(ctypes.c_double(_collection_threshold()))
+        fraction = _configured_share("per_process_memory_fraction", 1.0)
+        threshold = _configured_share("garbage_collection_threshold", 0.0)
+        library().pool_private_torch_set_threshold(ctypes.c_double(threshold))
         allocator = torch.cuda.memory.CUDAPluggableAllocator(library_path(), "pool_torch_malloc", "pool_torch_free")
         hooks = allocator.allocator()
         hooks.set_record_stream_fn(address_of("pool_torch_record_stream"))
         hooks.set_reset_fn(address_of("pool_torch_empty_cache"))
         hooks.set_memory_fraction_fn(address_of("pool_torch_set_fraction"))
+        hooks.set_begin_allocate_to_pool(address_of("pool_private_torch_begin_capture"))
+        hooks.set_end_allocate_to_pool_fn(address_of("pool_private_torch_end_capture"))
         torch.cuda.memory.change_current_allocator(allocator)
         _pluggable = allocator
+    if fraction < 1:
+        torch.cuda._lazy_call(lambda: _set_fraction_of_each_device(fraction))
     _keep_nccl_off_the_pool()
 
 
@@ -106,23 +113,42 @@ def fixed() -> Iterator[None]:
 def _keep_nccl_off_the_pool() -> None:
     """NCCL registers a captured collective's buffers unasked, and a registration goes stale when a page moves.
 
-    NCCL lets the environment win over its files, so the variable is left alone if one of them sets it.
+    NCCL lets the environment win over its files, so a value in one of them is the one that is exported.
     """
-    for name in (os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"):
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", _graph_register_in_nccl_files() or "0")
+
+
+def _graph_register_in_nccl_files() -> str | None:
+    """As in NCCL's src/misc/param.cc: the first line to set a name wins, and no space is dropped from a name."""
+    homes = [os.path.expanduser("~")]
+    with contextlib.suppress(KeyError):
+        homes.insert(0, pwd.getpwuid(os.getuid()).pw_dir)  # NCCL asks this, whatever HOME says.
+    named = os.environ.get("NCCL_CONF_FILE")
+    users = [Path(named)] if named else [Path(home, ".nccl.conf") for home in homes]
+    for path in [*users, Path("/etc/nccl.conf")]:
         with contextlib.suppress(OSError):
-            if re.search(rb"^NCCL_GRAPH_REGISTER=", Path(name).read_bytes(), re.MULTILINE):
-                return
-    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
+            if found := re.search(rb"^NCCL_GRAPH_REGISTER=([^\r\n\0]*)", path.read_bytes(), re.MULTILINE):
+                return os.fsdecode(found[1])
+    return None
 
 
-def _collection_threshold() -> float:
-    """PyTorch reads its configuration only for its own allocator and the adapter."""
-    settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
-    found = re.findall(r"garbage_collection_threshold:([^,]*)", "".join(settings.split()))
-    try:
-        return float(found[-1]) if found else 0.0
-    except ValueError:
-        raise Error(f"garbage_collection_threshold must be a number from 0 to 1, not {found[-1]!r}") from None
+def _configured_share(name: str, default: float) -> float:
+    """An option of PyTorch's allocator. PyTorch passes none of them on to a pluggable one."""
+    settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", os.environ.get("PYTORCH_ALLOC_CONF", ""))
+    found = re.findall(rf"(?:^|,){name}:([^,]*)", "".join(settings.split()))
+    if not found:
+        return default
+    with contextlib.suppress(ValueError):
+        if 0 <= float(found[-1]) <= 1:
+            return float(found[-1])
+    raise Error(f"{name} must be a number from 0 to 1, not {found[-1]!r}")
+
+
+def _set_fraction_of_each_device(fraction: float) -> None:
+    import torch
+
+    for device in range(torch._C._cuda_getDeviceCount()):
+        torch.cuda.set_per_process_memory_fraction(fraction, device)
 
 
 def _backend() -> str:

@@ -8,18 +8,19 @@ use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::io::Write;
 use std::ptr::null_mut;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use super::boundary::{guard, last_message, status};
 use super::exports::pool_trim;
 use super::structs;
 use super::types::*;
 use crate::api::{Kind, Options};
-use crate::driver::{Context, Current, Stream};
+use crate::driver::{Capture, Context, Current, Stream};
 use crate::error::{Error, Result};
 use crate::log::log;
 use crate::order::{self, CaptureProbe, Lease, Named, Route};
+use crate::sync::Lock;
 use crate::{api, process};
 
 const TENSOR: Options = Options { bound: true, ..Options::DEFAULT };
@@ -49,6 +50,9 @@ pub unsafe extern "C-unwind" fn pool_torch_malloc(
     let mut block = null_mut();
     // SAFETY: PyTorch's stream is alive.
     raise_on(unsafe { pool_private_torch_allocate(&mut block, size, device, stream) });
+    if size > 0 && ANY_UNWATCHED.load(Acquire) {
+        note_watched(device, Stream::new(stream));
+    }
     block
 }
 
@@ -189,6 +193,66 @@ pub unsafe extern "C" fn pool_private_torch_watch_capture(stream: pool_stream_t)
 #[unsafe(no_mangle)]
 pub extern "C" fn pool_private_torch_prepare_capture(device: c_int) -> pool_status {
     status(|| process::get()?.pool(device)?.fence_device().map(drop))
+}
+
+/// PyTorch's `MempoolId_t`.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct GraphPool(u64, u64);
+
+/// A capture that PyTorch has announced on the pluggable route, without naming its stream.
+struct Unwatched {
+    device: c_int,
+    graph_pool: GraphPool,
+    thread: libc::pthread_t,
+}
+
+/// Each forbids device fences until it ends, or until an allocation in it lets the pool watch it.
+static UNWATCHED: Lock<Vec<Unwatched>> = Lock::new(Vec::new());
+static ANY_UNWATCHED: AtomicBool = AtomicBool::new(false);
+
+fn edit_unwatched(edit: impl FnOnce(&mut Vec<Unwatched>)) {
+    let mut unwatched = UNWATCHED.lock();
+    edit(&mut unwatched);
+    ANY_UNWATCHED.store(!unwatched.is_empty(), Release);
+}
+
+extern "C" fn has_unwatched_capture(device: c_int) -> bool {
+    UNWATCHED.lock().iter().any(|capture| capture.device == device)
+}
+
+fn this_thread() -> libc::pthread_t {
+    // SAFETY: it has no precondition.
+    unsafe { libc::pthread_self() }
+}
+
+/// For `set_begin_allocate_to_pool`. The last argument is a `std::function`, which the caller owns.
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_private_torch_begin_capture(
+    device: c_int,
+    graph_pool: GraphPool,
+    _: *mut c_void,
+) {
+    order::set_capture_probe(has_unwatched_capture);
+    // After a failure the pool only has less to give way with.
+    pool_private_torch_prepare_capture(device);
+    edit_unwatched(|all| all.push(Unwatched { device, graph_pool, thread: this_thread() }));
+    // This waits for a fence that another thread began before it could see the capture.
+    pool_private_torch_prepare_capture(device);
+}
+
+/// For `set_end_allocate_to_pool_fn`. PyTorch 2.11 does not call it after a failed capture.
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_private_torch_end_capture(device: c_int, graph_pool: GraphPool) {
+    edit_unwatched(|all| all.retain(|it| (it.device, it.graph_pool) != (device, graph_pool)));
+}
+
+/// This thread has just allocated on `stream`. If that captures, the pool now watches the capture.
+#[inline(never)]
+fn note_watched(device: c_int, stream: Stream) {
+    if guard(|| stream.capture()) == Some(Capture::Active) {
+        edit_unwatched(|all| all.retain(|it| (it.device, it.thread) != (device, this_thread())));
+    }
 }
 
 #[unsafe(no_mangle)]

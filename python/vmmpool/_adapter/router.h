@@ -52,7 +52,7 @@ class Router {
     const DeviceIndex device = current.device_index();
     const cudaStream_t handle = current.stream();
     const bool plain = size > 0 && streams.is_plain(current) && !streams.any_held_back() && !history.enabled() &&
-                       devices_[device].native_changes_seen == native_changes_;
+                       is_up_to_date(device);
     void* pointer = plain ? pool.private_torch_reuse(size, device, handle) : nullptr;
     if (!pointer) return allocate(size, current, handle);
     Block block{reinterpret_cast<size_t>(pointer), size, current, handle};
@@ -128,6 +128,12 @@ class Router {
 
   static double collection_threshold() {
     return c10::CachingAllocator::AcceleratorAllocatorConfig::garbage_collection_threshold();
+  }
+
+  // Whether `read_native` has nothing new to tell the pool. No hook says when the threshold is set.
+  bool is_up_to_date(DeviceIndex device) const {
+    const Device& known = devices_[device];
+    return known.native_changes_seen == native_changes_ && known.threshold == collection_threshold();
   }
 
   // PyTorch's code for sharing frees here the tensors whose consumers have let go.
@@ -209,8 +215,7 @@ class Router {
     const Origin origin = history.origin(caching::RecordContext::STATE);
     void* pointer = nullptr;
     const auto ask = [&] {
-      const Device& known = devices_[device];
-      if (known.native_changes_seen != native_changes_ || known.threshold != collection_threshold()) read_native(device);
+      if (!is_up_to_date(device)) read_native(device);
       return pool.private_torch_allocate(&pointer, size, device, stream);
     };
 

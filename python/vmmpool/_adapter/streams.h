@@ -52,7 +52,7 @@ class Streams {
     for (Scope& scope : scopes_) {
       if (scope.stream.device_index() != device || !scope.accepts(handle)) continue;
       // An ExternalStream cannot be asked later, as it may be gone.
-      if (!is_own(scope.stream) && !std::exchange(scope.watched, true)) pool_.private_torch_watch_capture(handle);
+      if (scope.hidden) scope.hidden = pool_.private_torch_watch_capture(handle) != POOL_SUCCESS;
       return std::nullopt;
     }
     auto known = own_.find({device, handle});
@@ -75,14 +75,16 @@ class Streams {
     const CUDAStream stream = c10::cuda::getCurrentCUDAStream(device);
     // A MemPool's filter accepts at once, and a graph's only when its capture has begun.
     const bool is_graph = stream.id() != 0 && !accepts(stream.stream());
+    // After a failure the pool only has less to give way with.
+    if (is_graph) pool_.private_torch_prepare_capture(device);
     {
       const std::lock_guard lock(mutex_);
       for (const auto& [key, own] : own_) set_plain(own.stream, false);
       const auto starter = is_graph ? std::optional(std::this_thread::get_id()) : std::nullopt;
-      scopes_.push_back({id, stream, std::move(accepts), starter, !is_graph});
+      scopes_.push_back({id, stream, std::move(accepts), starter, is_graph && !is_own(stream)});
       any_scope_ = true;
     }
-    // After a failure the pool only has less to give way with.
+    // This waits for a fence that another thread began before it could see the scope.
     if (is_graph) pool_.private_torch_prepare_capture(device);
   }
 
@@ -108,9 +110,8 @@ class Streams {
   bool forbids_fence(DeviceIndex device) {
     const std::lock_guard lock(mutex_);
     for (const Scope& scope : scopes_) {
-      if (scope.stream.device_index() == device && scope.starter && scope.starter != std::this_thread::get_id()) {
-        return true;
-      }
+      const bool about_to_begin = scope.starter && scope.starter != std::this_thread::get_id();
+      if (scope.stream.device_index() == device && (about_to_begin || scope.hidden)) return true;
     }
     // These are the ids of PyTorch's fixed set. A handle is null until the set is first drawn from.
     const auto [least, greatest] = CUDAStream::priority_range();
@@ -160,7 +161,7 @@ class Streams {
     CUDAStream stream;  // The current one when it opened, which is the one that a graph captures.
     std::function<bool(cudaStream_t)> accepts;
     std::optional<std::thread::id> starter;  // While that thread may be about to begin the capture.
-    bool watched;                            // Whether the pool needs no more word of the capture.
+    bool hidden;                             // A capture of an ExternalStream, which the pool does not watch yet.
   };
 
   // PyTorch's own streams have ids below this. One that had not would only be slower.
