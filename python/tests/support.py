@@ -1,13 +1,18 @@
 import ctypes
+import itertools
+import multiprocessing
 import os
+import resource
+import signal
 import subprocess
 import sys
-from ctypes import c_char_p, c_size_t, c_uint64, c_void_p
+import tempfile
+import weakref
+from collections import Counter
+from ctypes import byref, c_char_p, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import vmmpool
 
@@ -23,6 +28,7 @@ class Sim:
         self.driver = ctypes.CDLL("libcuda.so.1")
         self.driver.cudasim_set.argtypes = (c_char_p, c_uint64)
         self.driver.cudasim_calls.restype = c_uint64
+        self.driver.cudasim_function.argtypes, self.driver.cudasim_function.restype = (c_size_t,), c_char_p
         self.driver.cudasim_read.argtypes = self.driver.cudasim_write.argtypes = (c_void_p, c_uint64, c_size_t)
 
     def set(self, **settings):
@@ -38,41 +44,81 @@ class Sim:
         self.driver.cudasim_counts(device, counts)
         return counts[0], counts[1]
 
-    def read(self, tensor):
-        """A kernel on the current stream that reads the tensor."""
-        self._kernel(self.driver.cudasim_read, tensor)
+    def calls_by_function(self):
+        """The functions that have been called, with their counts."""
+        names = itertools.takewhile(bool, map(self.driver.cudasim_function, itertools.count()))
+        return +Counter({name.decode(): self.driver.cudasim_calls(name) for name in names})
 
-    def write(self, tensor):
-        self._kernel(self.driver.cudasim_write, tensor)
+    def fences(self):
+        """Calls that cover all of a device's streams."""
+        return self.calls("cuCtxRecordEvent")
 
-    def _kernel(self, launch, tensor):
+    def read(self, tensor, stream=None):
+        """A kernel that reads the tensor, on the current stream or on the one with this handle."""
+        self._kernel(self.driver.cudasim_read, tensor, stream)
+
+    def write(self, tensor, stream=None):
+        self._kernel(self.driver.cudasim_write, tensor, stream)
+
+    def _kernel(self, launch, tensor, stream):
         torch.cuda.is_current_stream_capturing()  # Gives this thread a context, as a real launch does.
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         size = (last + 1) * tensor.element_size()
-        assert launch(torch.cuda.current_stream().cuda_stream, tensor.data_ptr(), size) == 0
+        stream = torch.cuda.current_stream().cuda_stream if stream is None else stream
+        assert launch(stream, tensor.data_ptr(), size) == 0
 
 
 sim = Sim()
 runtime = ctypes.CDLL("libcudart.so.13")
 
 
-class TouchingKernels(TorchDispatchMode):
-    """Has each operator read its inputs and write its results, so that the stand-in sees any race between them."""
+class ForeignStream:
+    """Another library's non-blocking stream. Like CuPy's, it has a `ptr`, and destroys that handle when it goes."""
 
-    touched = 0
+    def __init__(self):
+        handle = c_void_p()
+        assert runtime.cudaStreamCreateWithFlags(byref(handle), 1) == 0
+        self.ptr = handle.value
+        self.destroy = weakref.finalize(self, runtime.cudaStreamDestroy, handle)
 
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if any(kind is not torch.Tensor and kind is not torch.nn.Parameter for kind in types):
-            return NotImplemented
-        result = operator(*args, **(kwargs or {}))
-        name = operator.__name__.split(".")[0]
-        if not (operator.is_view or "empty" in name or name in ("record_stream", "set_", "resize_", "_unsafe_view")):
-            for touch, values in ((sim.read, (args, kwargs)), (sim.write, result)):
-                for value in tree_leaves(values):
-                    if isinstance(value, torch.Tensor) and value.is_cuda and value.numel() and value.data_ptr():
-                        touch(value)
-                        self.touched += 1
-        return result
+
+class ForeignGraph:
+    """A capture that another library makes by itself, of the stream with this handle."""
+
+    def __init__(self, stream):
+        self.stream, self.executable = c_void_p(stream), c_void_p()
+
+    def __enter__(self):
+        relaxed = 2
+        assert sim.driver.cuStreamBeginCapture_v2(self.stream, relaxed) == 0
+        return self
+
+    def __exit__(self, *raised):
+        graph = c_void_p()
+        assert sim.driver.cuStreamEndCapture(self.stream, byref(graph)) == 0, "the capture was invalidated"
+        assert sim.driver.cuGraphInstantiateWithFlags(byref(self.executable), graph, c_uint64(0)) == 0
+        assert sim.driver.cuGraphDestroy(graph) == 0
+
+    def replay(self):
+        assert sim.driver.cuGraphLaunch(self.executable, self.stream) == 0
+
+
+def objection(program):
+    """Runs a function in a fork, and returns the line with which the stand-in stopped it, or None if it ended."""
+
+    def run():
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os.dup2(said.fileno(), 2)
+        program()
+
+    with tempfile.TemporaryFile("w+") as said:
+        child = multiprocessing.get_context("fork").Process(target=run)
+        child.start()
+        child.join()
+        said.seek(0)
+        text = said.read()
+    assert child.exitcode in (0, -signal.SIGABRT), text
+    return next(line for line in text.splitlines() if line.startswith("cudasim:")) if child.exitcode else None
 
 
 def block(size, device="cuda"):

@@ -5,24 +5,13 @@ current device and stream are replaced, and no CuPy kernel runs.
 """
 
 import gc
-import weakref
-from ctypes import byref, c_void_p
+from concurrent.futures import ThreadPoolExecutor
 
 import cupy
 import pytest
-from support import FOREVER, GIB, MIB, runtime, sim
+from support import FOREVER, GIB, MIB, ForeignGraph, ForeignStream, runtime, sim
 
 import vmmpool
-
-
-class Stream:
-    """Like CuPy's, it destroys its handle when it goes."""
-
-    def __init__(self):
-        handle = c_void_p()
-        assert runtime.cudaStreamCreateWithFlags(byref(handle), 1) == 0
-        self.ptr = handle.value
-        weakref.finalize(self, runtime.cudaStreamDestroy, handle)
 
 
 @pytest.fixture(autouse=True)
@@ -46,18 +35,101 @@ def test_arrays_come_from_the_current_devices_pool(current):
     assert vmmpool.cupy.allocator(0).ptr == 0
 
 
-def test_an_array_keeps_its_stream_alive_and_is_freed_on_it(current):
-    sim.set(latency=FOREVER)
-    current["stream"] = Stream()
-    first = weakref.ref(current["stream"])
-    array = cupy.empty(48 * MIB, "uint8")
-    assert sim.driver.cudasim_write(first().ptr, array.data.ptr, array.nbytes) == 0
-    current["stream"] = Stream()
-    assert first() is not None
+def written(size):
+    """A new array with a kernel pending on it, on the current stream."""
+    array = cupy.empty(size, "uint8")
+    assert sim.driver.cudasim_write(cupy.cuda.get_current_stream().ptr, array.data.ptr, size) == 0
+    return array
+
+
+@pytest.fixture
+def reader(current):
+    """A stream that never allocates. The current one is another, and no work finishes by itself."""
+    sim.set(latency=FOREVER, bytes=0)
+    current["stream"] = ForeignStream()
+    return ForeignStream()
+
+
+def drop_under_a_read(arrays, reader):
+    while arrays:
+        assert sim.driver.cudasim_read(reader.ptr, arrays[-1].data.ptr, arrays[-1].nbytes) == 0
+        arrays.pop()
+
+
+@pytest.mark.parametrize(("size", "fences"), [(200 * MIB, 0), (3 * GIB, 1)])
+def test_a_third_stream_does_not_write_under_a_side_streams_read(current, reader, size, fences):
+    drop_under_a_read([cupy.empty(size, "uint8")], reader)
+    current["stream"] = ForeignStream()
+    written(size)
+    assert sim.fences() == fences
+
+
+def test_a_trim_waits_for_a_side_streams_read(reader):
+    drop_under_a_read([cupy.empty(200 * MIB, "uint8")], reader)
+    vmmpool.trim()
+    assert sim.held()[0] == 0
+
+
+def test_pages_move_from_under_a_side_streams_read(current, reader):
+    arrays = [cupy.empty(640 * MIB, "uint8") for _ in range(6)]
+    dropped, _kept = arrays[::2], arrays[1::2]
+    del arrays
+    drop_under_a_read(dropped, reader)
+    current["stream"] = ForeignStream()
+    _larger = written(1700 * MIB)
+    vmmpool.trim()
+    assert vmmpool.stats()["moves"] > 0
+
+
+def test_reuse_on_the_same_stream_gives_the_driver_no_work(reader):
+    address = cupy.empty(48 * MIB, "uint8").data.ptr
+    before = sim.calls_by_function()
+    assert {cupy.empty(48 * MIB, "uint8").data.ptr for _ in range(100)} == {address}
+    called = set(sim.calls_by_function() - before)
+    assert called <= {"cuCtxGetCurrent", "cuCtxGetId", "cuStreamIsCapturing", "cuStreamGetId"}, called
+
+
+def test_an_array_outlives_its_stream(current, reader):
+    array = written(3 * GIB)
+    assert current["stream"].destroy() == 0
     del array
-    assert first() is None
-    array = cupy.empty(48 * MIB, "uint8")
-    assert sim.driver.cudasim_write(current["stream"].ptr, array.data.ptr, array.nbytes) == 0
+    current["stream"] = ForeignStream()
+    written(3 * GIB)
+    assert vmmpool.stats()["live_allocations"] == 0
+
+
+@pytest.mark.parametrize("size", [48 * MIB, 3 * GIB])
+@pytest.mark.parametrize("worker_ends", [False, True])
+def test_another_thread_frees_an_array_of_a_per_thread_stream(current, size, worker_ends):
+    sim.set(latency=FOREVER, bytes=0)
+    current["stream"], arrays = cupy.cuda.Stream.ptds, []
+
+    def compute():
+        assert runtime.cudaSetDevice(0) == 0
+        arrays.append(written(size))
+
+    with ThreadPoolExecutor(1) as worker:
+        worker.submit(compute).result()
+        if worker_ends:
+            worker.shutdown()
+        assert runtime.cudaSetDevice(0) == 0
+        arrays.clear()
+        compute()
+    assert vmmpool.stats()["live_allocations"] == 1
+
+
+def test_a_capture_has_the_memory_of_its_warm_up_on_a_device_that_holds_it_once(current, reader):
+    def step():
+        temporaries = [written(1400 * MIB), written(1400 * MIB)]
+        del temporaries
+
+    step()
+    with ForeignGraph(current["stream"].ptr) as graph:
+        step()
+    graph.replay()
+    written(200 * MIB)
+    graph.replay()
+    assert vmmpool.stats()["failures"] == 0
 
 
 def test_garbage_is_collected_before_running_out():

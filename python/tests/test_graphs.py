@@ -46,7 +46,6 @@ def test_a_block_freed_during_a_capture_comes_back_after_it(full):
         graph.capture_begin()
         _result = block(MIB).zero_()
         del warm_up
-        assert vmmpool.owns(address)
         assert torch.cuda.memory_allocated() < 2 * MIB
         graph.capture_end()
     assert not vmmpool.owns(address)

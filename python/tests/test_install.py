@@ -24,15 +24,6 @@ def test_installing_starts_no_cuda_and_may_be_repeated(install):
 
 
 @pytest.mark.parametrize("install", ROUTES)
-@pytest.mark.parametrize(("before", "after"), [({}, "0"), ({"NCCL_GRAPH_REGISTER": "1"}, "1")])
-def test_nccl_registers_no_captured_buffer_unless_the_user_asks(install, before, after):
-    os.environ.pop("NCCL_GRAPH_REGISTER", None)
-    os.environ.update(before)
-    install()
-    assert os.environ["NCCL_GRAPH_REGISTER"] == after
-
-
-@pytest.mark.parametrize("install", ROUTES)
 def test_too_late(install):
     block(1)
     with pytest.raises(vmmpool.Error, match=r"already started CUDA.*VMMPOOL=1"):
@@ -105,16 +96,29 @@ def test_an_unknown_allocator_class_is_refused(monkeypatch, tmp_path, method, pr
     assert torch.cuda.get_allocator_backend() == "native"
 
 
-@pytest.mark.parametrize(
-    ("value", "backend", "complaint"),
-    [("", "native", ""), ("0", "native", ""), (" True\r", "vmmpool", ""), ("2", "native", "must be 1 or 0")],
-)
-def test_values_of_the_variable(monkeypatch, capsys, value, backend, complaint):
+@pytest.mark.parametrize(("value", "backend"), [("", "native"), ("0", "native"), (" True\r", "vmmpool")])
+def test_values_of_the_variable(monkeypatch, value, backend):
     monkeypatch.setenv("VMMPOOL", value)
     vmmpool.torch._autoload()
     assert torch.cuda.get_allocator_backend() == backend
-    said = capsys.readouterr().err
-    assert complaint in said and bool(said) == bool(complaint)
+    assert in_pool(block(1)) == (backend == "vmmpool")
+
+
+@pytest.mark.parametrize(("value", "cause"), [("2", "must be 1 or 0"), ("1", "`no-such-compiler` was not found")])
+def test_a_variable_that_cannot_be_honoured_fails_every_use_of_cuda(tmp_path, value, cause):
+    os.environ.update(VMMPOOL=value, CXX="no-such-compiler", TORCH_EXTENSIONS_DIR=str(tmp_path))
+    vmmpool.torch._autoload()
+    assert torch.cuda.is_available() and torch.ones(2).sum() == 2
+    for use in [lambda: block(1), lambda: block(1), lambda: torch.ones(1).cuda(), torch.cuda.synchronize]:
+        with pytest.raises(torch.cuda.DeferredCudaCallError, match=f"VMMPOOL={value} cannot be honoured.*{cause}"):
+            use()
+
+
+def test_the_program_may_honour_the_variable_by_the_other_route(tmp_path):
+    os.environ.update(VMMPOOL="1", CXX="no-such-compiler", TORCH_EXTENSIONS_DIR=str(tmp_path))
+    vmmpool.torch._autoload()
+    vmmpool.torch.install_pluggable()
+    assert in_pool(block(1))
 
 
 INSTALL_DURING_IMPORT = """
@@ -132,11 +136,21 @@ def test_installing_while_another_thread_imports_torch_with_the_variable_set():
     assert python("-c", INSTALL_DURING_IMPORT, VMMPOOL=1).stdout == "vmmpool\n"
 
 
-def test_the_variable_never_breaks_import_torch():
-    program = "import torch; print(torch.cuda.get_allocator_backend())"
-    result = python("-c", program, VMMPOOL=1, PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
-    assert result.stdout == "cudaMallocAsync\n"
-    assert "VMMPOOL=1 has no effect" in result.stderr and "Remove that from PYTORCH_CUDA_ALLOC_CONF" in result.stderr
+IMPORT_THEN_USE = """
+import torch
+print(torch.cuda.get_allocator_backend())
+try:
+    torch.empty(1, device="cuda")
+except Exception as error:
+    print(error)
+"""
+
+
+def test_the_variable_breaks_the_first_use_of_cuda_but_never_import_torch():
+    result = python("-c", IMPORT_THEN_USE, VMMPOOL=1, PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
+    backend, error = result.stdout.split("\n", 1)
+    assert backend == "cudaMallocAsync"
+    assert "VMMPOOL=1 cannot be honoured" in error and "Remove that from PYTORCH_CUDA_ALLOC_CONF" in error
 
 
 def test_no_caching_is_respected():

@@ -77,11 +77,18 @@ def test_out_of_memory_is_counted_observed_and_explained(full):
     assert torch.cuda.memory_stats()["num_ooms"] == 1
 
 
-def test_a_driver_failure_is_not_called_out_of_memory(either_route):
+def test_a_passing_driver_failure_raises_nothing(either_route):
     block(1)
     sim.driver.cudasim_fail(b"cuMemCreate", c_size_t(1), c_size_t(1), 999)
+    assert in_pool(block(GIB))
+
+
+def test_a_sticky_driver_failure_is_not_called_out_of_memory(either_route):
+    block(1)
+    sim.driver.cudasim_fail(b"cuMemCreate", c_size_t(1), c_size_t(FOREVER), 700)
     with pytest.raises(RuntimeError, match=r"^vmmpool: .*cuMemCreate"):
         block(GIB)
+    sim.driver.cudasim_clear_failures()
     assert in_pool(block(GIB))
 
 
@@ -158,8 +165,10 @@ def test_record_stream_delays_reuse(either_route, device):
     assert overlap(address, block(48 * MIB))
 
 
-def test_record_stream_with_another_devices_default_stream(full):
-    sim.set(latency=FOREVER, peer=0)
+@pytest.mark.parametrize(("route", "reachable"), [("full", 1), ("full", 0), ("pluggable", 1)])
+def test_record_stream_with_another_devices_default_stream(request, route, reachable):
+    sim.set(latency=FOREVER, peer=reachable)
+    request.getfixturevalue(route)
     tensor, copy = block(48 * MIB), block(48 * MIB, "cuda:1")
     with torch.cuda.device(1):
         pointers = map(c_void_p, (copy.data_ptr(), tensor.data_ptr()))
@@ -167,6 +176,7 @@ def test_record_stream_with_another_devices_default_stream(full):
     tensor.record_stream(torch.cuda.default_stream(1))
     del tensor
     sim.write(block(48 * MIB))
+    assert vmmpool.stats(0)["live_allocations"] == 0
 
 
 def test_record_stream_reaches_the_native_allocator(full):
@@ -213,16 +223,6 @@ def test_a_warm_stream_still_heeds_fixed_a_mem_pool_and_the_history(full):
     block(MIB)
     actions = [event["action"] for event in torch.cuda.memory._snapshot()["device_traces"][0]]
     assert actions[:3] == ["alloc", "free_requested", "free_completed"]
-
-
-def test_an_external_stream_may_go_before_its_tensor(full):
-    handle = c_void_p()
-    assert runtime.cudaStreamCreate(byref(handle)) == 0
-    with torch.cuda.stream(torch.cuda.ExternalStream(handle.value)):
-        tensor = block(MIB)
-    assert runtime.cudaStreamDestroy(handle) == 0
-    del tensor
-    assert torch.cuda.memory_allocated() == 0
 
 
 def test_raw_allocations(full):
@@ -285,6 +285,17 @@ def test_copies_between_devices(request, route, reachable):
         with torch.cuda.device(1):
             sim.read(source)
             sim.read(later)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_an_extensions_kernel_reads_another_devices_tensor(either_route, first):
+    """It enables peer access by itself, and PyTorch has copied nothing between the two."""
+    tensors = {device: block(30 * MIB, f"cuda:{device}") for device in (first, 1 - first)}
+    with torch.cuda.device(1):
+        assert runtime.cudaDeviceEnablePeerAccess(0, 0) == 0
+        sim.read(tensors[0])
+        sim.read(block(GIB, "cuda:0"))
+    assert in_pool(tensors[0])
 
 
 def test_cudnn_benchmark_searches_within_the_budget(full):

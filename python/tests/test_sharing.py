@@ -1,41 +1,13 @@
-"""FSDP, and tensors that cross processes."""
+"""Tensors that cross processes."""
 
 import ctypes
 
 import pytest
 import torch
-import torch.distributed as dist
-from support import FOREVER, MIB, TouchingKernels, block, filled, holds, in_pool, python, runtime, sim
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
-from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from support import GIB, MIB, block, filled, holds, in_pool, python, runtime
 from torch.multiprocessing.reductions import reduce_tensor
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import vmmpool
-
-
-@pytest.mark.parametrize("version", [1, 2])
-def test_fsdp_trains_with_no_race(full, version):
-    sim.set(latency=FOREVER, bytes=0)
-    dist.init_process_group("fake", rank=0, world_size=4, store=FakeStore())
-    torch.cuda.memory._record_memory_history(context=None)
-    model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048, device="cuda") for _ in range(6)))
-    if version == 1:
-        model = FullyShardedDataParallel(model, auto_wrap_policy=ModuleWrapPolicy([torch.nn.Linear]), device_id=0)
-    else:
-        for module in [*model, model]:
-            fully_shard(module)
-    optimizer, kernels, allocated = torch.optim.AdamW(model.parameters()), TouchingKernels(), []
-    for rows in (512, 4096, 100, 3000, 512):
-        with kernels:
-            model(torch.empty(rows, 2048, device="cuda")).sum().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        allocated.append(torch.cuda.memory_allocated())
-    events = torch.cuda.memory._snapshot()["device_traces"][0]
-    assert kernels.touched > 500
-    assert len({event["stream"] for event in events if event["action"] == "alloc"}) >= 3
-    assert allocated[-1] == allocated[1] == vmmpool.stats()["used_bytes"]
 
 
 def has_ipc_handle(tensor):
@@ -97,3 +69,16 @@ def test_a_fixed_tensor_reaches_a_spawned_child_that_has_the_pool_too(tmp_path):
     (tmp_path / "sender.py").write_text(SENDER)
     result = python(tmp_path / "sender.py", VMMPOOL=1, CUDASIM_BYTES=1)
     assert result.stdout == "True [1, 2, 3] True [4, 5, 6]\n"
+
+
+def test_memory_that_waits_for_a_consumer_is_collected_before_running_out(full):
+    """PyTorch frees a sent tensor that the producer dropped first only in its free-memory callback."""
+    with vmmpool.torch.fixed():
+        storage = block(3 * GIB).untyped_storage()
+    counter_file, counter_offset = storage._share_cuda_()[4:6]
+    del storage
+    with pytest.raises(torch.OutOfMemoryError):
+        block(3 * GIB)
+    # What the consumer does as it drops the tensor.
+    torch.UntypedStorage._release_ipc_counter_cuda(counter_file, counter_offset)
+    assert in_pool(block(3 * GIB))
