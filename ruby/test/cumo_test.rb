@@ -12,6 +12,14 @@ class CumoTest < PoolTest
     def drop = Thread.new { yield && nil }.join
   RUBY
 
+  # The side stream never allocates and is never cumo's current one, so the pool does not hear of it.
+  FREED_UNDER_A_KERNEL = <<~RUBY
+    used = array(64 * MIB)
+    address = used.address
+    StandIn.check(StandIn.cudasim_write(StandIn.slow_stream, address, 64 * MIB))
+    used.free
+  RUBY
+
   def test_arrays_come_from_the_pool_and_the_cpu_reads_them
     %w[context streams].each do |build|
       assert_prints(["hello", 0, 1, 512], <<~RUBY, build:)
@@ -125,12 +133,52 @@ class CumoTest < PoolTest
   end
 
   def test_a_block_is_reused_at_once_on_its_stream
-    assert_prints true, <<~RUBY, build: "streams"
+    assert_prints [true, 0], <<~RUBY, build: "streams"
       Runtime.current_stream = StandIn.slow_stream
       first = array(64 * MIB).launch
       address = first.address
       first.free
-      p array(64 * MIB).launch.address == address
+      reused = array(64 * MIB).launch.address == address
+      p [reused, %w[cuEventRecord cuCtxRecordEvent cuStreamWaitEvent].sum { StandIn.cudasim_calls(_1) }]
+    RUBY
+  end
+
+  def test_a_third_stream_grows_past_memory_that_a_side_stream_uses
+    assert_prints [false, 0], FREED_UNDER_A_KERNEL + <<~RUBY, build: "streams"
+      Runtime.current_stream = StandIn.slow_stream
+      p [array(64 * MIB).launch.address == address, StandIn.cudasim_calls("cuCtxRecordEvent")]
+    RUBY
+  end
+
+  def test_under_a_limit_a_third_stream_gets_that_memory_after_the_side_stream
+    assert_prints [true, 1], FREED_UNDER_A_KERNEL + <<~RUBY, build: "streams"
+      VmmPool.limit = MemoryPool.total_bytes
+      Runtime.current_stream = StandIn.slow_stream
+      p [array(64 * MIB).launch.address == address, StandIn.cudasim_calls("cuCtxRecordEvent")]
+    RUBY
+  end
+
+  def test_free_all_blocks_waits_for_a_side_stream
+    %w[context streams].each do |build|
+      assert_prints 0, "#{FREED_UNDER_A_KERNEL}MemoryPool.free_all_blocks; p MemoryPool.total_bytes", build:
+    end
+  end
+
+  def test_arrays_may_be_more_than_the_device_has
+    assert_prints [true, "last"], <<~RUBY, env: { "CUDASIM_CAPACITY" => "256M" }
+      kept = [100, 100, 100, 300].map { array(_1 * MIB) }
+      p [MemoryPool.used_bytes == kept.size * 150 * MIB, Cumo::UInt8.from_binary("last").to_binary]
+    RUBY
+  end
+
+  def test_a_driver_that_does_not_oversubscribe_gives_cumos_error
+    assert_prints 200 * MIB, <<~RUBY, env: { "CUDASIM_CAPACITY" => "256M", "CUDASIM_OVERSUBSCRIBE" => "0" }
+      $kept = array(200 * MIB)
+      begin
+        array(200 * MIB)
+      rescue Cumo::CUDA::OutOfMemoryError
+        p MemoryPool.used_bytes
+      end
     RUBY
   end
 

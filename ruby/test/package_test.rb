@@ -8,7 +8,7 @@ require_relative "helper"
 # Installing and loading the gem, its signatures, and the examples.
 class PackageTest < PoolTest
   def test_the_buffers_example
-    assert_match(/\Aread back: hello\n.* at most \d{2,3} MiB\nrefused: .*limit/, ruby("examples/buffers.rb"))
+    assert_match(/\Aread back: hello\n.* at most \d{2,3} MiB\nrefused: .*raise the limit/m, ruby("examples/buffers.rb"))
   end
 
   def test_the_cumo_example
