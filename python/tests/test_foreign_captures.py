@@ -42,14 +42,16 @@ DISTURBANCES = {
 each_disturbance = pytest.mark.parametrize("disturb", DISTURBANCES.values(), ids=DISTURBANCES)
 
 
-def test_tensors_come_and_go_in_another_librarys_capture(either_route):
+@pytest.mark.parametrize("warm_up", [MIB, 100 * MIB, GIB])
+def test_tensors_come_and_go_in_another_librarys_capture(either_route, warm_up):
     stream = torch.cuda.Stream()
     with torch.cuda.stream(stream):
-        earlier = [block(20 * MIB), block(GIB)]
+        earlier = [block(20 * MIB), block(warm_up)]
         sim.write(earlier.pop())
+        stream.synchronize()
         with ForeignGraph(stream.cuda_stream) as graph:
             sim.read(earlier.pop())
-            for size in (100, 20 * MIB, 1200 * MIB, 20 * MIB):
+            for size in (100, 20 * MIB, 100 * MIB, 1200 * MIB, 20 * MIB):
                 sim.write(block(size))
             sim.write(result := block(MIB))
         for _ in range(2):

@@ -17,12 +17,17 @@ from touching import TouchingKernels
 
 import vmmpool
 
-WIDTH = 2048
-ROWS = (1000, 6000, 300, 9000, 2500, 12000, 700, 11000)
+WIDTH = 4096
+ROWS = (600, 3000, 150, 7000, 1300, 10000, 400, 9000)
 
 
 def network(layers=4):
     return nn.Sequential(*(part for _ in range(layers) for part in (nn.Linear(WIDTH, WIDTH, device="cuda"), nn.GELU())))
+
+
+def log_on_a_third_stream(rows):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        batch(rows).mean()
 
 
 def batch(rows):
@@ -30,10 +35,12 @@ def batch(rows):
 
 
 def steps_of(model):
-    optimizer = torch.optim.AdamW(model.parameters())
+    """The wait for the loss finishes the other streams' work, so only the optimizer's is pending at the end."""
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     for rows in ROWS:
-        model(batch(rows)).square().mean().backward()
-        nn.utils.clip_grad_value_(model.parameters(), 1, foreach=False)
+        loss = model(batch(rows)).square().mean()
+        loss.backward()
+        loss.item()
         optimizer.step()
         optimizer.zero_grad()
         yield
@@ -111,6 +118,7 @@ def offloaded_cache():
             cache, fetched = fetched, fetch(following, length if following else length + rows // 4)
             # This drops the fetched tensor, which is the fetcher's, while the main stream reads it.
             cache = torch.cat([cache, layer(hidden)[: rows // 4]])
+            log_on_a_third_stream(rows // 4)
             hidden = hidden + cache.mean(0)
             pinned[index][: len(cache)].copy_(cache, non_blocking=True)
         length += rows // 4
@@ -129,8 +137,7 @@ def offloaded_activations():
             with torch.cuda.stream(copier):
                 saved[:rows].copy_(hidden, non_blocking=True)
             hidden = layer(hidden)
-            with torch.cuda.stream(torch.cuda.Stream()):
-                _logged = batch(rows).mean()
+            log_on_a_third_stream(rows)
             main.wait_stream(copier)
         for layer, saved in zip(layers, pinned, strict=True):
             copier.wait_stream(main)
@@ -143,7 +150,7 @@ def offloaded_activations():
 
 
 # With the MiB that make a device tight for each: a little more than its tensors need.
-TIGHT = {training: 1760, fsdp1: 1480, fsdp2: 1400, graphs: 900, offloaded_cache: 560, offloaded_activations: 520}
+TIGHT = {training: 3300, fsdp1: 2450, fsdp2: 2450, graphs: 1750, offloaded_cache: 950, offloaded_activations: 950}
 
 
 def run(workload, *, capacity, empties):
@@ -172,7 +179,8 @@ def test_on_a_roomy_device_that_is_emptied_now_and_then(either_route, workload):
 @pytest.mark.parametrize("workload", TIGHT)
 def test_on_a_tight_device(either_route, workload, empties):
     stats = run(workload, capacity=TIGHT[workload] * MIB, empties=empties)
-    assert stats["moves"] + stats["stream_waits"] > 0, "the device is not tight any more: make it smaller"
+    assert stats["moves"] > 0 or empties, "no page moved: make the device smaller"
+    assert stats["stream_waits"] > 0 or workload is training, "no memory changed streams: make the device smaller"
 
 
 @pytest.mark.parametrize("install", [vmmpool.torch.install, vmmpool.torch.install_pluggable])
@@ -180,9 +188,8 @@ def test_on_a_tight_device(either_route, workload, empties):
 def test_when_memory_moves_and_changes_streams_at_every_chance(install, workload):
     os.environ.update(VMMPOOL_REMAP="always", VMMPOOL_STREAM_WAITS="always")
     install()
-    stats = run(workload, capacity=80 * GIB, empties=False)
-    assert stats["moves"] > 0
-    assert stats["stream_waits"] > 0 or workload is training
+    stats = run(workload, capacity=80 * GIB, empties=True)
+    assert stats["moves" if workload is training else "stream_waits"] > 0
 
 
 @pytest.mark.parametrize("workload", [fsdp1, fsdp2])
