@@ -3,12 +3,13 @@
 No work finishes until the host waits for it, so the stand-in stops a program whose memory is reused or unmapped early.
 """
 
+import multiprocessing
 import os
 
 import pytest
 import torch
 import torch.distributed as dist
-from support import FOREVER, GIB, MIB, sim
+from support import FOREVER, GIB, MIB, objection, sim
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
@@ -149,8 +150,10 @@ def offloaded_activations():
         yield
 
 
-# With the MiB that make a device tight for each: a little more than its tensors need.
-TIGHT = {training: 3300, fsdp1: 2450, fsdp2: 2450, graphs: 1750, offloaded_cache: 950, offloaded_activations: 950}
+each_workload = pytest.mark.parametrize(
+    "workload", [training, fsdp1, fsdp2, graphs, offloaded_cache, offloaded_activations]
+)
+each_route = pytest.mark.parametrize("install", [vmmpool.torch.install, vmmpool.torch.install_pluggable])
 
 
 def run(workload, *, capacity, empties):
@@ -165,26 +168,41 @@ def run(workload, *, capacity, empties):
     return vmmpool.stats()
 
 
-@pytest.mark.parametrize("workload", TIGHT)
+@each_workload
 def test_the_program_is_correct_on_pytorchs_own_allocator(workload):
     assert run(workload, capacity=80 * GIB, empties=True)["total_allocations"] == 0
 
 
-@pytest.mark.parametrize("workload", TIGHT)
+@each_workload
 def test_on_a_roomy_device_that_is_emptied_now_and_then(either_route, workload):
     assert run(workload, capacity=80 * GIB, empties=True)["total_frees"] > 50
 
 
+def run_in_a_fork(workload, **options):
+    """Also gives the most that the device held, in `device_bytes`."""
+    ours, theirs = multiprocessing.Pipe()
+    assert objection(lambda: theirs.send(run(workload, **options) | {"device_bytes": sim.held()[1]})) is None
+    return ours.recv()
+
+
 @pytest.mark.parametrize("empties", [False, True])
-@pytest.mark.parametrize("workload", TIGHT)
-def test_on_a_tight_device(either_route, workload, empties):
-    stats = run(workload, capacity=TIGHT[workload] * MIB, empties=empties)
-    assert stats["moves"] > 0 or empties, "no page moved: make the device smaller"
-    assert stats["stream_waits"] > 0 or workload is training, "no memory changed streams: make the device smaller"
+@each_route
+@each_workload
+def test_on_a_tight_device(install, workload, empties):
+    """What is tight depends on PyTorch's version, so the device shrinks until memory has moved and changed streams."""
+    install()
+    stats = run_in_a_fork(workload, capacity=80 * GIB, empties=empties)
+    capacity = int(min(1.1 * stats["device_bytes"], 1.35 * stats["peak_used_bytes"]))
+    while True:
+        stats = run_in_a_fork(workload, capacity=capacity // MIB * MIB, empties=empties)
+        if (stats["moves"] or empties) and (stats["stream_waits"] or workload is training):
+            break
+        capacity = min(int(0.98 * capacity), stats["device_bytes"] - 2 * MIB)
+    assert stats["failures"] == 0
 
 
-@pytest.mark.parametrize("install", [vmmpool.torch.install, vmmpool.torch.install_pluggable])
-@pytest.mark.parametrize("workload", TIGHT)
+@each_route
+@each_workload
 def test_when_memory_moves_and_changes_streams_at_every_chance(install, workload):
     os.environ.update(VMMPOOL_REMAP="always", VMMPOOL_STREAM_WAITS="always")
     install()
