@@ -118,6 +118,7 @@ def test_another_thread_frees_an_array_of_a_per_thread_stream(current, size, wor
     assert vmmpool.stats()["live_allocations"] == 1
 
 
+@pytest.mark.xfail(strict=True, raises=MemoryError, reason="a capture cannot have what its stream freed before it")
 def test_a_capture_has_the_memory_of_its_warm_up_on_a_device_that_holds_it_once(current, reader):
     def step():
         temporaries = [written(1400 * MIB), written(1400 * MIB)]

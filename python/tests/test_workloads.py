@@ -157,15 +157,20 @@ each_route = pytest.mark.parametrize("install", [vmmpool.torch.install, vmmpool.
 
 
 def run(workload, *, capacity, empties):
+    """The pool's statistics, and in `reclaims` the fences that allocations made to get another stream's memory."""
     sim.set(latency=FOREVER, bytes=0, capacity=capacity)
+    reclaims = fences = 0
     with TouchingKernels() as kernels:
         for step, _ in enumerate(workload()):
+            # The first step may begin a capture, which makes a fence on any device.
+            reclaims += sim.fences() - fences if step else 0
             if empties and step % 3 == 2:
                 held = sim.held()[0]
                 torch.cuda.empty_cache()
                 assert sim.held()[0] < held
+            fences = sim.fences()
     assert "addmm" in kernels.writers
-    return vmmpool.stats()
+    return vmmpool.stats() | {"reclaims": reclaims}
 
 
 @each_workload
@@ -195,7 +200,7 @@ def test_on_a_tight_device(install, workload, empties):
     capacity = int(min(1.1 * stats["device_bytes"], 1.35 * stats["peak_used_bytes"]))
     while True:
         stats = run_in_a_fork(workload, capacity=capacity // MIB * MIB, empties=empties)
-        if (stats["moves"] or empties) and (stats["stream_waits"] or workload is training):
+        if (stats["moves"] or empties) and (stats["reclaims"] or workload is training):
             break
         capacity = min(int(0.98 * capacity), stats["device_bytes"] - 2 * MIB)
     assert stats["failures"] == 0
@@ -207,7 +212,7 @@ def test_when_memory_moves_and_changes_streams_at_every_chance(install, workload
     os.environ.update(VMMPOOL_REMAP="always", VMMPOOL_STREAM_WAITS="always")
     install()
     stats = run(workload, capacity=80 * GIB, empties=True)
-    assert stats["moves" if workload is training else "stream_waits"] > 0
+    assert stats["moves" if workload is training else "reclaims"] > 0
 
 
 @pytest.mark.parametrize("workload", [fsdp1, fsdp2])
