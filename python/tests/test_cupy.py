@@ -118,19 +118,40 @@ def test_another_thread_frees_an_array_of_a_per_thread_stream(current, size, wor
     assert vmmpool.stats()["live_allocations"] == 1
 
 
-@pytest.mark.xfail(strict=True, raises=MemoryError, reason="a capture cannot have what its stream freed before it")
-def test_a_capture_has_the_memory_of_its_warm_up_on_a_device_that_holds_it_once(current, reader):
+@pytest.fixture
+def capturable(monkeypatch, current, reader):
+    """The current stream as one of CuPy's, whose two capture calls go to the stand-in."""
+    graph, base = ForeignGraph(current["stream"].ptr), cupy.cuda.Stream.__base__
+    monkeypatch.setattr(base, "begin_capture", lambda stream: graph.__enter__())
+    monkeypatch.setattr(base, "end_capture", lambda stream: graph.__exit__() or graph)
+    stream = base.__new__(base)
+    stream.ptr, stream.device_id = current["stream"].ptr, 0
+    return stream
+
+
+def test_a_capture_has_the_memory_of_its_warm_up_on_a_device_that_holds_it_once(capturable):
     def step():
         temporaries = [written(1400 * MIB), written(1400 * MIB)]
         del temporaries
 
     step()
-    with ForeignGraph(current["stream"].ptr) as graph:
-        step()
+    capturable.begin_capture()
+    step()
+    graph = capturable.end_capture()
     graph.replay()
     written(200 * MIB)
     graph.replay()
     assert vmmpool.stats()["failures"] == 0
+
+
+def test_a_capture_survives_a_trim_before_its_first_allocation(capturable):
+    array = written(GIB)
+    capturable.begin_capture()
+    del array
+    vmmpool.trim()
+    capturable.end_capture().replay()
+    vmmpool.trim()
+    assert sim.held()[0] == 0
 
 
 def test_garbage_is_collected_before_running_out():

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import gc
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ._library import ERROR_OUT_OF_MEMORY, FLAG_DEVICE, FLAG_STREAM_BOUND, SIZE_MAX, Options, check, last_error, library
 from ._pool import stats
@@ -29,10 +30,48 @@ class _Block:
         self._free(self._address, None)
 
 
+class _CaptureKey(ctypes.Structure):
+    """GraphPool in src/ffi/torch.rs."""
+
+    _fields_ = (("host", ctypes.c_uint64), ("stream", ctypes.c_uint64))
+
+
+@functools.cache
+def _announce_captures() -> None:
+    """No device fence can be made in a capture, so the pool makes one just before. CuPy has no hook for that."""
+    import cupy
+
+    base: Any = next(kind for kind in cupy.cuda.Stream.__mro__ if "begin_capture" in vars(kind))
+    begin, end = base.begin_capture, base.end_capture
+
+    def capture_of(stream: Any) -> tuple[int, _CaptureKey]:
+        device = stream.device_id if stream.device_id >= 0 else cupy.cuda.runtime.getDevice()
+        return device, _CaptureKey(SIZE_MAX, stream.ptr)
+
+    @functools.wraps(begin)
+    def begin_capture(stream: Any, *args: Any, **kwargs: Any) -> Any:
+        library().pool_private_torch_begin_capture(*capture_of(stream), None)
+        try:
+            return begin(stream, *args, **kwargs)
+        except BaseException:
+            library().pool_private_torch_end_capture(*capture_of(stream))
+            raise
+
+    @functools.wraps(end)
+    def end_capture(stream: Any) -> Any:
+        try:
+            return end(stream)
+        finally:
+            library().pool_private_torch_end_capture(*capture_of(stream))
+
+    base.begin_capture, base.end_capture = begin_capture, end_capture
+
+
 def allocator(size: int) -> MemoryPointer:
     """Allocates on CuPy's current device and stream. For `cupy.cuda.set_allocator` and `using_allocator`."""
     import cupy
 
+    _announce_captures()
     device = cupy.cuda.runtime.getDevice()
     stream = cupy.cuda.get_current_stream()
     options = Options(flags=FLAG_DEVICE | FLAG_STREAM_BOUND, device=device)

@@ -8,6 +8,7 @@ use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::io::Write;
 use std::ptr::null_mut;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
@@ -176,7 +177,8 @@ pub unsafe extern "C" fn pool_private_torch_register(stream: pool_stream_t) -> p
 /// `probe` is asked before each device fence, with no lock held that an allocation takes.
 #[unsafe(no_mangle)]
 pub extern "C" fn pool_private_torch_set_capture_probe(probe: CaptureProbe) {
-    order::set_capture_probe(probe);
+    let _ = ADAPTER_PROBE.set(probe);
+    order::set_capture_probe(host_may_be_capturing);
 }
 
 /// Lets the pool see for itself when the capture on a stream of the current device ends.
@@ -195,12 +197,12 @@ pub extern "C" fn pool_private_torch_prepare_capture(device: c_int) -> pool_stat
     status(|| process::get()?.pool(device)?.fence_device().map(drop))
 }
 
-/// PyTorch's `MempoolId_t`.
+/// PyTorch's `MempoolId_t`. For CuPy it is the largest number and the stream.
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq)]
 pub struct GraphPool(u64, u64);
 
-/// A capture that PyTorch has announced on the pluggable route, without naming its stream.
+/// A capture that CuPy, or PyTorch on the pluggable route, has announced.
 struct Unwatched {
     device: c_int,
     graph_pool: GraphPool,
@@ -217,8 +219,11 @@ fn edit_unwatched(edit: impl FnOnce(&mut Vec<Unwatched>)) {
     ANY_UNWATCHED.store(!unwatched.is_empty(), Release);
 }
 
-extern "C" fn has_unwatched_capture(device: c_int) -> bool {
-    UNWATCHED.lock().iter().any(|capture| capture.device == device)
+static ADAPTER_PROBE: OnceLock<CaptureProbe> = OnceLock::new();
+
+extern "C" fn host_may_be_capturing(device: c_int) -> bool {
+    let announced = UNWATCHED.lock().iter().any(|capture| capture.device == device);
+    announced || ADAPTER_PROBE.get().is_some_and(|probe| probe(device))
 }
 
 fn this_thread() -> libc::pthread_t {
@@ -233,7 +238,7 @@ pub extern "C" fn pool_private_torch_begin_capture(
     graph_pool: GraphPool,
     _: *mut c_void,
 ) {
-    order::set_capture_probe(has_unwatched_capture);
+    order::set_capture_probe(host_may_be_capturing);
     // After a failure the pool only has less to give way with.
     pool_private_torch_prepare_capture(device);
     edit_unwatched(|all| all.push(Unwatched { device, graph_pool, thread: this_thread() }));
