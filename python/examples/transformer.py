@@ -95,20 +95,24 @@ def in_process_of_its_own(allocator: str) -> dict[str, Any]:
 
 def compare() -> bool:
     """Prints the table, and says whether all losses agree."""
-    runs = {allocator: in_process_of_its_own(allocator) for allocator in ALLOCATORS}
-    default = runs["default"]
+    default = in_process_of_its_own("default")
     # On the stand-in driver kernels compute nothing, so neither losses nor times mean anything.
     computed = any(float.fromhex(loss) for loss in default["losses"])
     print(f"PyTorch {torch.__version__} on {default['device']}, {len(default['losses'])} steps")
     print(f"{'allocator':<12}{'peak allocated':>16}{'peak reserved':>16}{'ratio':>8}{'time':>10}  losses")
-    for allocator, run in runs.items():
+    agree = True
+    for allocator in ALLOCATORS:
+        run = default if allocator == "default" else in_process_of_its_own(allocator)
+        agree &= run["losses"] == default["losses"]
         verdict = "identical" if run["losses"] == default["losses"] else "DIFFERENT"
+        # Each row is out before the next run begins, which may crash.
         print(
             f"{allocator:<12}{run['allocated'] / GIB:>12.2f} GiB{run['reserved'] / GIB:>12.2f} GiB"
             f"{run['reserved'] / run['allocated']:>8.2f}"
-            + (f"{run['seconds']:>8.2f} s  {verdict}" if computed else f"{'-':>10}  not computed")
+            + (f"{run['seconds']:>8.2f} s  {verdict}" if computed else f"{'-':>10}  not computed"),
+            flush=True,
         )
-    return all(run["losses"] == default["losses"] for run in runs.values())
+    return agree
 
 
 def positive(text: str) -> int:

@@ -116,12 +116,14 @@ def test_pytorchs_own_capture_survives_before_its_first_allocation(either_route,
 
 
 @pytest.mark.parametrize("external", [False, True])
-def test_memory_goes_back_after_a_failed_capture(either_route, external):
+@pytest.mark.parametrize("allocates", [False, True])
+def test_memory_goes_back_after_a_failed_capture(either_route, external, allocates):
     foreign, graph = ForeignStream(), torch.cuda.CUDAGraph()
     stream = torch.cuda.ExternalStream(foreign.ptr) if external else torch.cuda.Stream()
     with torch.cuda.stream(stream):
         graph.capture_begin()
-        sim.write(block(MIB))
+        if allocates:
+            sim.write(block(MIB))
         for call in (stream.synchronize, graph.capture_end):
             with pytest.raises(RuntimeError):
                 call()

@@ -165,7 +165,7 @@ def test_record_stream_delays_reuse(either_route, device):
     assert overlap(address, block(48 * MIB))
 
 
-@pytest.mark.parametrize(("route", "reachable"), [("full", 1), ("full", 0), ("pluggable", 1)])
+@pytest.mark.parametrize(("route", "reachable"), [("full", 1), ("full", 0), ("pluggable", 1), ("pluggable", 0)])
 def test_record_stream_with_another_devices_default_stream(request, route, reachable):
     sim.set(latency=FOREVER, peer=reachable)
     request.getfixturevalue(route)

@@ -47,6 +47,7 @@ _PARAMETERS = {
     "pool_trim": (c_int, c_size_t),
     "pool_set_limit": (c_int, c_size_t),
     "pool_query": (c_void_p, c_void_p, c_size_t),
+    "pool_private_watch_capture": (c_int, c_void_p),
     "pool_snapshot": (c_int, c_char_p, c_size_t, POINTER(c_size_t)),
 }
 

@@ -7,6 +7,7 @@ import functools
 import gc
 from typing import TYPE_CHECKING, Any
 
+from . import _captures
 from ._library import ERROR_OUT_OF_MEMORY, FLAG_DEVICE, FLAG_STREAM_BOUND, SIZE_MAX, Options, check, last_error, library
 from ._pool import stats
 
@@ -30,41 +31,21 @@ class _Block:
         self._free(self._address, None)
 
 
-class _CaptureKey(ctypes.Structure):
-    """GraphPool in src/ffi/torch.rs."""
-
-    _fields_ = (("host", ctypes.c_uint64), ("stream", ctypes.c_uint64))
-
-
 @functools.cache
 def _announce_captures() -> None:
-    """No device fence can be made in a capture, so the pool makes one just before. CuPy has no hook for that."""
+    """CuPy has no hook for the start of a capture."""
     import cupy
 
     base: Any = next(kind for kind in cupy.cuda.Stream.__mro__ if "begin_capture" in vars(kind))
-    begin, end = base.begin_capture, base.end_capture
-
-    def capture_of(stream: Any) -> tuple[int, _CaptureKey]:
-        device = stream.device_id if stream.device_id >= 0 else cupy.cuda.runtime.getDevice()
-        return device, _CaptureKey(SIZE_MAX, stream.ptr)
+    begin = base.begin_capture
 
     @functools.wraps(begin)
     def begin_capture(stream: Any, *args: Any, **kwargs: Any) -> Any:
-        library().pool_private_torch_begin_capture(*capture_of(stream), None)
-        try:
+        device = stream.device_id if stream.device_id >= 0 else cupy.cuda.runtime.getDevice()
+        with _captures.beginning(device, stream.ptr):
             return begin(stream, *args, **kwargs)
-        except BaseException:
-            library().pool_private_torch_end_capture(*capture_of(stream))
-            raise
 
-    @functools.wraps(end)
-    def end_capture(stream: Any) -> Any:
-        try:
-            return end(stream)
-        finally:
-            library().pool_private_torch_end_capture(*capture_of(stream))
-
-    base.begin_capture, base.end_capture = begin_capture, end_capture
+    base.begin_capture = begin_capture
 
 
 def allocator(size: int) -> MemoryPointer:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 import pwd
 import re
@@ -11,7 +12,9 @@ import threading
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from . import _captures
 from ._library import Error, address_of, library, library_path
 
 __all__ = ["fixed", "install", "install_pluggable"]
@@ -64,6 +67,7 @@ def install() -> None:
     elif outcome != _INSTALLED:
         raise Error(os.fsdecode(reason.value or b""))
     else:
+        _announce_captures()
         _keep_nccl_off_the_pool()
 
 
@@ -88,12 +92,11 @@ def install_pluggable() -> None:
         hooks.set_record_stream_fn(address_of("pool_torch_record_stream"))
         hooks.set_reset_fn(address_of("pool_torch_empty_cache"))
         hooks.set_memory_fraction_fn(address_of("pool_torch_set_fraction"))
-        hooks.set_begin_allocate_to_pool(address_of("pool_private_torch_begin_capture"))
-        hooks.set_end_allocate_to_pool_fn(address_of("pool_private_torch_end_capture"))
         torch.cuda.memory.change_current_allocator(allocator)
         _pluggable = allocator
     if fraction < 1:
         torch.cuda._lazy_call(lambda: _set_fraction_of_each_device(fraction))
+    _announce_captures()
     _keep_nccl_off_the_pool()
 
 
@@ -108,6 +111,25 @@ def fixed() -> Iterator[None]:
         yield
     finally:
         library().pool_private_torch_fixed(-1)
+
+
+@functools.cache
+def _announce_captures() -> None:
+    """PyTorch tells an allocator neither a capture's stream nor, in 2.11, that a capture has failed."""
+    import torch
+
+    graph: Any = torch.cuda.CUDAGraph
+    begin = graph.capture_begin
+
+    @functools.wraps(begin)
+    def capture_begin(*args: Any, **kwargs: Any) -> Any:
+        stream = torch.cuda.current_stream()
+        # The adapter asks PyTorch's own streams itself. Their ids are odd.
+        is_asked = _pluggable is None and stream.stream_id % 2 == 1
+        with _captures.beginning(stream.device_index, None if is_asked else stream.cuda_stream):
+            return begin(*args, **kwargs)
+
+    graph.capture_begin = capture_begin
 
 
 def _keep_nccl_off_the_pool() -> None:

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use crate::driver::{Current, Stream, code};
+use crate::driver::{Context, Current, Stream, code};
 use crate::error::{Error, Result};
 use crate::fence::keep_latest;
 use crate::ffi::types::POOL_ERROR_INVALID_POINTER;
@@ -226,11 +226,27 @@ pub fn record_stream(address: u64, stream: Stream) -> Result<()> {
         return Ok(());
     }
     let (pool, block) = locate(address)?;
-    for_each_route(pool, &block, Named::new(stream)?, |route| {
-        let user =
-            User { stream: reachable(stream), context: route.context, timeline: route.timeline() };
-        pool.tie(&block, user, route.graph())
-    })?;
+    for_each_route(pool, &block, Named::new(stream)?, |route| tie(pool, &block, route))?;
     process::recorder().inspect(|recorder| recorder.used(address, stream));
     Ok(())
+}
+
+/// `record_stream` with the legacy stream of each device that is at work.
+pub fn record_every_default_stream(address: u64) -> Result<()> {
+    if address == 0 {
+        return Ok(());
+    }
+    let (pool, block) = locate(address)?;
+    for device in 0..Context::devices() {
+        if let Some(context) = Context::if_active(device)? {
+            tie(pool, &block, &Route::new(Named::new(Stream::LEGACY)?, Some(context))?)?;
+        }
+    }
+    process::recorder().inspect(|recorder| recorder.used(address, Stream::LEGACY));
+    Ok(())
+}
+
+fn tie(pool: &Pool, block: &Block, route: &Route) -> Result<()> {
+    let (stream, timeline) = (reachable(route.stream), route.timeline());
+    pool.tie(block, User { stream, context: route.context, timeline }, route.graph())
 }

@@ -5,7 +5,7 @@ mod free;
 mod janitor;
 
 pub use allocate::{allocate, set_oom_callback};
-pub use free::{free, free_bound, free_sync, record_stream};
+pub use free::{free, free_bound, free_sync, record_every_default_stream, record_stream};
 
 use crate::driver::Stream;
 use crate::error::Result;

@@ -2,6 +2,7 @@
 
 pub mod boundary;
 pub mod exports;
+mod host_captures;
 mod structs;
 mod torch;
 pub mod types;

@@ -8,20 +8,18 @@ use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::io::Write;
 use std::ptr::null_mut;
-use std::sync::OnceLock;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use super::boundary::{guard, last_message, status};
 use super::exports::pool_trim;
 use super::structs;
 use super::types::*;
 use crate::api::{Kind, Options};
-use crate::driver::{Capture, Context, Current, Stream};
+use crate::driver::{Context, Current, Stream};
 use crate::error::{Error, Result};
 use crate::log::log;
-use crate::order::{self, CaptureProbe, Lease, Named, Route};
-use crate::sync::Lock;
+use crate::order::{self, Lease, Named};
 use crate::{api, process};
 
 const TENSOR: Options = Options { bound: true, ..Options::DEFAULT };
@@ -51,9 +49,6 @@ pub unsafe extern "C-unwind" fn pool_torch_malloc(
     let mut block = null_mut();
     // SAFETY: PyTorch's stream is alive.
     raise_on(unsafe { pool_private_torch_allocate(&mut block, size, device, stream) });
-    if size > 0 && ANY_UNWATCHED.load(Acquire) {
-        note_watched(device, Stream::new(stream));
-    }
     block
 }
 
@@ -151,20 +146,12 @@ pub unsafe extern "C-unwind" fn pool_torch_record_stream(ptr: *mut c_void, strea
     }
 }
 
-/// The hook is told no device, so a default stream may be that of any peer.
+/// The hook is told no device, so a default stream may be any device's.
 #[inline(never)]
 fn record_stream(address: u64, stream: Stream) -> pool_status {
-    status(|| {
-        api::record_stream(address, stream)?;
-        if stream.is_default() && address != 0 {
-            for peer in process::get()?.pool(api::query(address)?.device)?.peers() {
-                if let Some(context) = Context::if_active(peer)? {
-                    let _entered = context.enter()?;
-                    api::record_stream(address, stream)?;
-                }
-            }
-        }
-        Ok(())
+    status(|| match stream.is_default() {
+        true => api::record_every_default_stream(address),
+        false => api::record_stream(address, stream),
     })
 }
 
@@ -172,92 +159,6 @@ fn record_stream(address: u64, stream: Stream) -> pool_status {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pool_private_torch_register(stream: pool_stream_t) -> pool_status {
     status(|| process::get().and_then(|_| order::register_for_bound_blocks(Stream::new(stream))))
-}
-
-/// `probe` is asked before each device fence, with no lock held that an allocation takes.
-#[unsafe(no_mangle)]
-pub extern "C" fn pool_private_torch_set_capture_probe(probe: CaptureProbe) {
-    let _ = ADAPTER_PROBE.set(probe);
-    order::set_capture_probe(host_may_be_capturing);
-}
-
-/// Lets the pool see for itself when the capture on a stream of the current device ends.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn pool_private_torch_watch_capture(stream: pool_stream_t) -> pool_status {
-    status(|| {
-        process::get()?;
-        Route::new(Named::new(Stream::new(stream))?, None)?.watch_capture()
-    })
-}
-
-/// A capture is about to begin. Once it has, no device fence can be made, so one is made now for
-/// the memory that is idle. No other thread is making one when this returns.
-#[unsafe(no_mangle)]
-pub extern "C" fn pool_private_torch_prepare_capture(device: c_int) -> pool_status {
-    status(|| process::get()?.pool(device)?.fence_device().map(drop))
-}
-
-/// PyTorch's `MempoolId_t`. For CuPy it is the largest number and the stream.
-#[repr(C)]
-#[derive(Clone, Copy, PartialEq)]
-pub struct GraphPool(u64, u64);
-
-/// A capture that CuPy, or PyTorch on the pluggable route, has announced.
-struct Unwatched {
-    device: c_int,
-    graph_pool: GraphPool,
-    thread: libc::pthread_t,
-}
-
-/// Each forbids device fences until it ends, or until an allocation in it lets the pool watch it.
-static UNWATCHED: Lock<Vec<Unwatched>> = Lock::new(Vec::new());
-static ANY_UNWATCHED: AtomicBool = AtomicBool::new(false);
-
-fn edit_unwatched(edit: impl FnOnce(&mut Vec<Unwatched>)) {
-    let mut unwatched = UNWATCHED.lock();
-    edit(&mut unwatched);
-    ANY_UNWATCHED.store(!unwatched.is_empty(), Release);
-}
-
-static ADAPTER_PROBE: OnceLock<CaptureProbe> = OnceLock::new();
-
-extern "C" fn host_may_be_capturing(device: c_int) -> bool {
-    let announced = UNWATCHED.lock().iter().any(|capture| capture.device == device);
-    announced || ADAPTER_PROBE.get().is_some_and(|probe| probe(device))
-}
-
-fn this_thread() -> libc::pthread_t {
-    // SAFETY: it has no precondition.
-    unsafe { libc::pthread_self() }
-}
-
-/// For `set_begin_allocate_to_pool`. The last argument is a `std::function`, which the caller owns.
-#[unsafe(no_mangle)]
-pub extern "C" fn pool_private_torch_begin_capture(
-    device: c_int,
-    graph_pool: GraphPool,
-    _: *mut c_void,
-) {
-    order::set_capture_probe(host_may_be_capturing);
-    // After a failure the pool only has less to give way with.
-    pool_private_torch_prepare_capture(device);
-    edit_unwatched(|all| all.push(Unwatched { device, graph_pool, thread: this_thread() }));
-    // This waits for a fence that another thread began before it could see the capture.
-    pool_private_torch_prepare_capture(device);
-}
-
-/// For `set_end_allocate_to_pool_fn`. PyTorch 2.11 does not call it after a failed capture.
-#[unsafe(no_mangle)]
-pub extern "C" fn pool_private_torch_end_capture(device: c_int, graph_pool: GraphPool) {
-    edit_unwatched(|all| all.retain(|it| (it.device, it.graph_pool) != (device, graph_pool)));
-}
-
-/// This thread has just allocated on `stream`. If that captures, the pool now watches the capture.
-#[inline(never)]
-fn note_watched(device: c_int, stream: Stream) {
-    if guard(|| stream.capture()) == Some(Capture::Active) {
-        edit_unwatched(|all| all.retain(|it| (it.device, it.thread) != (device, this_thread())));
-    }
 }
 
 #[unsafe(no_mangle)]

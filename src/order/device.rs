@@ -12,9 +12,20 @@ use crate::error::Result;
 use crate::hash::{self, Map};
 use crate::sync::Lock;
 
-/// Held from the look for open captures until the fence is made. It keeps, by a context's id, the
-/// stream on which that context waits for its peers.
-static FENCING: Lock<Map<u64, Stream>> = Lock::new(hash::new());
+struct Fencing {
+    /// By a context's id: the stream on which it waits for its peers.
+    joiners: Map<u64, Stream>,
+    /// Threads that are about to begin a capture.
+    holders: isize,
+}
+
+/// Held from the look for open captures until the fence is made.
+static FENCING: Lock<Fencing> = Lock::new(Fencing { joiners: hash::new(), holders: 0 });
+
+/// While the changes add up to more than 0, no fence is made. One that is under way ends first.
+pub fn hold_fences(change: isize) {
+    FENCING.lock().holders += change;
+}
 
 /// The timeline of memory that waits for a device fence, and belongs to no stream.
 pub fn device_timeline(context: &'static Context) -> Pinned {
@@ -40,10 +51,10 @@ fn unless_capturing(result: Result<()>) -> Result<bool> {
 /// Makes a device fence, with `peers`' work too, for each of the context's timelines that owes one.
 /// It blocks only on a driver before CUDA 12.5. False if none owes one, or a capture forbids it.
 pub fn fence_device(context: &'static Context, peers: &[i32]) -> Result<bool> {
-    let mut joiners = FENCING.lock();
+    let mut fencing = FENCING.lock();
     let mut owing = table::of_context(context);
     owing.retain(|timeline| timeline.lacks_device_fence());
-    if owing.is_empty() || captures::any_open(context)? {
+    if owing.is_empty() || fencing.holders > 0 || captures::any_open(context)? {
         return Ok(false);
     }
     let mut free_peers = Vec::new();
@@ -66,7 +77,7 @@ pub fn fence_device(context: &'static Context, peers: &[i32]) -> Result<bool> {
     }
     let _entered = context.enter()?;
     let event = marks::spare_event(context)?;
-    let recorded = unless_capturing(record(&event, context, &free_peers, &mut joiners))?;
+    let recorded = unless_capturing(record(&event, context, &free_peers, &mut fencing.joiners))?;
     for (timeline, sequence) in closed.into_iter().filter(|_| recorded) {
         timeline.add_mark(sequence, Arc::clone(&event));
     }

@@ -21,7 +21,7 @@ void delete_block(void* pointer) {
 // No exception may reach the library. If PyTorch's streams cannot be asked, the driver fails the fence too.
 bool forbids_fence(int device) noexcept {
   try {
-    return router->native.initialized() && router->streams.forbids_fence(static_cast<DeviceIndex>(device));
+    return router->native.initialized() && Streams::any_captures(static_cast<DeviceIndex>(device));
   } catch (const std::exception&) {
     return false;
   }
@@ -372,7 +372,7 @@ extern "C" __attribute__((visibility("default"))) Outcome vmmpool_install(void* 
     const auto restore = c10::make_scope_exit([&] { native.enable(enabled); });
     if (never_caches(native)) return kNeverCaches;
     router = new Router(library, native);
-    router->pool.private_torch_set_capture_probe(forbids_fence);
+    router->pool.private_set_capture_probe(forbids_fence);
     pthread_atfork(nullptr, nullptr, [] { router->forked = router->native.initialized(); });
     auto* allocator = new Allocator;
     caching::allocator = allocator;

@@ -6,7 +6,7 @@
 #include <dlfcn.h>
 #include <vmmpool.h>
 
-// Defined in src/ffi/torch.rs, and not part of the public header.
+// Defined in src/ffi/torch.rs and host_captures.rs, and not part of the public header.
 extern "C" {
 using pool_private_torch_run_visitor = void (*)(uint64_t address, uint64_t bytes, bool small, void* user);
 void pool_torch_set_fraction(double fraction, int device);
@@ -16,9 +16,9 @@ pool_status pool_private_torch_allocate(void** block, size_t size, int device, p
 void* pool_private_torch_reuse(size_t size, int device, pool_stream_t stream);
 pool_status pool_private_torch_free(void* block);
 pool_status pool_private_torch_register(pool_stream_t stream);
-void pool_private_torch_set_capture_probe(bool (*probe)(int device));
-pool_status pool_private_torch_watch_capture(pool_stream_t stream);
-pool_status pool_private_torch_prepare_capture(int device);
+void pool_private_set_capture_probe(bool (*probe)(int device));
+pool_status pool_private_fence_before_capture(int device);
+pool_status pool_private_watch_capture(int device, pool_stream_t stream);
 int pool_private_torch_fixed(int change);
 pool_status pool_private_torch_gauges(int device, pool_stats_t* out, size_t out_size);
 pool_status pool_private_torch_runs(int device, pool_private_torch_run_visitor visit, void* user);
@@ -51,9 +51,9 @@ class Pool {
   FUNCTION(private_torch_reuse);
   FUNCTION(private_torch_free);
   FUNCTION(private_torch_register);
-  FUNCTION(private_torch_set_capture_probe);
-  FUNCTION(private_torch_watch_capture);
-  FUNCTION(private_torch_prepare_capture);
+  FUNCTION(private_set_capture_probe);
+  FUNCTION(private_watch_capture);
+  FUNCTION(private_fence_before_capture);
   FUNCTION(private_torch_fixed);
   FUNCTION(private_torch_gauges);
   FUNCTION(private_torch_runs);

@@ -14,7 +14,6 @@
 #include <map>
 #include <mutex>
 #include <optional>
-#include <thread>
 #include <unordered_map>
 #include <vector>
 
@@ -46,13 +45,10 @@ class Streams {
   std::optional<CUDAStream> route(CUDAStream current, cudaStream_t handle) {
     const DeviceIndex device = current.device_index();
     const std::lock_guard lock(mutex_);
-    for (Scope& scope : scopes_) {
-      if (scope.starter == std::this_thread::get_id()) scope.starter.reset();
-    }
-    for (Scope& scope : scopes_) {
+    for (const Scope& scope : scopes_) {
       if (scope.stream.device_index() != device || !scope.accepts(handle)) continue;
       // An ExternalStream cannot be asked later, as it may be gone.
-      if (scope.hidden) scope.hidden = pool_.private_torch_watch_capture(handle) != POOL_SUCCESS;
+      if (!is_own(scope.stream)) pool_.private_watch_capture(device, handle);
       return std::nullopt;
     }
     auto known = own_.find({device, handle});
@@ -73,19 +69,13 @@ class Streams {
 
   void open(DeviceIndex device, MempoolId_t id, std::function<bool(cudaStream_t)> accepts) {
     const CUDAStream stream = c10::cuda::getCurrentCUDAStream(device);
-    // A MemPool's filter accepts at once, and a graph's only when its capture has begun.
-    const bool is_graph = stream.id() != 0 && !accepts(stream.stream());
-    // After a failure the pool only has less to give way with.
-    if (is_graph) pool_.private_torch_prepare_capture(device);
-    {
-      const std::lock_guard lock(mutex_);
-      for (const auto& [key, own] : own_) set_plain(own.stream, false);
-      const auto starter = is_graph ? std::optional(std::this_thread::get_id()) : std::nullopt;
-      scopes_.push_back({id, stream, std::move(accepts), starter, is_graph && !is_own(stream)});
-      any_scope_ = true;
-    }
-    // This waits for a fence that another thread began before it could see the scope.
-    if (is_graph) pool_.private_torch_prepare_capture(device);
+    // A MemPool's filter accepts at once, and a graph's only when its capture has begun. C++ code
+    // begins one past the package's wrapper. After a failure the pool only has less to give way with.
+    if (stream.id() != 0 && !accepts(stream.stream())) pool_.private_fence_before_capture(device);
+    const std::lock_guard lock(mutex_);
+    for (const auto& [key, own] : own_) set_plain(own.stream, false);
+    scopes_.push_back({id, stream, std::move(accepts)});
+    any_scope_ = true;
   }
 
   void close(DeviceIndex device, MempoolId_t id) {
@@ -106,13 +96,8 @@ class Streams {
                        [](const Scope& scope) { return !is_own(scope.stream) || is_capturing(scope.stream); });
   }
 
-  // Whether a device fence would meet a capture, whoever has begun it, on one of PyTorch's streams.
-  bool forbids_fence(DeviceIndex device) {
-    const std::lock_guard lock(mutex_);
-    for (const Scope& scope : scopes_) {
-      const bool about_to_begin = scope.starter && scope.starter != std::this_thread::get_id();
-      if (scope.stream.device_index() == device && (about_to_begin || scope.hidden)) return true;
-    }
+  // Whether one of PyTorch's own streams captures, whoever has begun that.
+  static bool any_captures(DeviceIndex device) {
     // These are the ids of PyTorch's fixed set. A handle is null until the set is first drawn from.
     const auto [least, greatest] = CUDAStream::priority_range();
     for (int priority = 1; priority <= least - greatest + 1; ++priority) {
@@ -160,8 +145,6 @@ class Streams {
     MempoolId_t id;
     CUDAStream stream;  // The current one when it opened, which is the one that a graph captures.
     std::function<bool(cudaStream_t)> accepts;
-    std::optional<std::thread::id> starter;  // While that thread may be about to begin the capture.
-    bool hidden;                             // A capture of an ExternalStream, which the pool does not watch yet.
   };
 
   // PyTorch's own streams have ids below this. One that had not would only be slower.

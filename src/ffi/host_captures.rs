@@ -1,0 +1,42 @@
+//! How PyTorch and CuPy keep device fences out of their captures. These serve the Python package
+//! alone, and are not part of the ABI.
+
+use std::ffi::c_int;
+
+use super::boundary::status;
+use super::types::{pool_status, pool_stream_t};
+use crate::driver::{Context, Stream};
+use crate::order::{self, CaptureProbe, Named, Route};
+use crate::process;
+
+/// `probe` is asked before each device fence, with no lock held that an allocation takes.
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_private_set_capture_probe(probe: CaptureProbe) {
+    order::set_capture_probe(probe);
+}
+
+/// Makes a device fence for the memory that is idle, since none can be made in a capture.
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_private_fence_before_capture(device: c_int) -> pool_status {
+    status(|| process::get()?.pool(device)?.fence_device().map(drop))
+}
+
+/// With `change` 1, this thread is about to begin a capture, and no device fence is made until it
+/// calls again with -1.
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_private_hold_fences(change: c_int) -> pool_status {
+    status(|| process::started().map(|_| order::hold_fences(change as isize)))
+}
+
+/// Lets the pool see for itself when the capture on a stream of `device` ends, if it is in one.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pool_private_watch_capture(
+    device: c_int,
+    stream: pool_stream_t,
+) -> pool_status {
+    status(|| {
+        process::get()?.pool(device)?;
+        let _entered = Context::primary(device)?.enter()?;
+        Route::new(Named::new(Stream::new(stream))?, None)?.watch_capture()
+    })
+}
