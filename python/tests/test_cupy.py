@@ -162,3 +162,22 @@ def test_garbage_is_collected_before_running_out():
     _kept = cupy.empty(3 * GIB, "uint8")
     with pytest.raises(cupy.cuda.memory.OutOfMemoryError, match="allocating 2,147,483,648 bytes"):
         cupy.empty(2 * GIB, "uint8")
+
+
+@pytest.mark.parametrize("limit", [str(GIB), "25%", " 25 % "])
+def test_cupys_own_limit_holds_for_its_arrays_alone(monkeypatch, limit):
+    monkeypatch.setenv("CUPY_GPU_MEMORY_LIMIT", limit)
+    array = cupy.empty(GIB, "uint8")
+    with pytest.raises(cupy.cuda.memory.OutOfMemoryError, match="limit set to: 1,073,741,824"):
+        cupy.empty(1, "uint8")
+    del array
+    array = cupy.empty(GIB, "uint8")
+    assert vmmpool.owns(array.data.ptr)
+    assert vmmpool.stats()["limit_bytes"] > 4 * GIB
+
+
+@pytest.mark.parametrize("limit", ["1G", "-1", "nan%"])
+def test_a_limit_that_cupy_does_not_read_is_named(monkeypatch, limit):
+    monkeypatch.setenv("CUPY_GPU_MEMORY_LIMIT", limit)
+    with pytest.raises(vmmpool.Error, match="CUPY_GPU_MEMORY_LIMIT"):
+        cupy.empty(1, "uint8")

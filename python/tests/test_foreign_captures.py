@@ -129,3 +129,61 @@ def test_memory_goes_back_after_a_failed_capture(either_route, external, allocat
                 call()
     leave_idle(3 * GIB)
     assert in_pool(block(3 * GIB))
+
+
+def test_another_librarys_graph_keeps_its_temporary_while_other_streams_grow(either_route):
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        sim.write(block(300 * MIB))
+        stream.synchronize()
+        with ForeignGraph(stream.cuda_stream) as graph:
+            sim.write(block(300 * MIB))
+    for _ in range(10):
+        torch.cuda.synchronize()
+        leave_idle(300 * MIB)
+        graph.replay()
+        assert vmmpool.stats()["held_bytes"] < 4 * GIB
+
+
+def test_another_librarys_capture_has_its_warm_ups_memory_on_a_device_that_holds_it_once(either_route):
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        sim.write(block(3 * GIB))
+        stream.synchronize()
+        with ForeignGraph(stream.cuda_stream) as graph:
+            sim.write(result := block(3 * GIB))
+    graph.replay()
+    assert in_pool(result)
+
+
+def test_one_graphs_output_that_is_dropped_in_the_next_capture_outlives_the_first(either_route):
+    first, second = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(first):
+        sim.write(output := block(100 * MIB))
+    with torch.cuda.graph(second, pool=first.pool()):
+        sim.read(output)
+        del output
+    del first
+    torch.cuda.empty_cache()
+    second.replay()
+    assert sim.held()[0] >= 100 * MIB
+
+
+def test_a_capture_on_another_device_keeps_no_memory_away(either_route):
+    dead = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(dead):
+        sim.write(block(3 * GIB))
+    del dead
+
+    def take_turns():
+        for _ in range(3):
+            leave_idle(3 * GIB)
+
+    with torch.cuda.device(1), torch.cuda.stream(torch.cuda.Stream()):
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(capture_error_mode="thread_local")
+        sim.write(block(MIB))
+        on_another_thread(take_turns)
+        graph.capture_end()
+    vmmpool._library.library().pool_private_hold_fences(1, 1)
+    take_turns()

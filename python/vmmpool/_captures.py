@@ -16,10 +16,10 @@ def beginning(device: int, watched_stream: int | None) -> Iterator[None]:
     """
     pool = library()
     pool.pool_private_fence_before_capture(device)
-    pool.pool_private_hold_fences(1)
+    pool.pool_private_hold_fences(device, 1)
     try:
         yield
         if watched_stream is not None:
             pool.pool_private_watch_capture(device, watched_stream)
     finally:
-        pool.pool_private_hold_fences(-1)
+        pool.pool_private_hold_fences(device, -1)

@@ -5,11 +5,23 @@ from __future__ import annotations
 import ctypes
 import functools
 import gc
+import os
+import threading
 from typing import TYPE_CHECKING, Any
 
 from . import _captures
-from ._library import ERROR_OUT_OF_MEMORY, FLAG_DEVICE, FLAG_STREAM_BOUND, SIZE_MAX, Options, check, last_error, library
-from ._pool import stats
+from ._library import (
+    ERROR_OUT_OF_MEMORY,
+    FLAG_DEVICE,
+    FLAG_STREAM_BOUND,
+    SIZE_MAX,
+    Error,
+    Options,
+    check,
+    last_error,
+    library,
+)
+from ._pool import snapshot, stats
 
 if TYPE_CHECKING:
     from cupy.cuda import MemoryPointer
@@ -17,18 +29,50 @@ if TYPE_CHECKING:
 __all__ = ["allocator", "install"]
 
 
+class _Allowance:
+    """The bytes that CuPy's arrays may take of a device. The pool's own limit would bind other hosts too."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit, self.taken = limit, 0
+        # Reentrant, since the collector may drop an array at any point.
+        self._lock = threading.RLock()
+
+    def take(self, size: int) -> bool:
+        """A negative size gives bytes back."""
+        with self._lock:
+            fits = size <= 0 or self.taken + size <= self.limit
+            self.taken += size if fits else 0
+        return fits
+
+
+@functools.cache
+def _allowance(device: int) -> _Allowance:
+    """As CuPy reads its variable: bytes, or a percentage of the device, with 0 for no limit."""
+    text = os.environ.get("CUPY_GPU_MEMORY_LIMIT", "").strip() or "0"
+    try:
+        limit = float(text[:-1]) / 100 if text.endswith("%") else int(text)
+    except ValueError:
+        limit = -1
+    if not limit >= 0:
+        raise Error(f"CUPY_GPU_MEMORY_LIMIT must be a number of bytes or a percentage such as 50%, not {text!r}")
+    if text.endswith("%"):
+        limit = min(limit, 1) * snapshot(device)["devices"][0]["total_bytes"]
+    return _Allowance(int(limit) or SIZE_MAX)
+
+
 class _Block:
     """Owns a block for CuPy. It is stream-bound, so any thread may free it, and its stream may be gone by then."""
 
-    __slots__ = ("_address", "_free")
+    __slots__ = ("_address", "_allowance", "_free", "_size")
 
-    def __init__(self, address: int) -> None:
-        self._address = address
+    def __init__(self, address: int, size: int, allowance: _Allowance) -> None:
+        self._address, self._size, self._allowance = address, size, allowance
         # Kept here, since at exit this module's names may go before the last array does.
         self._free = library().pool_free
 
     def __del__(self) -> None:
         self._free(self._address, None)
+        self._allowance.take(-self._size)
 
 
 @functools.cache
@@ -56,16 +100,23 @@ def allocator(size: int) -> MemoryPointer:
     device = cupy.cuda.runtime.getDevice()
     stream = cupy.cuda.get_current_stream()
     options = Options(flags=FLAG_DEVICE | FLAG_STREAM_BOUND, device=device)
-    block = ctypes.c_void_p()
+    block, allowance = ctypes.c_void_p(), _allowance(device)
 
-    def ask() -> int:
-        return int(library().pool_malloc_ex(block, min(size, SIZE_MAX), stream.ptr, options, ctypes.sizeof(options)))
+    def ask() -> int | None:
+        """The pool's status, or None if the allowance is too small."""
+        if not allowance.take(size):
+            return None
+        status = int(library().pool_malloc_ex(block, size, stream.ptr, options, ctypes.sizeof(options)))
+        allowance.take(-size if status else 0)
+        return status
 
     status = ask()
-    if status == ERROR_OUT_OF_MEMORY:
+    if status in (None, ERROR_OUT_OF_MEMORY):
         # Arrays in reference cycles keep their memory until the collector runs.
         gc.collect()
         status = ask()
+    if status is None:
+        raise cupy.cuda.memory.OutOfMemoryError(size, allowance.taken, allowance.limit)
     if status == ERROR_OUT_OF_MEMORY:
         reason = MemoryError(last_error())
         now = stats(device)
@@ -73,7 +124,8 @@ def allocator(size: int) -> MemoryPointer:
         raise cupy.cuda.memory.OutOfMemoryError(size, now["held_bytes"], limit) from reason
     check(status)
     address = block.value or 0
-    return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, size, _Block(address), device), 0)
+    owner = _Block(address, size, allowance)
+    return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, size, owner, device), 0)
 
 
 def install() -> None:

@@ -108,6 +108,10 @@ fn free_routed(address: u64, named: Named) -> Result<()> {
         let mut reusing = None;
         if let Some(home) = block.home {
             (release.home, release.captured) = (home.defer(), home.is_graph());
+            if home.is_graph() {
+                // One graph's output may be the input of another that is being captured.
+                release.waits = order::open_graphs(block.context, Some(home))?;
+            }
         } else {
             let mut first = true;
             for_each_route(pool, block, named, |route| {
@@ -152,7 +156,7 @@ fn fence(route: &Route, block: &Block, home: bool, release: &mut Release) -> Res
                 Some((_, fence)) => release.waits.push(fence),
                 // The legacy stream orders after the blocking one that captures, whichever it is.
                 None if route.stream == Stream::LEGACY => {
-                    release.waits.extend(order::open_graphs(route.context)?);
+                    release.waits.extend(order::open_graphs(route.context, None)?);
                 }
                 None => {}
             }

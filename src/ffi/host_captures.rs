@@ -21,11 +21,11 @@ pub extern "C" fn pool_private_fence_before_capture(device: c_int) -> pool_statu
     status(|| process::get()?.pool(device)?.fence_device().map(drop))
 }
 
-/// With `change` 1, this thread is about to begin a capture, and no device fence is made until it
+/// With `change` 1, this thread is about to begin a capture, and the device is not fenced until it
 /// calls again with -1.
 #[unsafe(no_mangle)]
-pub extern "C" fn pool_private_hold_fences(change: c_int) -> pool_status {
-    status(|| process::started().map(|_| order::hold_fences(change as isize)))
+pub extern "C" fn pool_private_hold_fences(device: c_int, change: c_int) -> pool_status {
+    status(|| process::started().map(|_| order::hold_fences(device, change as isize)))
 }
 
 /// Lets the pool see for itself when the capture on a stream of `device` ends, if it is in one.

@@ -77,6 +77,7 @@ pub unsafe fn read_options(given: *const pool_options_t, size: usize) -> Result<
         kind,
         sync,
         bound,
+        trusts_handle: false,
         device: (raw.flags & POOL_FLAG_DEVICE != 0 || raw.device != 0).then_some(raw.device),
     })
 }

@@ -22,7 +22,7 @@ use crate::log::log;
 use crate::order::{self, Lease, Named};
 use crate::{api, process};
 
-const TENSOR: Options = Options { bound: true, ..Options::DEFAULT };
+const TENSOR: Options = Options { bound: true, trusts_handle: true, ..Options::DEFAULT };
 
 /// The bits of `garbage_collection_threshold`, which is the whole process's.
 static THRESHOLD: AtomicU64 = AtomicU64::new(0);

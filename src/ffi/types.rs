@@ -61,8 +61,8 @@ pub const POOL_FLAG_DEVICE: u32 = 2;
 /// `pool_free` then ignores its stream: the block returns to the one that allocated it, which need
 /// not exist any more, and whose next stream-bound blocks may have it at once. Nothing else gets
 /// it, and it is not unmapped, before the work queued on all of the device's streams at the free
-/// has finished. That takes a device fence. As in those pools, a graph keeps only the blocks that
-/// were allocated in its capture, and no older one that is freed in it.
+/// has finished. That takes a device fence. As in those pools, a graph keeps no block that was
+/// allocated outside captures, even if it is freed in one.
 pub const POOL_FLAG_STREAM_BOUND: u32 = 4;
 
 /// Options of `pool_malloc_ex`. Zero it, then set what you need. It only ever grows at its end.

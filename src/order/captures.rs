@@ -5,16 +5,17 @@
 //! it meets, and joins it back with no work. That *witness* captures for exactly as long.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::{Duration, Instant};
 
 use once_cell::sync::OnceCell;
 
+use super::timeline::Timeline;
 use super::{marks, table};
 use crate::driver::{Capture, Context, Relaxed, Stream};
 use crate::error::Result;
 use crate::fence::Fence;
 use crate::sync::Lock;
 
+#[derive(Clone, Copy)]
 struct Witness {
     stream: Stream,
     context: &'static Context,
@@ -30,9 +31,6 @@ static WITNESSES: Lock<Vec<Witness>> = Lock::new(Vec::new());
 /// its graph's fence. They count as open until the graph is gone or the stream is seen to run.
 static UNWATCHED: Lock<Vec<(Stream, (u64, Fence))>> = Lock::new(Vec::new());
 static ANY_UNWATCHED: AtomicBool = AtomicBool::new(false);
-
-/// Another thread's capture may itself be waiting for this thread, so the wait for it has an end.
-const CAPTURE_PATIENCE: Duration = Duration::from_millis(250);
 
 fn this_thread() -> libc::pthread_t {
     // SAFETY: no arguments, and no failure.
@@ -116,34 +114,26 @@ pub(super) fn watch(stream: Stream, context: &'static Context, graph: (u64, Fenc
     Ok(())
 }
 
-/// Of each watched capture that is open in a context: its graph's fence, and who met it.
-fn open(context: &Context) -> Result<Vec<(Fence, libc::pthread_t)>> {
+/// The witnesses that are in an open capture in a context.
+fn open(context: &Context) -> Result<Vec<Witness>> {
     let mut open = Vec::new();
     for witness in WITNESSES.lock().iter().filter(|witness| witness.context.is(context)) {
         if witness.stream.capture()? != Capture::None {
-            open.extend(witness.graph.map(|(_, fence)| (fence, witness.thread)));
+            open.push(*witness);
         }
     }
     Ok(open)
 }
 
-/// The fences of the graphs that are being captured in a context.
-pub fn open_graphs(context: &Context) -> Result<Vec<Fence>> {
-    Ok(open(context)?.into_iter().map(|(fence, _)| fence).collect())
+/// A fence of each graph that is being captured in a context, but for the one that `except` is in.
+pub fn open_graphs(context: &Context, except: Option<&Timeline>) -> Result<Vec<Fence>> {
+    let graphs = open(context)?.into_iter().filter_map(|witness| witness.graph);
+    let except = except.map(Timeline::capture);
+    Ok(graphs.filter(|&(id, _)| Some(id) != except).map(|(_, fence)| fence).collect())
 }
 
-/// Returns once no watched capture is open in a context, or at once if one is this thread's.
-/// Nothing reports a capture's end, so this asks ever less often.
-pub fn wait_for_other_threads_captures(context: &Context) -> Result<()> {
-    let began = Instant::now();
-    loop {
-        let (open, waited) = (open(context)?, began.elapsed());
-        let is_ours = open.iter().any(|&(_, thread)| thread == this_thread());
-        if open.is_empty() || is_ours || waited > CAPTURE_PATIENCE {
-            return Ok(());
-        }
-        std::thread::sleep(waited / 4);
-    }
+pub(super) fn is_this_thread_capturing(context: &Context) -> Result<bool> {
+    Ok(open(context)?.iter().any(|capture| capture.thread == this_thread()))
 }
 
 /// Whether a capture is known to be open in a living context.

@@ -4,6 +4,7 @@
 //! while a capture is known to be open, and callers ask for one only when they need the memory.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::table::{self, Key, Pinned};
 use super::{captures, marks};
@@ -15,25 +16,45 @@ use crate::sync::Lock;
 struct Fencing {
     /// By a context's id: the stream on which it waits for its peers.
     joiners: Map<u64, Stream>,
-    /// Threads that are about to begin a capture.
-    holders: isize,
+    /// By device: the threads that are about to begin a capture.
+    holders: Map<i32, isize>,
 }
 
 /// Held from the look for open captures until the fence is made.
-static FENCING: Lock<Fencing> = Lock::new(Fencing { joiners: hash::new(), holders: 0 });
+static FENCING: Lock<Fencing> = Lock::new(Fencing { joiners: hash::new(), holders: hash::new() });
 
-/// While the changes add up to more than 0, no fence is made. One that is under way ends first.
-pub fn hold_fences(change: isize) {
-    FENCING.lock().holders += change;
+/// A capture may itself be waiting for this thread, so the wait for it has an end.
+const CAPTURE_PATIENCE: Duration = Duration::from_millis(250);
+
+impl Fencing {
+    fn is_forbidden(&self, context: &Context) -> Result<bool> {
+        let is_held = self.holders.get(&context.device).is_some_and(|&holders| holders > 0);
+        Ok(is_held || captures::any_open(context)?)
+    }
+}
+
+/// While a device's changes add up to more than 0, it is not fenced. A fence under way ends first.
+pub fn hold_fences(device: i32, change: isize) {
+    *FENCING.lock().holders.entry(device).or_default() += change;
+}
+
+/// Waits while captures forbid a fence that is owed, unless one is known to be this thread's.
+/// Nothing reports a capture's end, so this asks ever less often. Says whether it gave up.
+pub fn wait_for_captures(context: &Context) -> Result<bool> {
+    let began = Instant::now();
+    let is_owed = table::of_context(context).iter().any(|timeline| timeline.lacks_device_fence());
+    while is_owed && FENCING.lock().is_forbidden(context)? {
+        if began.elapsed() > CAPTURE_PATIENCE || captures::is_this_thread_capturing(context)? {
+            return Ok(true);
+        }
+        std::thread::sleep(began.elapsed() / 4);
+    }
+    Ok(false)
 }
 
 /// The timeline of memory that waits for a device fence, and belongs to no stream.
 pub fn device_timeline(context: &'static Context) -> Pinned {
     table::find_or_add(Key::Device(context.id), None, context)
-}
-
-pub fn lacks_device_fence(context: &Context) -> bool {
-    table::of_context(context).iter().any(|timeline| timeline.lacks_device_fence())
 }
 
 fn active(devices: &[i32]) -> Result<Vec<&'static Context>> {
@@ -54,12 +75,12 @@ pub fn fence_device(context: &'static Context, peers: &[i32]) -> Result<bool> {
     let mut fencing = FENCING.lock();
     let mut owing = table::of_context(context);
     owing.retain(|timeline| timeline.lacks_device_fence());
-    if owing.is_empty() || fencing.holders > 0 || captures::any_open(context)? {
+    if owing.is_empty() || fencing.is_forbidden(context)? {
         return Ok(false);
     }
     let mut free_peers = Vec::new();
     for peer in active(peers)? {
-        if captures::any_open(peer)? {
+        if fencing.is_forbidden(peer)? {
             // A stream-bound block is promised only its own device's streams, so a peer's capture
             // need not keep it. A block that was freed in a capture may be in use on that peer.
             let device = device_timeline(context).id;
@@ -107,7 +128,8 @@ fn record(
 /// Blocks until these devices' work so far has finished. False if a capture forbids it.
 pub fn wait_for_devices(devices: &[i32]) -> Result<bool> {
     for context in active(devices)? {
-        if captures::any_open(context)? || !unless_capturing(context.synchronize())? {
+        let is_forbidden = FENCING.lock().is_forbidden(context)?;
+        if is_forbidden || !unless_capturing(context.synchronize())? {
             return Ok(false);
         }
     }

@@ -13,9 +13,9 @@ mod route;
 mod table;
 mod timeline;
 
-pub use captures::{CaptureProbe, open_graphs, set_capture_probe, wait_for_other_threads_captures};
+pub use captures::{CaptureProbe, open_graphs, set_capture_probe};
 pub use device::{
-    device_timeline, fence_device, hold_fences, lacks_device_fence, synchronize, wait_for_devices,
+    device_timeline, fence_device, hold_fences, synchronize, wait_for_captures, wait_for_devices,
 };
 pub use graph_ends::take_ended_graphs;
 pub use registered::{Lease, Named, register, register_for_bound_blocks, unregister};

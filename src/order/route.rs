@@ -124,6 +124,16 @@ impl Route {
         }
     }
 
+    pub fn is_registered(&self) -> bool {
+        self.lease.is_some()
+    }
+
+    /// In a capture: the timeline of the stream-bound blocks last allocated at its stream's handle.
+    pub fn before_capture(&self) -> Option<Pinned> {
+        let timeline = table::last_at(Place::of(self.stream, true, self.context));
+        timeline.filter(|timeline| self.graph().is_some() && timeline.context.is(self.context))
+    }
+
     /// The timeline that a stream-bound block returns to.
     pub fn home(&self) -> Pinned {
         match &self.target {
@@ -165,7 +175,7 @@ impl Route {
 
     /// Whether the stream can take an event or a wait now.
     pub fn runs(&self) -> Result<bool> {
-        let unasked = self.stream == Stream::LEGACY || (self.bound && self.lease.is_some());
+        let unasked = self.stream == Stream::LEGACY || (self.bound && self.is_registered());
         Ok(matches!(self.target, Target::Stream(_))
             && (!unasked || self.stream.capture()? == Capture::None))
     }

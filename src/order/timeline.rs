@@ -43,7 +43,8 @@ struct Inner {
     /// The stream, while it is registered.
     lasting: Option<Stream>,
     marks: Marks,
-    /// Of a branch: where its stream stood in the graph at the last call.
+    /// Of a branch: its capture's id, and where its stream stood in the graph at the last call.
+    capture: u64,
     tips: Vec<Node>,
 }
 
@@ -196,9 +197,15 @@ impl Timeline {
         let mut inner = self.inner.lock();
         let follows = graph.follows(&inner.tips)?;
         if follows {
+            inner.capture = graph.capture;
             inner.tips.clone_from(&graph.tips);
         }
         Ok(follows)
+    }
+
+    /// Of a branch.
+    pub(super) fn capture(&self) -> u64 {
+        self.inner.lock().capture
     }
 
     pub(super) fn keep_stream(&self, stream: Stream) {

@@ -37,6 +37,9 @@ pub struct Options {
     pub kind: Kind,
     pub sync: bool,
     pub bound: bool,
+    /// Whether a handle stands for its stream, as in PyTorch's allocator, where the stream cannot be
+    /// asked who it is. A capture on a full device may then take what its stream freed before it.
+    pub trusts_handle: bool,
     pub device: Option<i32>,
 }
 
@@ -47,6 +50,7 @@ impl Options {
         kind: Kind::Device,
         sync: false,
         bound: false,
+        trusts_handle: false,
         device: None,
     };
     pub const SYNC: Self = Self { sync: true, ..Self::DEFAULT };

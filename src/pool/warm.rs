@@ -116,7 +116,7 @@ impl Pool {
             Some(address) => address,
             None => {
                 before_miss();
-                self.miss(route, &request)?
+                self.miss(route, &request, options)?
             }
         };
         if has_chores {

@@ -156,9 +156,20 @@ fn with_room_to_grow_nothing_touches_the_whole_device() {
 }
 
 #[test]
-fn streams_that_take_turns_hold_a_bounded_multiple_of_their_peak() {
+fn registered_streams_are_not_fenced_until_the_device_is_full() {
+    Setup::pages().registered().capacity(10 * GIB + GIB / 2).run(|rig| {
+        for turn in 0..11 {
+            assert_eq!(rig.device_fences(), 0, "{turn}");
+            freed_under_a_read(rig, GIB, rig.stream());
+        }
+        assert_eq!(rig.device_fences(), 1);
+    });
+}
+
+#[test]
+fn streams_that_come_and_go_hold_a_bounded_multiple_of_their_peak() {
     for (waits, most) in [("auto", 4 * GIB), ("always", GIB + PAGE)] {
-        Setup::pages().env("VMMPOOL_STREAM_WAITS", waits).run(|rig| {
+        Setup::pages().ordinary().env("VMMPOOL_STREAM_WAITS", waits).run(|rig| {
             for _ in 0..32 {
                 freed_under_a_read(rig, GIB, rig.stream());
                 rig.settle();

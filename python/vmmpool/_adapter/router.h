@@ -234,7 +234,10 @@ class Router {
     if (status == POOL_ERROR_INVALID_CONTEXT) return from_native(size, device, stream);
     if (status == POOL_ERROR_OUT_OF_MEMORY) {
       const std::string reason = pool.last_error();
-      if (void* spare = lends_on_oom ? try_native(size, device, stream) : nullptr) return spare;
+      // Beside another device's capture, native can empty only this device's cache, and only for itself.
+      const bool has_kept_cache = streams.may_be_capturing() && !streams.may_be_capturing(device);
+      if (has_kept_cache) trim(device);
+      if (void* spare = lends_on_oom || has_kept_cache ? try_native(size, device, stream) : nullptr) return spare;
       out_of_memory(size, device, stream, "\nvmmpool: " + reason);
     }
     pool.check(status);

@@ -89,11 +89,13 @@ class Streams {
 
   // Asks the driver, since a MemPool's scope is no capture, and a failed capture never closes its own.
   // An ExternalStream cannot be asked, as it may be gone.
-  bool may_be_capturing() {
+  bool may_be_capturing(std::optional<DeviceIndex> device = std::nullopt) {
     if (!any_scope_) return false;
     const std::lock_guard lock(mutex_);
-    return std::any_of(scopes_.begin(), scopes_.end(),
-                       [](const Scope& scope) { return !is_own(scope.stream) || is_capturing(scope.stream); });
+    return std::any_of(scopes_.begin(), scopes_.end(), [&](const Scope& scope) {
+      if (device && scope.stream.device_index() != *device) return false;
+      return !is_own(scope.stream) || is_capturing(scope.stream);
+    });
   }
 
   // Whether one of PyTorch's own streams captures, whoever has begun that.

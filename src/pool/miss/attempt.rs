@@ -57,6 +57,7 @@ impl Miss<'_> {
         let Request { space, owner, align, .. } = self.request;
         let thorough = reach.growth == Growth::Full;
         let mut lanes = vec![NOBODY, owner];
+        lanes.extend(self.before_capture.iter().filter(|_| self.claims_first).map(|own| own.id));
         if reach.borrow && (self.claims_first || self.may_wait()?) {
             lanes.extend(self.lenders(thorough));
         }

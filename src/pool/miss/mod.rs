@@ -11,13 +11,13 @@ mod supply;
 
 use super::device::Shape;
 use super::reclaim::{Look, Scope};
-use super::request::{Cut, Request, Space};
+use super::request::{Cut, Options, Request, Space};
 use super::{Backing, Pool, tuning};
 use crate::blocks::NodeId;
 use crate::config::When;
 use crate::error::{Error, Result};
 use crate::fence::Fence;
-use crate::order::Route;
+use crate::order::{Pinned, Route};
 use attempt::{Growth, Reach};
 use supply::Moves;
 
@@ -41,11 +41,14 @@ struct Miss<'a> {
     unfinished: Vec<Fence>,
     /// Whether it has made a device fence, and so can expect to make another.
     has_fenced: bool,
+    gave_up_on_captures: bool,
+    /// See `Options::trusts_handle`. It is taken only with `claims_first`, as a last resort.
+    before_capture: Option<Pinned>,
 }
 
 impl Pool {
     #[cold]
-    pub(super) fn miss(&self, route: &Route, request: &Request) -> Result<u64> {
+    pub(super) fn miss(&self, route: &Route, request: &Request, options: &Options) -> Result<u64> {
         let shape = self.shape()?;
         self.notice_reset()?;
         self.release_leftovers()?;
@@ -63,6 +66,8 @@ impl Pool {
             claims_first: false,
             unfinished: Vec::new(),
             has_fenced: false,
+            gave_up_on_captures: false,
+            before_capture: options.trusts_handle.then(|| route.before_capture()).flatten(),
         };
         loop {
             if let Some(address) = miss.every_attempt()? {
@@ -81,14 +86,17 @@ impl Pool {
 
 impl Miss<'_> {
     fn every_attempt(&mut self) -> Result<Option<u64>> {
-        // Other streams' stream-bound memory can be had only behind a device fence.
-        if self.route.bound {
-            let eager = self.pool.settings.stream_waits == When::Always;
-            if !eager && let Some(address) = self.under_lock(Self::growing_modestly)? {
+        // Other streams' stream-bound memory can be had only behind a device fence, which otherwise
+        // comes when the device is full. Streams that are not registered may come and go, each
+        // leaving memory behind, so for them it comes at the growth cap.
+        if self.route.bound && self.pool.settings.stream_waits == When::Always {
+            self.claims_first = true;
+            self.fence_device()?;
+        } else if self.route.bound && !self.route.is_registered() {
+            if let Some(address) = self.under_lock(Self::growing_modestly)? {
                 return Ok(Some(address));
             }
-            self.claims_first |= eager;
-            if eager || self.could_fit() {
+            if self.could_fit() {
                 self.fence_device()?;
             }
         }

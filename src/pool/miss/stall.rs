@@ -71,8 +71,8 @@ impl Miss<'_> {
 
     /// Where threads take turns to capture, there may be a moment for a fence only if this waits.
     fn fence_between_captures(&mut self) -> Result<()> {
-        if self.route.runs()? && order::lacks_device_fence(self.route.context) {
-            order::wait_for_other_threads_captures(self.route.context)?;
+        if !self.gave_up_on_captures && self.route.runs()? {
+            self.gave_up_on_captures = order::wait_for_captures(self.route.context)?;
         }
         self.fence_device()
     }
@@ -90,6 +90,7 @@ impl Miss<'_> {
             return Ok(true);
         }
         // It may also have the work of the caller's own stream on it.
+        waits.extend(self.before_capture.iter().map(|timeline| timeline.defer()));
         if self.request.owner != NOBODY {
             waits.push(self.route.home().defer());
         }
