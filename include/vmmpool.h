@@ -453,7 +453,8 @@ pool_status pool_unregister_stream(pool_stream_t stream);
  * Gives idle memory back to the driver, until at most `keep_bytes` are held or none is idle.
  *
  * `device` -1 means each device. It may wait for work pending on freed blocks, and make a device
- * fence for them. A page that a live block or a graph touches stays. Fails with `POOL_ERROR_NO_DEVICE` or `POOL_ERROR_DRIVER`.
+ * fence for them. A page that a live block or a graph touches stays. Fails with
+ * `POOL_ERROR_NO_DEVICE` or `POOL_ERROR_DRIVER`.
  */
 pool_status pool_trim(int device,
                       size_t keep_bytes);

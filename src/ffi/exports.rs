@@ -139,7 +139,8 @@ pub unsafe extern "C" fn pool_unregister_stream(stream: pool_stream_t) -> pool_s
 /// Gives idle memory back to the driver, until at most `keep_bytes` are held or none is idle.
 ///
 /// `device` -1 means each device. It may wait for work pending on freed blocks, and make a device
-/// fence for them. A page that a live block or a graph touches stays. Fails with `POOL_ERROR_NO_DEVICE` or `POOL_ERROR_DRIVER`.
+/// fence for them. A page that a live block or a graph touches stays. Fails with
+/// `POOL_ERROR_NO_DEVICE` or `POOL_ERROR_DRIVER`.
 #[unsafe(no_mangle)]
 pub extern "C" fn pool_trim(device: c_int, keep_bytes: usize) -> pool_status {
     status(|| api::trim(device, keep_bytes as u64))
