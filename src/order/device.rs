@@ -42,7 +42,7 @@ pub fn hold_fences(device: i32, change: isize) {
 /// Nothing reports a capture's end, so this asks ever less often. Says whether it gave up.
 pub fn wait_for_captures(context: &Context) -> Result<bool> {
     let began = Instant::now();
-    let is_owed = table::of_context(context).iter().any(|timeline| timeline.lacks_device_fence());
+    let is_owed = !table::owing_device_fence(context).is_empty();
     while is_owed && FENCING.lock().is_forbidden(context)? {
         if began.elapsed() > CAPTURE_PATIENCE || captures::is_this_thread_capturing(context)? {
             return Ok(true);
@@ -73,8 +73,7 @@ fn unless_capturing(result: Result<()>) -> Result<bool> {
 /// It blocks only on a driver before CUDA 12.5. False if none owes one, or a capture forbids it.
 pub fn fence_device(context: &'static Context, peers: &[i32]) -> Result<bool> {
     let mut fencing = FENCING.lock();
-    let mut owing = table::of_context(context);
-    owing.retain(|timeline| timeline.lacks_device_fence());
+    let mut owing = table::owing_device_fence(context);
     if owing.is_empty() || fencing.is_forbidden(context)? {
         return Ok(false);
     }

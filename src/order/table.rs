@@ -158,6 +158,12 @@ impl Table {
         Some(self.pin(index))
     }
 
+    /// How many leaving entries to try before the table grows. A few in a row may all be busy, as
+    /// living graphs are, so it doubles only after all have been tried.
+    fn looks(&self) -> usize {
+        if self.entries.len().is_power_of_two() { self.leaving.len().max(LOOKS) } else { LOOKS }
+    }
+
     fn add(&mut self, context: &'static Context) -> Pinned {
         let timeline = Timeline::new(self.entries.len() as TimelineId + 1);
         let slot = Box::leak(Box::new(Slot { timeline, pins: 0.into() }));
@@ -203,7 +209,8 @@ pub fn is_complete(fence: Fence) -> bool {
 
 /// An idle timeline with no name. The caller assigns it, then names it.
 pub fn vacant(context: &'static Context) -> Pinned {
-    for _ in 0..LOOKS {
+    let looks = TABLE.lock().looks();
+    for _ in 0..looks {
         let first = {
             let mut table = TABLE.lock();
             if table.entries.len() >= MANY {
@@ -244,10 +251,16 @@ pub fn name(timeline: Pinned, key: Key, place: Option<Place>) -> Pinned {
     timeline
 }
 
-pub fn of_context(context: &Context) -> Vec<Pinned> {
+fn of_context(context: &Context, wanted: impl Fn(&Timeline) -> bool) -> Vec<Pinned> {
     let table = TABLE.lock();
-    let indices = (0..table.entries.len()).filter(|&i| table.entries[i].context.is(context));
-    indices.map(|index| table.pin(index)).collect()
+    let entries = table.entries.iter();
+    let found = entries.filter(|entry| entry.context.is(context) && wanted(&entry.slot.timeline));
+    found.map(|entry| Pinned::new(entry.slot, entry.context)).collect()
+}
+
+/// The context's timelines that lack a device fence. The others stay free to be reused.
+pub fn owing_device_fence(context: &Context) -> Vec<Pinned> {
+    of_context(context, Timeline::lacks_device_fence)
 }
 
 pub fn all() -> Vec<&'static Timeline> {
@@ -257,7 +270,7 @@ pub fn all() -> Vec<&'static Timeline> {
 /// Drops what belonged to a context that has been reset.
 pub fn forget_context(context: &Context) {
     registered::forget_context(context);
-    for timeline in of_context(context) {
+    for timeline in of_context(context, |_| true) {
         timeline.end(context);
         dismiss(&timeline);
     }

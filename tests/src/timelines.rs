@@ -14,15 +14,28 @@ fn assert_host_memory_is_flat(mut round: impl FnMut()) {
     assert!(grown < 32 * KIB, "{grown} bytes");
 }
 
+fn use_a_new_stream(rig: &Rig) {
+    let stream = rig.stream();
+    rig.churn(KIB, stream);
+    rig.cuda.stream_synchronize(stream).unwrap();
+    rig.destroy(stream);
+}
+
+#[test]
+fn living_graphs_do_not_hide_the_books_of_streams_that_are_gone() {
+    Setup::pages().run(|rig| {
+        let stream = rig.plain_stream();
+        for _ in 0..64 {
+            rig.capture(stream, || rig.churn(KIB, stream));
+        }
+        assert_host_memory_is_flat(|| (0..10).for_each(|_| use_a_new_stream(rig)));
+    });
+}
+
 #[test]
 fn streams_that_come_and_go_cost_no_host_memory() {
     Setup::pages().run(|rig| {
-        assert_host_memory_is_flat(|| {
-            let stream = rig.stream();
-            rig.churn(KIB, stream);
-            rig.cuda.stream_synchronize(stream).unwrap();
-            rig.destroy(stream);
-        });
+        assert_host_memory_is_flat(|| use_a_new_stream(rig));
     });
 }
 
