@@ -456,8 +456,7 @@ pool_status pool_unregister_stream(pool_stream_t stream);
  * fence for them. A page that a live block or a graph touches stays. Fails with
  * `POOL_ERROR_NO_DEVICE` or `POOL_ERROR_DRIVER`.
  */
-pool_status pool_trim(int device,
-                      size_t keep_bytes);
+pool_status pool_trim(int device, size_t keep_bytes);
 
 /**
  * Sets the most bytes that the pool may hold on a device; `SIZE_MAX` means no limit.
