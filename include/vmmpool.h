@@ -463,10 +463,10 @@ pool_status pool_trim(int device, size_t keep_bytes);
  *
  * It replaces `VMMPOOL_LIMIT`. A limit below `held_bytes` trims what it can, as `pool_trim`
  * does, and harms no live block. Later frees give back pages down to it; managed, fixed and
- * stream-bound memory needs another trim. Fails as `pool_trim` does; the limit is then set all the same.
+ * stream-bound memory needs another trim. Fails as `pool_trim` does; the limit is then set all the
+ * same.
  */
-pool_status pool_set_limit(int device,
-                           size_t bytes);
+pool_status pool_set_limit(int device, size_t bytes);
 
 /**
  * Lets `peer` use all of `device`'s blocks, present and future, until `device` is reset.

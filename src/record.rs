@@ -13,7 +13,7 @@ use crate::driver::{Context, Stream};
 use crate::hash::{self, Map};
 use crate::output::Output;
 use crate::pool::{Kind, Options, Pool};
-use crate::sync::Lock;
+use crate::sync::{Lock, this_thread};
 
 pub struct Recorder {
     path: &'static Path,
@@ -172,10 +172,7 @@ impl State {
         let key = match stream {
             None => return "*".into(),
             Some(Stream::LEGACY) => return "0".into(),
-            Some(Stream::PER_THREAD) => {
-                // SAFETY: no arguments, and no failure.
-                (Stream::PER_THREAD, unsafe { libc::pthread_self() } as usize)
-            }
+            Some(Stream::PER_THREAD) => (Stream::PER_THREAD, this_thread()),
             Some(stream) => (stream, 0),
         };
         let next = self.streams.len() + 1;

@@ -118,3 +118,9 @@ mod witnessed {
         }
     }
 }
+
+/// Tells living threads apart.
+pub fn this_thread() -> usize {
+    // SAFETY: no arguments, and no failure.
+    unsafe { libc::pthread_self() as usize }
+}

@@ -150,7 +150,8 @@ pub extern "C" fn pool_trim(device: c_int, keep_bytes: usize) -> pool_status {
 ///
 /// It replaces `VMMPOOL_LIMIT`. A limit below `held_bytes` trims what it can, as `pool_trim`
 /// does, and harms no live block. Later frees give back pages down to it; managed, fixed and
-/// stream-bound memory needs another trim. Fails as `pool_trim` does; the limit is then set all the same.
+/// stream-bound memory needs another trim. Fails as `pool_trim` does; the limit is then set all the
+/// same.
 #[unsafe(no_mangle)]
 pub extern "C" fn pool_set_limit(device: c_int, bytes: usize) -> pool_status {
     status(|| api::set_limit(device, bytes as u64))

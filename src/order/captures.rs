@@ -13,7 +13,7 @@ use super::{marks, table};
 use crate::driver::{Capture, Context, Relaxed, Stream};
 use crate::error::Result;
 use crate::fence::Fence;
-use crate::sync::Lock;
+use crate::sync::{Lock, this_thread};
 
 #[derive(Clone, Copy)]
 struct Witness {
@@ -22,7 +22,7 @@ struct Witness {
     /// The last capture that it was in, and the fence of that capture's graph.
     graph: Option<(u64, Fence)>,
     /// The thread that met that capture.
-    thread: libc::pthread_t,
+    thread: usize,
 }
 
 static WITNESSES: Lock<Vec<Witness>> = Lock::new(Vec::new());
@@ -31,11 +31,6 @@ static WITNESSES: Lock<Vec<Witness>> = Lock::new(Vec::new());
 /// its graph's fence. They count as open until the graph is gone or the stream is seen to run.
 static UNWATCHED: Lock<Vec<(Stream, (u64, Fence))>> = Lock::new(Vec::new());
 static ANY_UNWATCHED: AtomicBool = AtomicBool::new(false);
-
-fn this_thread() -> libc::pthread_t {
-    // SAFETY: no arguments, and no failure.
-    unsafe { libc::pthread_self() }
-}
 
 /// Drops the unwatched captures that are over, and says whether any is left.
 fn any_unwatched(is_over: impl Fn(Stream, u64) -> bool) -> bool {

@@ -20,5 +20,5 @@ pub use device::{
 pub use graph_ends::take_ended_graphs;
 pub use registered::{Lease, Named, register, register_for_bound_blocks, unregister};
 pub use route::{Route, Target};
-pub use table::{Pinned, forget_context, is_complete, timeline};
+pub use table::{Pinned, forget_context, is_complete, lacks_device_fence, timeline};
 pub use timeline::{Freed, Timeline};

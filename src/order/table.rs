@@ -9,7 +9,7 @@ use super::{captures, marks, registered};
 use crate::driver::{Context, Stream};
 use crate::fence::{Fence, TimelineId};
 use crate::hash::{self, Map};
-use crate::sync::Lock;
+use crate::sync::{Lock, this_thread};
 
 /// Nothing says when a stream is destroyed, unless its handle comes back. Past this many
 /// timelines, an idle one is taken from a stream that may still live, which costs it one miss.
@@ -40,8 +40,7 @@ pub struct Place {
 
 impl Place {
     pub fn of(stream: Stream, bound: bool, context: &Context) -> Self {
-        // SAFETY: no arguments, and no failure.
-        let thread = || (unsafe { libc::pthread_self() } as usize, context.device);
+        let thread = || (this_thread(), context.device);
         Self { stream, bound, thread_and_device: (stream == Stream::PER_THREAD).then(thread) }
     }
 }
@@ -205,6 +204,10 @@ pub fn timeline(id: TimelineId) -> &'static Timeline {
 /// Whether the host has seen the fence complete. It calls no driver function.
 pub fn is_complete(fence: Fence) -> bool {
     fence.is_done() || timeline(fence.timeline).completed() >= fence.sequence
+}
+
+pub fn lacks_device_fence(id: TimelineId) -> bool {
+    timeline(id).lacks_device_fence()
 }
 
 /// An idle timeline with no name. The caller assigns it, then names it.

@@ -51,7 +51,7 @@ impl Pool {
         self.notice_ended_graphs();
         // A run takes the fence of its latest free, so another thread's can spoil a round.
         for _ in 0..TRIM_ROUNDS {
-            let lacks_fence = |fence: &Fence| order::timeline(fence.timeline).lacks_device_fence();
+            let lacks_fence = |fence: &Fence| order::lacks_device_fence(fence.timeline);
             let fenced = self.awaited().iter().any(lacks_fence) && self.fence_device()?;
             self.stall(&self.awaited(), &mut foreign)?;
             if release()? {
@@ -124,7 +124,7 @@ impl Pool {
                 owners.push(owner);
             }
         });
-        owners.into_iter().any(|id| id != NOBODY && order::timeline(id).lacks_device_fence())
+        owners.into_iter().any(|id| id != NOBODY && order::lacks_device_fence(id))
     }
 
     /// Says whether old memory is left that waits for a device fence.

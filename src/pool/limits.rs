@@ -91,14 +91,15 @@ impl Pool {
         self.state.lock().limits.budget
     }
 
-    /// `changed` hears of the limit in force, if that is another now.
+    /// `changed` hears of the limit that is then in force.
     pub fn set_limit(&self, bytes: u64, changed: impl FnOnce(u64)) -> Result<()> {
         self.change_limits(|limits| limits.own = Some(bytes), true, changed)
     }
 
-    /// The same for the budget. It trims only if the limit in force has changed.
+    /// The same for the budget. It calls `changed`, and trims, only if the limit in force has changed.
     pub fn set_budget(&self, edit: impl Fn(&mut Budget), changed: impl FnOnce(u64)) -> Result<()> {
-        let (before, mut after) = (self.budget(), self.budget());
+        let before = self.budget();
+        let mut after = before;
         edit(&mut after);
         if before == after {
             return Ok(());

@@ -66,8 +66,7 @@ impl Pool {
     /// The largest share of the idle bytes decides.
     fn why_idle_cannot_serve(&self, shape: &Shape, request: &Request, idle: u64) -> Verdict {
         let for_graphs = self.bytes_for_graphs();
-        let is_unfenced = |owner| order::timeline(owner).lacks_device_fence();
-        let unfenced = self.state.lock().heap.free_bytes_of(is_unfenced);
+        let unfenced = self.state.lock().heap.free_bytes_of(order::lacks_device_fence);
         let scattered = idle.saturating_sub(for_graphs + unfenced);
         let most = scattered.max(for_graphs).max(unfenced);
         let (why, advice) = if most == 0 {

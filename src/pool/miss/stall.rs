@@ -83,7 +83,7 @@ impl Miss<'_> {
         if waits.is_empty() {
             return Ok(true);
         }
-        let lacks_fence = |fence: &Fence| order::timeline(fence.timeline).lacks_device_fence();
+        let lacks_fence = |fence: &Fence| order::lacks_device_fence(fence.timeline);
         let fenced = if waits.iter().any(lacks_fence) { self.fence_device() } else { Ok(()) };
         let waited = fenced.and_then(|()| self.pool.stall(&waits, &mut Ok(())));
         if waits.iter().all(|&fence| order::is_complete(fence)) {
