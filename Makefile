@@ -1,4 +1,4 @@
-# Each part of the project adds its targets in mk/, and names its checks in TESTS and LINTS.
+# Each part of the project adds its targets in tools/make/, and names its checks in TESTS and LINTS.
 CARGO ?= cargo
 RELEASE := $(CURDIR)/target/release
 BUILD := $(CURDIR)/build
@@ -12,7 +12,7 @@ LINTS :=
 lib:
 	$(CARGO) build --release
 
-include $(sort $(wildcard mk/*.mk))
+include $(sort $(wildcard tools/make/*.mk))
 
 lint: $(LINTS)
 

@@ -22,7 +22,7 @@ FOREVER = 2**64 - 1
 
 
 class Sim:
-    """The stand-in driver's controls: see sim/include/cudasim.h."""
+    """The stand-in driver's controls: see tools/stand-in/include/cudasim.h."""
 
     def __init__(self):
         self.driver = ctypes.CDLL("libcuda.so.1")

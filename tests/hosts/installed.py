@@ -23,7 +23,7 @@ CXX = ["c++", "-std=c++17", *STRICT]
 NVCC = [CUDA / "bin/nvcc", "-std=c++17", "-arch=sm_90", "-Werror=all-warnings", "-Xcompiler=" + ",".join(STRICT)]
 CUDA_HEADERS = ["-isystem", CUDA / "include"]
 SHARED_RUNTIME = [f"-L{CUDA}/lib", "-lcudart"]
-SIM_HEADERS = [f"-I{ROOT}/sim/include"]
+SIM_HEADERS = [f"-I{ROOT}/tools/stand-in/include"]
 DRIVER = [*SIM_HEADERS, f"-L{STAND_IN}", "-l:libcuda.so.1"]
 
 # Work never completes unless it is waited for, so that every race shows.

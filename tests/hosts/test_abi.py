@@ -9,13 +9,13 @@ from installed import ROOT, WORK, prefix, run
 
 class Record(unittest.TestCase):
     def setUp(self):
-        self.record = shutil.copyfile(ROOT / "abi/record.txt", WORK / "record.txt")
+        self.record = shutil.copyfile(ROOT / "tools/abi/record.txt", WORK / "record.txt")
         self.header = shutil.copyfile(prefix() / "include/vmmpool.h", WORK / "changed.h")
         self.libraries = [prefix() / "lib/libvmmpool.so.1", prefix() / "lib/libvmmpool_preload.so"]
 
     def check(self, *options, status):
         files = [self.record, self.header, *self.libraries]
-        return run(sys.executable, ROOT / "abi/record.py", *options, *files, status=status).stderr
+        return run(sys.executable, ROOT / "tools/abi/record.py", *options, *files, status=status).stderr
 
     def change(self, old, new):
         text = self.header.read_text()

@@ -55,7 +55,7 @@ class Install(unittest.TestCase):
         self.assertIn("[libvmmpool.so.1]", run("readelf", "-d", folder / "a.out").stdout)
 
     def test_the_moved_command_finds_its_library_and_stand_in(self):
-        trace = min((ROOT / "traces").glob("*.gz"), key=lambda path: path.stat().st_size)
+        trace = min((ROOT / "tests/traces").glob("*.gz"), key=lambda path: path.stat().st_size)
         self.assertIn("stand-in", run(prefix() / "bin/vmmpool", "replay", trace).stdout)
 
     def test_the_packages_know_the_version(self):

@@ -1,5 +1,5 @@
 # The benchmarks. ARGS reaches vmmpool-bench: see `make bench ARGS=--help`.
-TRACES ?= traces
+TRACES ?= tests/traces
 BENCH := $(RELEASE)/vmmpool-bench
 TORCH_PEER := $(BUILD)/bench/libtorch_peer.so
 SWEEP_TARGET := $(CURDIR)/target/sweep
@@ -14,7 +14,7 @@ bench-tool: lib sim
 torch-peer: sim-runtime torch-venv
 	@$(MAKE) --no-print-directory -s $(TORCH_PEER)
 
-$(TORCH_PEER): benches/torch_peer.cpp
+$(TORCH_PEER): tools/bench/torch_peer.cpp
 	@mkdir -p $(@D)
 	torch=$$($(TORCH_PYTHON) -c 'import importlib.util as u; print(*u.find_spec("torch").submodule_search_locations)') && \
 	$(CXX) -std=c++17 -O2 -shared -fPIC -Wall -Wextra -Werror -isystem "$$torch/include" \
@@ -34,7 +34,7 @@ sweep: bench-tool torch-peer
 	  --torch-peer $(TORCH_PEER) $(ARGS) $(TRACES)
 
 record-traces: wheel sim-runtime torch-venv
-	$(WITH_PACKAGE) $(TORCH_PYTHON) benches/workloads/recorder.py traces
+	$(WITH_PACKAGE) $(TORCH_PYTHON) tools/bench/workloads/recorder.py tests/traces
 
 test-bench: bench-tool torch-peer
 	$(CARGO) build --features sweep --target-dir $(SWEEP_TARGET)
@@ -43,6 +43,6 @@ test-bench: bench-tool torch-peer
 
 bundle-bench: bench-tool
 	mkdir -p $(BUILD)/gpu-bundle/share/traces
-	cp traces/*.trace.gz $(BUILD)/gpu-bundle/share/traces
+	cp tests/traces/*.trace.gz $(BUILD)/gpu-bundle/share/traces
 	cp $(BENCH) $(BUILD)/gpu-bundle/bin
-	cp benches/bundle-check $(BUILD)/gpu-bundle/checks/40-traces
+	cp tools/bench/bundle-check $(BUILD)/gpu-bundle/checks/40-traces

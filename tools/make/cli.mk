@@ -6,7 +6,7 @@ cli: lib sim
 	$(CARGO) build --release -p vmmpool-cli
 
 demo: cli
-	@$(RELEASE)/vmmpool demo traces/*.trace.gz
+	@$(RELEASE)/vmmpool demo tests/traces/*.trace.gz
 
 test-cli: cli
 	$(CARGO) test --release -p vmmpool-cli

@@ -49,11 +49,11 @@ uninstall:
 	  rmdir --ignore-fail-on-non-empty "$(install_root)/$$folder" || exit 1; done
 	@echo "Removed vmmpool from $(install_root)"
 
-$(PACKAGE)/unreached.h: interpose/unreached.txt
+$(PACKAGE)/unreached.h: tools/interpose/unreached.txt
 	@mkdir -p $(@D)
 	@{ echo '#define UNREACHED \'; sed 's/.*/"&\\n" \\/' $<; echo '""'; } > $@
 
-$(PACKAGE)/%.o: interpose/%.c $(wildcard interpose/*.h) include/vmmpool.h $(PACKAGE)/unreached.h
+$(PACKAGE)/%.o: tools/interpose/%.c $(wildcard tools/interpose/*.h) include/vmmpool.h $(PACKAGE)/unreached.h
 	$(CC) -std=gnu11 -O2 -fPIC -Wall -Wextra $(CFLAGS) -Iinclude -I$(PACKAGE) -c $< -o $@
 
 $(PACKAGE)/libvmmpool_wrap.a: $(PACKAGE)/announce.o $(PACKAGE)/hooks.o $(PACKAGE)/wrap.o
@@ -64,7 +64,7 @@ $(PRELOAD): $(PACKAGE)/announce.o $(PACKAGE)/hooks.o $(PACKAGE)/preload.o
 	$(CC) -shared $(LDFLAGS) -Wl,-z,defs,-soname,$(@F),-rpath,'$$ORIGIN' $^ -ldl -pthread -o $@
 
 # --undefined brings the hooks in even where the first cudaMalloc comes later on the link line.
-$(PACKAGE)/%: packaging/%.in $(PACKAGE)/wrap.o Cargo.toml
+$(PACKAGE)/%: tools/packaging/%.in $(PACKAGE)/wrap.o Cargo.toml
 	@wrap=$$(nm $(PACKAGE)/wrap.o | sed -n 's/.* __wrap_/,--wrap=/p' | tr -d '\n') && \
 	  sed -e 's/@VERSION@/$(PACKAGE_VERSION)/' \
 	    -e "s/@WRAP@/--undefined=__wrap_cudaMalloc$$wrap/" $< > $@

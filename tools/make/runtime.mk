@@ -9,7 +9,7 @@ TORCH_VENV ?= $(BUILD)/torch
 TORCH_PYTHON = $(TORCH_VENV)/bin/python
 
 RUNTIME_INCLUDE := $(BUILD)/cuda-headers/nvidia/cu13/include
-RUNTIME_FLAGS = -O2 -shared -fPIC -Wall -Wextra -Werror -Isim/include -Wl,-soname,$(@F)
+RUNTIME_FLAGS = -O2 -shared -fPIC -Wall -Wextra -Werror -Itools/stand-in/include -Wl,-soname,$(@F)
 RUNTIME_DRIVER = -L$(RUNTIME_DIR) -l:libcuda.so.1 -Wl,-rpath,'$$ORIGIN' -Wl,-z,defs
 RUNTIME_FILES := $(addprefix $(RUNTIME_DIR)/,libcudart.so.13 libnvidia-ml.so.1 libcudamath.so run)
 
@@ -29,16 +29,16 @@ $(RUNTIME_INCLUDE)/crt/host_config.h:
 	  nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88
 
 # -Bsymbolic: like the real runtime's, its own calls must not land in a preloaded library.
-$(RUNTIME_DIR)/libcudart.so.13: $(wildcard sim/runtime/*.cpp sim/runtime/*.h) sim/runtime/exports.map \
+$(RUNTIME_DIR)/libcudart.so.13: $(wildcard tools/stand-in/runtime/*.cpp tools/stand-in/runtime/*.h) tools/stand-in/runtime/exports.map \
     | sim $(RUNTIME_INCLUDE)/crt/host_config.h
 	$(CXX) -std=c++17 $(RUNTIME_FLAGS) -isystem $(RUNTIME_INCLUDE) $(filter %.cpp,$^) -o $@ \
-	  -Wl,-Bsymbolic,--version-script=sim/runtime/exports.map $(RUNTIME_DRIVER)
+	  -Wl,-Bsymbolic,--version-script=tools/stand-in/runtime/exports.map $(RUNTIME_DRIVER)
 
-$(RUNTIME_DIR)/libnvidia-ml.so.1: sim/runtime/nvml.c | sim
+$(RUNTIME_DIR)/libnvidia-ml.so.1: tools/stand-in/runtime/nvml.c | sim
 	$(CC) $(RUNTIME_FLAGS) -Wno-unused-parameter $< -o $@ $(RUNTIME_DRIVER)
 
-$(RUNTIME_DIR)/libcudamath.so: sim/runtime/math.c | sim
+$(RUNTIME_DIR)/libcudamath.so: tools/stand-in/runtime/math.c | sim
 	$(CC) $(RUNTIME_FLAGS) -Wno-unused-parameter $< -o $@
 
-$(RUNTIME_DIR)/run: sim/runtime/run | sim
+$(RUNTIME_DIR)/run: tools/stand-in/runtime/run | sim
 	cp $< $@

@@ -21,7 +21,7 @@ soak: lib sim
 # Needs `cargo install cargo-mutants`. Those that the quick tests miss then face the rest.
 # It works on a copy of the tests and the stand-in, so they may be rebuilt meanwhile.
 MUTANTS := $(BUILD)/mutants
-MUTATE = CARGO=$(CURDIR)/tests/mutant-cargo CONTRACT_TESTS=$(MUTANTS)/deps/tests cargo-mutants mutants \
+MUTATE = CARGO=$(CURDIR)/tests/contract/mutant-cargo CONTRACT_TESTS=$(MUTANTS)/deps/tests cargo-mutants mutants \
 	--file 'src/order/*.rs' --file 'src/pages/*.rs' --gitignore true --timeout 900 --output $(MUTANTS)
 mutants: sim
 	install -D $(SIM_DRIVER) $(MUTANTS)/sim/libcuda.so.1

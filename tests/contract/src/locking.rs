@@ -5,7 +5,7 @@ use crate::random;
 use crate::support::*;
 
 #[allow(dead_code)]
-#[path = "../../src/sync.rs"]
+#[path = "../../../src/sync.rs"]
 mod sync;
 
 const HELGRIND: &[&str] = &[

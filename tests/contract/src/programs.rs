@@ -1,4 +1,4 @@
-//! Real programs, from `tests/c`, built against the header and linked to the shipped library.
+//! Real programs, from `tests/contract/c`, built against the header and linked to the shipped library.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -32,7 +32,8 @@ fn build(compiler: &[&str], source: &str, flags: &[&str]) -> PathBuf {
     let (program, release) = (scratch().join("program"), release_folder());
     let mut build = command(compiler[0]);
     build.current_dir(env!("CARGO_MANIFEST_DIR")).args(&compiler[1..]);
-    build.args(["-Wall", "-Wextra", "-Werror", "-pthread", "-I../include", "-I../sim/include"]);
+    build.args(["-Wall", "-Wextra", "-Werror", "-pthread"]);
+    build.args(["-I../../include", "-I../../tools/stand-in/include"]);
     build.arg(Path::new("c").join(source)).arg("-o").arg(&program);
     build.arg("-L").arg(&release).arg("-L").arg(release.join("sim")).args(flags);
     output_of(build);

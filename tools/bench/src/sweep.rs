@@ -21,7 +21,7 @@ pub struct Args {
     /// The tuning.rs that it was built from
     #[arg(long, value_name = "FILE")]
     tuning: PathBuf,
-    /// The library built from benches/torch_peer.cpp
+    /// The library built from tools/bench/torch_peer.cpp
     #[arg(long, value_name = "FILE")]
     torch_peer: PathBuf,
     /// Give the pool's blocks PyTorch's rule about streams, not that of pool_malloc
@@ -155,7 +155,7 @@ mod tests {
 
     #[test]
     fn reads_every_constant_of_the_library() {
-        let source = include_str!("../../src/pool/tuning.rs");
+        let source = include_str!("../../../src/pool/tuning.rs");
         let constants = constants(source).unwrap();
         assert!(constants.iter().any(|&(name, _)| name == "page_mib"));
         assert!(trials(&constants, &[]).unwrap().len() > 2 * constants.len());

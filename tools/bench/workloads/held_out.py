@@ -1,4 +1,4 @@
-"""The workloads of traces/held-out. They are a fair test only while no constant is chosen by them."""
+"""The workloads of tests/traces/held-out. They are a fair test only while no constant is chosen by them."""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ from job import Job
 import vmmpool
 
 ORIGIN = """\
-Recorded by benches/workloads/recorder.py, with torch {version} on {device}.
+Recorded by tools/bench/workloads/recorder.py, with torch {version} on {device}.
 Allocations, frees, streams and `u` lines are observed. Input shapes are drawn by the script.
 The script writes `m step`, and `s 0` where the host waits. On the stand-in no kernel runs, and
 cuDNN's workspace sizes are the stand-in's."""

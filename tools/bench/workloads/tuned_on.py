@@ -1,4 +1,4 @@
-"""The workloads of traces/tuned-on."""
+"""The workloads of tests/traces/tuned-on."""
 
 from __future__ import annotations
 

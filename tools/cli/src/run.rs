@@ -14,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 use vmmpool_cli::locate;
 
 const PRELOAD: &str = "libvmmpool_preload.so";
-/// Names the socket on which a process says that it has reached the pool: see interpose/announce.c.
+/// Names the socket on which a process says that it has reached the pool: see tools/interpose/announce.c.
 const SOCKET_VARIABLE: &str = "_VMMPOOL_RUN_SOCKET";
 const UNREACHED: &str = include_str!("../../interpose/unreached.txt");
 

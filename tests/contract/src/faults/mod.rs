@@ -258,7 +258,7 @@ sweeps! {
 #[test]
 fn every_driver_function_that_the_pool_can_call_is_swept() {
     let swept: Vec<_> = all_sweeps().iter().flat_map(|sweep| sweep.counts().into_keys()).collect();
-    let table: Vec<_> = include_str!("../../../src/driver/table.rs")
+    let table: Vec<_> = include_str!("../../../../src/driver/table.rs")
         .lines()
         .filter(|line| line.starts_with("    cu") && line.ends_with(");"))
         .chain(["cuCtxRecordEvent("])

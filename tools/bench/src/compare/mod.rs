@@ -28,7 +28,7 @@ pub struct Args {
     /// Traces and PyTorch snapshots, or folders of them
     #[arg(required = true)]
     traces: Vec<PathBuf>,
-    /// The library built from benches/torch_peer.cpp
+    /// The library built from tools/bench/torch_peer.cpp
     #[arg(long, value_name = "FILE")]
     torch_peer: Option<PathBuf>,
     /// [default: the pool; PyTorch's two with --torch-peer; CUDA's two on a GPU]

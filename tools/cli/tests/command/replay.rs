@@ -143,7 +143,8 @@ fn an_installed_command_finds_its_files() {
 fn the_projects_traces_replay_with_no_race_on_either_sort_of_stream() {
     let folder = Folder::new();
     for trace in ["resnet50-train", "llama7b-fsdp", "bert-serve"] {
-        fs::copy(project().join(format!("traces/{trace}.trace.gz")), folder.0.join(trace)).unwrap();
+        fs::copy(project().join(format!("tests/traces/{trace}.trace.gz")), folder.0.join(trace))
+            .unwrap();
         for options in ["--streams registered", "--streams ordinary", "--tight"] {
             let ran = folder.vmmpool("", &format!("replay {trace} --json --quick {options}"));
             let row = ran.exits(0).json();

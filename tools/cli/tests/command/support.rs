@@ -16,7 +16,7 @@ pub fn release() -> &'static Path {
 }
 
 pub fn project() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap()
 }
 
 pub fn parse(bytes: impl AsRef<[u8]>) -> Result<Vec<Trace>, String> {

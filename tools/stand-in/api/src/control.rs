@@ -1,4 +1,4 @@
-//! The stand-in's controls. `sim/include/cudasim.h` describes each.
+//! The stand-in's controls. `tools/stand-in/include/cudasim.h` describes each.
 
 use std::ffi::{CStr, CString, c_char};
 use std::time::Duration;

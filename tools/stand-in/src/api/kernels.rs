@@ -1,4 +1,4 @@
-//! Modules and kernels. No code is run: the three kernels of `gpu/kernels.ptx` are modelled by
+//! Modules and kernels. No code is run: the three kernels of `tests/gpu/kernels.ptx` are modelled by
 //! name, and any other is work that touches nothing.
 
 use std::ffi::{c_char, c_void};
