@@ -6,49 +6,16 @@ import ctypes
 import json
 import operator
 import os
-from typing import Any, TypedDict, cast
+from collections.abc import Callable
+from typing import Any, cast
 
 from ._library import ERROR_INVALID_POINTER, SIZE_MAX, check, library
-
-
-class Stats(TypedDict):
-    """One device's statistics: the fields of `pool_stats_t`, which vmmpool.h explains."""
-
-    requested_bytes: int
-    used_bytes: int
-    held_bytes: int
-    peak_requested_bytes: int
-    peak_used_bytes: int
-    peak_held_bytes: int
-    live_allocations: int
-    total_allocations: int
-    total_frees: int
-    total_allocated_bytes: int
-    total_freed_bytes: int
-    hits: int
-    misses: int
-    failures: int
-    largest_request_bytes: int
-    free_bytes: int
-    free_blocks: int
-    largest_free_bytes: int
-    pending_bytes: int
-    pages: int
-    peak_pages: int
-    moves: int
-    retiring_bytes: int
-    reserved_bytes: int
-    stream_waits: int
-    host_stalls: int
-    mapping_calls: int
-    limit_bytes: int
+from ._stats import Stats
 
 
 def stats(device: int | None = None) -> Stats:
     """A device's statistics, by default the current one's. It creates no context and waits for nothing."""
-    values = (ctypes.c_uint64 * len(Stats.__annotations__))()
-    check(library().pool_stats(_device_or_current(device), values, ctypes.sizeof(values)))
-    return cast(Stats, dict(zip(Stats.__annotations__, values, strict=True)))
+    return cast(Stats, _read_stats(library().pool_stats, _device_or_current(device)))
 
 
 def trim(device: int | None = None, *, keep_bytes: int = 0) -> None:
@@ -58,7 +25,7 @@ def trim(device: int | None = None, *, keep_bytes: int = 0) -> None:
 
 def set_limit(limit_bytes: int | None, *, device: int | None = None) -> None:
     """Sets the most bytes that the pool may hold on a device, by default the current one. None removes the limit."""
-    limit = SIZE_MAX if limit_bytes is None else _size("limit_bytes", limit_bytes)
+    limit = _limit(limit_bytes)
     check(library().pool_set_limit(_device_or_current(device), limit))
 
 
@@ -86,6 +53,12 @@ def snapshot(device: int | None = None) -> dict[str, Any]:
         check(library().pool_snapshot(number, buffer, len(buffer), needed))
         if needed.value <= len(buffer):
             return cast("dict[str, Any]", json.loads(buffer.value))
+
+
+def _read_stats(function: Callable[..., int], device_or_heap: int) -> dict[str, int]:
+    values = (ctypes.c_uint64 * len(Stats.__annotations__))()
+    check(function(device_or_heap, values, ctypes.sizeof(values)))
+    return dict(zip(Stats.__annotations__, values, strict=True))
 
 
 def _device_or_current(device: int | None) -> int:
@@ -121,3 +94,7 @@ def _size(name: str, size: int) -> int:
     if number < 0:
         raise ValueError(f"{name} must not be negative: {number}")
     return min(number, SIZE_MAX)
+
+
+def _limit(limit_bytes: int | None) -> int:
+    return SIZE_MAX if limit_bytes is None else _size("limit_bytes", limit_bytes)

@@ -1,4 +1,4 @@
-# The library's header, the Rust linters and the unit tests.
+# The header and the other generated files, the Rust linters and the unit tests.
 # Unoptimized: cbindgen takes far longer to optimize than to run.
 HEADER = $(CARGO) run --quiet -p vmmpool-header
 
@@ -7,11 +7,10 @@ LINTS += lint-header lint-rust
 TESTS += test-unit
 
 header:
-	$(HEADER) > include/vmmpool.h.new
-	mv include/vmmpool.h.new include/vmmpool.h
+	$(HEADER)
 
 lint-header:
-	$(HEADER) | diff -u include/vmmpool.h - || { echo "The header is stale: run 'make header'"; exit 1; }
+	$(HEADER) -- --check
 	for mode in "" -DCUDA_API_PER_THREAD_DEFAULT_STREAM; do \
 	  $(CC) -std=c99 -pedantic -Wall -Wextra -Werror $$mode -fsyntax-only -x c include/vmmpool.h && \
 	  $(CXX) -std=c++11 -pedantic -Wall -Wextra -Werror $$mode -fsyntax-only -x c++ include/vmmpool.h \

@@ -3,14 +3,6 @@
 
 #include <ruby/thread.h>
 
-#define STATS_FIELDS(X) \
-    X(requested_bytes) X(used_bytes) X(held_bytes) X(peak_requested_bytes) X(peak_used_bytes) \
-    X(peak_held_bytes) X(live_allocations) X(total_allocations) X(total_frees) \
-    X(total_allocated_bytes) X(total_freed_bytes) X(hits) X(misses) X(failures) \
-    X(largest_request_bytes) X(free_bytes) X(free_blocks) X(largest_free_bytes) X(pending_bytes) \
-    X(pages) X(peak_pages) X(moves) X(retiring_bytes) X(reserved_bytes) X(stream_waits) \
-    X(host_stalls) X(mapping_calls) X(limit_bytes)
-
 /* NUM2SIZET alone would read -1 as the largest size. */
 size_t rbpool_unsigned(VALUE number, const char *name)
 {
@@ -32,7 +24,7 @@ static VALUE native_stats(VALUE self, VALUE device)
     VALUE hash = rb_hash_new();
     rbpool_check_status(rbpool.stats(NUM2INT(device), &stats, sizeof stats));
 #define X(name) rb_hash_aset(hash, ID2SYM(rb_intern(#name)), ULL2NUM(stats.name));
-    STATS_FIELDS(X)
+#include "stats_fields.h"
 #undef X
     return hash;
 }

@@ -1,8 +1,8 @@
-//! `pool_stats_t`, under its own names in JSON.
+//! Generated from `pool_stats_t` by `make header`: do not edit.
 
 use serde::{Deserialize, Serialize};
 
-/// The header describes each field, and a test keeps the two alike.
+/// `pool_stats_t`, under its own names in JSON. The header describes each field.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
