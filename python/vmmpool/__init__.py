@@ -2,8 +2,10 @@
 
 from . import cupy as cupy
 from . import torch as torch
+from ._heap import Heap, HeapStats
 from ._library import Error, library_path
-from ._pool import Stats, owns, set_limit, snapshot, stats, trim
+from ._pool import owns, set_limit, snapshot, stats, trim
+from ._stats import Stats
 
 # Without `torch` and `cupy`, which `import *` would put over the real ones.
-__all__ = ["Error", "Stats", "library_path", "owns", "set_limit", "snapshot", "stats", "trim"]
+__all__ = ["Error", "Heap", "HeapStats", "Stats", "library_path", "owns", "set_limit", "snapshot", "stats", "trim"]

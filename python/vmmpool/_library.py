@@ -13,6 +13,7 @@ SIZE_MAX = c_size_t(-1).value
 
 ERROR_OUT_OF_MEMORY = 1
 ERROR_INVALID_POINTER = 2
+ERROR_INVALID_ARGUMENT = 3
 FLAG_DEVICE = 2
 FLAG_STREAM_BOUND = 4
 
@@ -37,6 +38,7 @@ class Options(ctypes.Structure):
         ("flags", c_uint32),
         ("device", c_int32),
         ("reserved", c_uint32),
+        ("heap", c_uint64),
     )
 
 
@@ -49,6 +51,13 @@ _PARAMETERS = {
     "pool_query": (c_void_p, c_void_p, c_size_t),
     "pool_private_watch_capture": (c_int, c_void_p),
     "pool_snapshot": (c_int, c_char_p, c_size_t, POINTER(c_size_t)),
+}
+_HEAP_PARAMETERS = {
+    "pool_heap_get": (c_int, c_char_p, POINTER(c_uint64)),
+    "pool_heap_stats": (c_uint64, c_void_p, c_size_t),
+    "pool_heap_set_limit": (c_uint64, c_size_t),
+    "pool_heap_release": (c_uint64,),
+    "pool_private_set_thread_heap": (c_int, c_uint64),
 }
 
 
@@ -63,6 +72,17 @@ def library() -> ctypes.CDLL:
     for name, parameters in _PARAMETERS.items():
         getattr(loaded, name).argtypes = parameters
     loaded.pool_last_error.restype = c_char_p
+    return loaded
+
+
+@functools.cache
+def heap_library() -> ctypes.CDLL:
+    """`library()` with its heap functions, which a copy that the process loaded first may be too old to have."""
+    loaded = library()
+    for name, parameters in _HEAP_PARAMETERS.items():
+        if not hasattr(loaded, name):
+            raise Error(f"this process uses {library_path()}, which is too old to have heaps: update it")
+        getattr(loaded, name).argtypes = parameters
     return loaded
 
 

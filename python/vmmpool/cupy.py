@@ -10,6 +10,7 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from . import _captures
+from ._heap import Heap, current_heap
 from ._library import (
     ERROR_OUT_OF_MEMORY,
     FLAG_DEVICE,
@@ -92,6 +93,22 @@ def _announce_captures() -> None:
     base.begin_capture = begin_capture
 
 
+def _heap_for(device: int, stream: int) -> Heap | None:
+    """The heap of the enclosing `with`. A capture's arrays are the graph's, and do not follow it."""
+    heap = current_heap(device)
+    return None if heap is None or _is_capturing(stream) else heap
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _is_capturing(stream: int) -> bool:
+    status = ctypes.c_int()
+    return _driver().cuStreamIsCapturing(ctypes.c_void_p(stream), ctypes.byref(status)) == 0 and status.value != 0
+
+
 def allocator(size: int) -> MemoryPointer:
     """Allocates on CuPy's current device and stream. For `cupy.cuda.set_allocator` and `using_allocator`."""
     import cupy
@@ -99,7 +116,8 @@ def allocator(size: int) -> MemoryPointer:
     _announce_captures()
     device = cupy.cuda.runtime.getDevice()
     stream = cupy.cuda.get_current_stream()
-    options = Options(flags=FLAG_DEVICE | FLAG_STREAM_BOUND, device=device)
+    heap = _heap_for(device, stream.ptr)
+    options = Options(flags=FLAG_DEVICE | FLAG_STREAM_BOUND, device=device, heap=heap._handle if heap else 0)
     block, allowance = ctypes.c_void_p(), _allowance(device)
 
     def ask() -> int | None:
@@ -119,7 +137,7 @@ def allocator(size: int) -> MemoryPointer:
         raise cupy.cuda.memory.OutOfMemoryError(size, allowance.taken, allowance.limit)
     if status == ERROR_OUT_OF_MEMORY:
         reason = MemoryError(last_error())
-        now = stats(device)
+        now = heap.stats() if heap and heap.stats().limit_bytes != SIZE_MAX else stats(device)
         limit = 0 if now["limit_bytes"] == SIZE_MAX else now["limit_bytes"]
         raise cupy.cuda.memory.OutOfMemoryError(size, now["held_bytes"], limit) from reason
     check(status)

@@ -1,0 +1,134 @@
+"""Named heaps, and each thread's `with` blocks on them."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from typing import TYPE_CHECKING, TypeVar
+
+from ._library import ERROR_INVALID_ARGUMENT, check, heap_library, last_error
+from ._pool import _device_or_current, _limit, _read_stats
+from ._stats import StatsAttributes
+
+_Self = TypeVar("_Self", bound="Heap")
+
+
+class HeapStats(dict[str, int], StatsAttributes):
+    """A heap's statistics: the fields of `pool_stats_t`, by attribute and by key."""
+
+    __module__ = "vmmpool"
+
+    # A type checker that saw this would let a misspelt field pass.
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> int:
+            if name not in self:
+                raise AttributeError(f"a heap has no statistic {name!r}")
+            return self[name]
+
+
+class Heap:
+    """A named set of blocks on one device, with its own statistics and limit.
+
+    Inside `with heap:`, this thread's new CuPy arrays and PyTorch tensors on the heap's device come from it. It nests.
+    The heap lasts until `release()`, whatever becomes of this object.
+    """
+
+    __module__ = "vmmpool"
+
+    def __init__(self, name: str, device: int | None = None) -> None:
+        """Finds or makes the heap of that name on a device, by default the current one.
+
+        A name is 1 to 63 bytes of UTF-8 with no control character. "default" is the heap that is used outside `with`.
+        """
+        encoded, number, handle = _encoded(name), _device_or_current(device), ctypes.c_uint64()
+        status = heap_library().pool_heap_get(number, encoded, handle)
+        if status == ERROR_INVALID_ARGUMENT:
+            raise ValueError(last_error())
+        check(status)
+        self._name, self._device, self._handle = name, number, handle.value
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def device(self) -> int:
+        return self._device
+
+    def stats(self) -> HeapStats:
+        """The statistics of this heap alone. It waits for nothing."""
+        return HeapStats(_read_stats(heap_library().pool_heap_stats, self._handle))
+
+    def set_limit(self, limit_bytes: int | None) -> None:
+        """Sets the most bytes that this heap may hold. None removes the limit."""
+        check(heap_library().pool_heap_set_limit(self._handle, _limit(limit_bytes)))
+
+    def release(self) -> None:
+        """Ends the heap and frees its name, without waiting. Live blocks stay valid until they are freed."""
+        check(heap_library().pool_heap_release(self._handle))
+
+    def __enter__(self: _Self) -> _Self:
+        try:
+            check(heap_library().pool_private_set_thread_heap(self._device, self._handle))
+        except BaseException:
+            # The library keeps even a handle that it refuses.
+            _restore_thread_heap(self._device)
+            raise
+        _thread.entered.append(self)
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        entered = _thread.entered
+        if self not in entered:
+            raise RuntimeError(f"{self!r} was not entered on this thread")
+        # Not always the last: generators and coroutines leave their blocks in any order.
+        del entered[-1 - entered[::-1].index(self)]
+        _restore_thread_heap(self._device)
+
+    def __eq__(self, other: object) -> bool:
+        return self._handle == other._handle if isinstance(other, Heap) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._handle)
+
+    def __reduce__(self) -> tuple[type[Heap], tuple[str, int]]:
+        """By name, since the handle may mean another heap in another process."""
+        return type(self), (self._name, self._device)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._name!r}, device={self._device})"
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.entered: list[Heap] = []
+
+
+_thread = _Thread()
+
+
+def current_heap(device: int) -> Heap | None:
+    """The heap of this thread's innermost `with` on a device."""
+    for heap in reversed(_thread.entered):
+        if heap.device == device:
+            return heap
+    return None
+
+
+def _restore_thread_heap(device: int) -> None:
+    """If that heap has been released meanwhile, the next allocation says so, and this does not."""
+    heap = current_heap(device)
+    heap_library().pool_private_set_thread_heap(device, heap._handle if heap else 0)
+
+
+def _encoded(name: str) -> bytes:
+    """Refuses what a C string cannot carry. The library judges the rest."""
+    if not isinstance(name, str):
+        raise TypeError(f"a heap's name must be a str, not {name!r}")
+    if "\0" in name:
+        raise ValueError(f"a heap's name must have no control character: {name!r}")
+    try:
+        return name.encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"a heap's name must be UTF-8, which has no lone surrogate: {name!r}") from None
