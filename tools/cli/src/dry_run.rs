@@ -4,10 +4,11 @@ use anyhow::Result;
 use clap::ValueEnum;
 use cudasim_api::Cuda;
 use serde::{Deserialize, Serialize};
+use vmmpool_cli::heap::Heap;
 use vmmpool_cli::pool::Pool;
 use vmmpool_cli::replay::{self, Allocator, Moment, Run};
 use vmmpool_cli::stats::Stats;
-use vmmpool_cli::trace::{Event, Kind, Trace};
+use vmmpool_cli::trace::{Block, Event, Kind, Trace};
 use vmmpool_cli::{isolate, progress, size};
 
 /// The options that `replay` and `report` share.
@@ -53,6 +54,17 @@ pub struct Outcome {
     pub capacity_bytes: u64,
     /// The pool's message, if the job does not fit.
     pub failure: Option<String>,
+    /// The heaps that the replay declared, each as at the end or at its release.
+    pub heaps: Vec<Heap>,
+    /// The heap whose own limit caused the failure.
+    pub limiting_heap: Option<Heap>,
+}
+
+/// What the search for the smallest device found.
+pub struct Search {
+    pub smallest_device_bytes: Option<u64>,
+    /// The heap whose own limit keeps the job from fitting on any device.
+    pub limiting_heap: Option<Heap>,
 }
 
 impl Outcome {
@@ -106,7 +118,7 @@ impl Method {
         };
         let doing = format!("{doing} {}", size::show(capacity_bytes));
         let bar = progress::bar(&doing, trace.events.len() as u64);
-        let (watched, mut requested, mut peak_requested) = (pool, 0, 0);
+        let (watched, mut requested, mut peak_requested) = (pool.clone(), 0, 0);
         let registered = self.streams != Streams::Ordinary;
         let run = replay::play(&cuda, &mut pool, trace, registered, |moment| {
             if moment.at % 4096 == 0 {
@@ -122,12 +134,17 @@ impl Method {
             watch(&watched, &moment)
         })?;
         let failure = run.failed_at.map(|_| pool.last_error());
+        let refused = run.failed_at.and_then(|at| trace.request_at(at));
+        let limiting_heap = match refused {
+            Some(request) if !trace.heaps.is_empty() => limiting_heap(&pool, trace, request)?,
+            _ => None,
+        };
         let mut stats = pool.stats()?;
         // The pool cannot know that a block which it must not reuse yet has stopped counting.
         if trace.events.iter().any(|event| matches!(event, Event::Release(_))) {
             (stats.requested_bytes, stats.peak_requested_bytes) = (requested, peak_requested);
         }
-        Ok(Outcome { run, stats, capacity_bytes, failure })
+        Ok(Outcome { run, stats, capacity_bytes, failure, heaps: pool.heaps()?, limiting_heap })
     }
 
     pub fn start(&self, target: Target) -> Result<(Cuda, Pool)> {
@@ -142,13 +159,25 @@ impl Method {
         Ok((cuda, pool))
     }
 
-    /// The smallest device that fits, given how the job did on another.
-    pub fn smallest_device(&self, trace: &Trace, known: &Outcome) -> Result<Option<u64>> {
+    /// Looks for the smallest device that fits, given how the job did on another.
+    pub fn search(&self, trace: &Trace, known: &Outcome) -> Result<Search> {
         let peak = trace.peak().0;
         let guess = if known.fits() { known.held_bytes() } else { replay::tight_device(peak) };
-        let fits = |capacity| Ok(self.run(trace, Target::StandIn(capacity))?.fits());
-        let found = replay::smallest_device(peak, guess, fits)?;
+        // A search that finds nothing tries its largest device last.
+        let mut last_limiting_heap = known.limiting_heap.clone();
+        let found = replay::smallest_device(peak, trace.heaps.len(), guess, |capacity| {
+            let outcome = self.run(trace, Target::StandIn(capacity))?;
+            last_limiting_heap.clone_from(&outcome.limiting_heap);
+            Ok(outcome.fits())
+        })?;
         let seen = known.fits().then_some(known.capacity_bytes);
-        Ok(found.into_iter().chain(seen).min())
+        let smallest_device_bytes = found.into_iter().chain(seen).min();
+        let limiting_heap = last_limiting_heap.filter(|_| smallest_device_bytes.is_none());
+        Ok(Search { smallest_device_bytes, limiting_heap })
     }
+}
+
+fn limiting_heap(pool: &Pool, trace: &Trace, refused: &Block) -> Result<Option<Heap>> {
+    let (devices, name) = (pool.snapshot()?.devices, trace.heap_name(refused.heap));
+    Ok(devices.first().and_then(|device| device.limiting_heap(name, refused.bytes)).cloned())
 }

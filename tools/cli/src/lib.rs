@@ -1,6 +1,7 @@
 //! What the `vmmpool` command is made of. The benchmarks use it to replay traces on other
 //! allocators.
 
+pub mod heap;
 pub mod input;
 pub mod isolate;
 pub mod locate;

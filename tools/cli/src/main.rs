@@ -4,6 +4,7 @@ mod demo;
 mod doctor;
 mod dry_run;
 mod exercise;
+mod heap_table;
 mod replay_command;
 mod report;
 mod run;

@@ -1,24 +1,27 @@
 //! The shipped library, loaded at run time and called through its C interface.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr;
 
 use anyhow::{Context, Result, bail};
 use cudasim_api::Stream;
 use libloading::Library;
 
+use crate::heap::Heap;
 use crate::locate;
 use crate::replay::Allocator;
 use crate::snapshot::Snapshot;
 use crate::stats::Stats;
-use crate::trace::{Block, Kind};
+use crate::trace::{Block, DEFAULT_HEAP, HeapId, Kind};
 
 type Status = i32;
+/// `pool_heap_t`.
+type HeapHandle = u64;
 const OUT_OF_MEMORY: Status = 1;
 const FLAG_SYNC: u32 = 1;
 pub const FLAG_STREAM_BOUND: u32 = 4;
 
-/// `pool_options_t`, up to the last field that is set here.
+/// `pool_options_t`.
 #[repr(C)]
 #[derive(Default)]
 pub struct Options {
@@ -26,10 +29,44 @@ pub struct Options {
     pub tag: u64,
     pub kind: u32,
     pub flags: u32,
+    pub device: i32,
+    pub reserved: u32,
+    pub heap: HeapHandle,
+}
+
+/// The library's functions for named heaps.
+#[derive(Clone, Copy)]
+struct HeapCalls {
+    get: unsafe extern "C" fn(c_int, *const c_char, *mut HeapHandle) -> Status,
+    stats: unsafe extern "C" fn(HeapHandle, *mut Stats, usize) -> Status,
+    set_limit: extern "C" fn(HeapHandle, usize) -> Status,
+    release: extern "C" fn(HeapHandle) -> Status,
+}
+
+impl HeapCalls {
+    fn find(library: &Library) -> Result<Self, libloading::Error> {
+        // SAFETY: each field's type is its symbol's declaration in vmmpool.h.
+        unsafe {
+            Ok(Self {
+                get: *library.get("pool_heap_get")?,
+                stats: *library.get("pool_heap_stats")?,
+                set_limit: *library.get("pool_heap_set_limit")?,
+                release: *library.get("pool_heap_release")?,
+            })
+        }
+    }
+}
+
+#[derive(Clone)]
+struct DeclaredHeap {
+    name: String,
+    handle: HeapHandle,
+    /// A released heap's last statistics: the library no longer gives them.
+    at_release: Option<Stats>,
 }
 
 /// The process's pool. Blocks are numbers, which the pool checks before it trusts them.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Pool {
     library: &'static Library,
     malloc: extern "C" fn(usize, Stream) -> u64,
@@ -44,7 +81,11 @@ pub struct Pool {
     last_status: extern "C" fn() -> Status,
     last_error: extern "C" fn() -> *const c_char,
     version: extern "C" fn() -> *const c_char,
-    /// The device that statistics, trims and limits are for.
+    /// `None` for a library that is older than named heaps.
+    heap_calls: Option<HeapCalls>,
+    /// By `HeapId`.
+    heaps: Vec<DeclaredHeap>,
+    /// The device that statistics, trims, limits and heaps are for.
     pub device: c_int,
     /// Whether blocks that have a stream are stream-bound, as PyTorch's are.
     pub bound: bool,
@@ -75,6 +116,8 @@ impl Pool {
                 last_status: *library.get("pool_last_status")?,
                 last_error: *library.get("pool_last_error")?,
                 version: *library.get("pool_version")?,
+                heap_calls: HeapCalls::find(library).ok(),
+                heaps: Vec::new(),
                 device: 0,
                 bound: false,
                 highest_limit: u64::MAX,
@@ -88,6 +131,32 @@ impl Pool {
         // SAFETY: `stats` is writable for the size given.
         self.check(unsafe { (self.stats)(self.device, &mut stats, size_of::<Stats>()) })?;
         Ok(stats)
+    }
+
+    /// Each heap that was declared, as it is now or was at its release.
+    pub fn heaps(&self) -> Result<Vec<Heap>> {
+        let describe = |heap: &DeclaredHeap| {
+            let stats = heap.at_release.map_or_else(|| self.heap_stats(heap.handle), Ok)?;
+            Ok(Heap { name: heap.name.clone(), released: heap.at_release.is_some(), stats })
+        };
+        self.heaps.iter().map(describe).collect()
+    }
+
+    fn heap_stats(&self, heap: HeapHandle) -> Result<Stats> {
+        let (heap_stats, mut stats) = (self.heap_calls()?.stats, Stats::default());
+        // SAFETY: `stats` is writable for the size given.
+        self.check(unsafe { heap_stats(heap, &mut stats, size_of::<Stats>()) })?;
+        Ok(stats)
+    }
+
+    fn heap_calls(&self) -> Result<HeapCalls> {
+        self.heap_calls.with_context(|| {
+            format!(
+                "the trace has named heaps, and the library beside this command ({}) is older \
+                 than they are: install vmmpool again",
+                self.version()
+            )
+        })
     }
 
     pub fn snapshot(&self) -> Result<Snapshot> {
@@ -126,10 +195,12 @@ impl Pool {
 
 impl Allocator for Pool {
     fn allocate(&mut self, block: &Block, stream: Option<Stream>) -> Result<Option<u64>> {
-        let &Block { bytes, kind, alignment, tag, .. } = block;
+        let &Block { bytes, kind, alignment, tag, heap, .. } = block;
+        let heap = if heap == DEFAULT_HEAP { 0 } else { self.heaps[heap as usize].handle };
+        let plain = (kind, alignment, tag, heap, self.bound) == (Kind::Device, 0, 0, 0, false);
         let mut address = 0;
         let status = match stream {
-            Some(stream) if (kind, alignment, tag, self.bound) == (Kind::Device, 0, 0, false) => {
+            Some(stream) if plain => {
                 address = (self.malloc)(bytes as usize, stream);
                 if address == 0 && bytes != 0 { (self.last_status)() } else { 0 }
             }
@@ -139,7 +210,8 @@ impl Allocator for Pool {
                     Some(_) if self.bound => FLAG_STREAM_BOUND,
                     Some(_) => 0,
                 };
-                let options = Options { alignment, tag, kind: kind as u32, flags };
+                let kind = kind as u32;
+                let options = Options { alignment, tag, kind, flags, heap, ..Options::default() };
                 let (stream, size) = (stream.unwrap_or(Stream::NULL), size_of::<Options>());
                 // SAFETY: `address` is writable, and `options` readable for the size given.
                 unsafe {
@@ -180,5 +252,23 @@ impl Allocator for Pool {
 
     fn set_limit(&mut self, bytes: u64) -> Result<()> {
         self.check((self.set_limit)(self.device, bytes.min(self.highest_limit) as usize))
+    }
+
+    fn declare_heap(&mut self, name: &str) -> Result<()> {
+        let (get, c_name, mut handle) = (self.heap_calls()?.get, CString::new(name)?, 0);
+        // SAFETY: `c_name` is a C string, and `handle` is writable.
+        self.check(unsafe { get(self.device, c_name.as_ptr(), &mut handle) })?;
+        self.heaps.push(DeclaredHeap { name: name.into(), handle, at_release: None });
+        Ok(())
+    }
+
+    fn set_heap_limit(&mut self, heap: HeapId, bytes: u64) -> Result<()> {
+        self.check((self.heap_calls()?.set_limit)(self.heaps[heap as usize].handle, bytes as usize))
+    }
+
+    fn release_heap(&mut self, heap: HeapId) -> Result<()> {
+        let handle = self.heaps[heap as usize].handle;
+        self.heaps[heap as usize].at_release = Some(self.heap_stats(handle)?);
+        self.check((self.heap_calls()?.release)(handle))
     }
 }

@@ -6,13 +6,15 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use serde::Serialize;
+use vmmpool_cli::heap::{self, Heap};
 use vmmpool_cli::input;
 use vmmpool_cli::replay::{self, DriverCounts};
 use vmmpool_cli::size::show;
 use vmmpool_cli::stats::Stats;
 use vmmpool_cli::trace::{Event, Trace};
 
-use crate::dry_run::{Method, Outcome, Target};
+use crate::dry_run::{Method, Outcome, Search, Target};
+use crate::heap_table::{HeapTable, Sizes};
 use crate::{EXIT_ERROR, EXIT_NO, complain, table};
 
 #[derive(clap::Args)]
@@ -50,6 +52,8 @@ struct Row {
     /// What the whole job needs, also when the replay stopped early.
     peak_live_bytes: u64,
     smallest_device_bytes: Option<u64>,
+    /// The heap whose own limit keeps the job from fitting.
+    limiting_heap: Option<String>,
     pytorch_peak_reserved_bytes: Option<u64>,
     recorded_failures: usize,
     recorded_failures_served: u64,
@@ -58,6 +62,7 @@ struct Row {
     #[serde(flatten)]
     stats: Stats,
     driver: Option<DriverCounts>,
+    heaps: Vec<Heap>,
     #[serde(skip)]
     name: String,
     #[serde(skip)]
@@ -111,16 +116,16 @@ impl Args {
             _ => self.method.stand_in(trace),
         };
         let outcome = self.method.run(trace, target)?;
-        let smallest_device_bytes = if self.quick || self.gpu {
-            None
+        let Search { smallest_device_bytes, limiting_heap } = if self.quick || self.gpu {
+            Search { smallest_device_bytes: None, limiting_heap: outcome.limiting_heap.clone() }
         } else {
-            self.method.smallest_device(trace, &outcome)?
+            self.method.search(trace, &outcome)?
         };
         let refusals = trace.events.iter().filter(|event| matches!(event, Event::Refused(_)));
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let name = name.trim_end_matches(".gz").trim_end_matches(".trace");
         let (fits, held_bytes) = (outcome.fits(), outcome.held_bytes());
-        let Outcome { run, stats, capacity_bytes, failure } = outcome;
+        let Outcome { run, stats, capacity_bytes, failure, heaps, .. } = outcome;
         Ok(Row {
             file: path.display().to_string(),
             device: trace.device,
@@ -130,6 +135,7 @@ impl Args {
             failure,
             peak_live_bytes,
             smallest_device_bytes,
+            limiting_heap: limiting_heap.map(|heap| heap.name),
             pytorch_peak_reserved_bytes: trace.peak_reserved(),
             recorded_failures: refusals.count(),
             recorded_failures_served: run.served_refusals,
@@ -137,6 +143,7 @@ impl Args {
             operation_ns: run.operation_ns,
             stats,
             driver: run.driver,
+            heaps,
             name: if several { format!("{name}, device {}", trace.device) } else { name.into() },
             held_bytes,
         })
@@ -202,6 +209,14 @@ fn print(out: &mut impl Write, rows: &[Row]) -> Result<()> {
     for row in rows {
         if let Some(remark) = row.remark() {
             writeln!(out, "\n{} {remark}", row.name)?;
+        }
+        if let Some(name) = row.limiting_heap.as_deref().map(heap::quoted) {
+            writeln!(out, "No larger device would fit it: the limit of heap {name} is too low.")?;
+        }
+        if let Some(heaps) = HeapTable::new(&row.heaps, Sizes::Peak, row.limiting_heap.as_deref()) {
+            let until = if row.fits { "" } else { ", up to the failure" };
+            writeln!(out, "\nThe heaps of {}{until}:", row.name)?;
+            heaps.print(out)?;
         }
     }
     Ok(())

@@ -2,11 +2,18 @@
 
 use std::rc::Rc;
 
+use crate::heap;
+
 /// An index into [`Trace::blocks`].
 pub type BlockId = u32;
 
 /// A stream, numbered from 0 without gaps. Stream 0 is the default stream.
 pub type StreamId = u32;
+
+/// An index into [`Trace::heaps`].
+pub type HeapId = u32;
+
+pub const DEFAULT_HEAP: HeapId = 0;
 
 /// Where a call is ordered: on a stream or, for `None`, against the whole device.
 pub type Order = Option<StreamId>;
@@ -30,6 +37,12 @@ pub enum Event {
     Trim(u64),
     /// The job limits the pool to this many bytes.
     Limit(u64),
+    /// The job gets the heap. Heaps are declared in the order of their ids.
+    DeclareHeap(HeapId),
+    /// The job limits the heap to this many bytes.
+    LimitHeap(HeapId, u64),
+    /// The job releases the heap. Its blocks stay live.
+    ReleaseHeap(HeapId),
     /// A step begins.
     Step,
 }
@@ -51,6 +64,7 @@ pub struct Block {
     pub kind: Kind,
     pub alignment: u64,
     pub tag: u64,
+    pub heap: HeapId,
     /// The code that asked for it, innermost call first.
     pub frames: Option<Rc<[Rc<str>]>>,
 }
@@ -66,7 +80,8 @@ pub struct Recorded {
     pub reserved: Vec<(usize, u64)>,
 }
 
-/// One device's workload. The readers guarantee that only live blocks are used and freed.
+/// One device's workload. The readers guarantee that only live blocks are used and freed, and
+/// that a heap other than the default is used only between its declaration and its release.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Trace {
     pub device: u32,
@@ -74,6 +89,8 @@ pub struct Trace {
     pub blocks: Vec<Block>,
     /// The file's number for each stream.
     pub streams: Vec<u64>,
+    /// Each heap's name, the default heap's first. It is empty if the file declares no heap.
+    pub heaps: Vec<String>,
     pub recorded: Recorded,
 }
 
@@ -121,6 +138,18 @@ impl Trace {
 
     pub fn block(&self, block: BlockId) -> &Block {
         &self.blocks[block as usize]
+    }
+
+    /// What the event at this index asks for, if it is a request.
+    pub fn request_at(&self, at: usize) -> Option<&Block> {
+        match self.events[at] {
+            Event::Allocate(block) | Event::Refused(block) => Some(self.block(block)),
+            _ => None,
+        }
+    }
+
+    pub fn heap_name(&self, heap: HeapId) -> &str {
+        self.heaps.get(heap as usize).map_or(heap::DEFAULT, String::as_str)
     }
 }
 

@@ -113,7 +113,7 @@ fn memory(
     if wanted.contains(&Figure::Smallest) {
         let guess = figures.roomy.map_or(ROOMY, |run| run.held_bytes);
         let fits = |capacity| Ok(replay(Some(capacity), false)?.is_some());
-        figures.smallest_bytes = replay::smallest_device(workload.peak_live, guess, fits)?;
+        figures.smallest_bytes = replay::smallest_device(workload.peak_live, 0, guess, fits)?;
     }
     Ok(figures)
 }

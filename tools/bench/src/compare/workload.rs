@@ -61,8 +61,8 @@ pub fn read(file: &Path, events: Option<usize>) -> Result<Vec<Workload>> {
     Ok(workloads.filter(|workload| workload.peak_live > 0).collect())
 }
 
-/// PyTorch's allocator frees only on a block's own stream, and has no kinds, limits or `_sync`
-/// calls. So that all get the same calls, none gets those.
+/// PyTorch's allocator frees only on a block's own stream, and has no kinds, heaps, limits or
+/// `_sync` calls. So that all get the same calls, none gets those.
 fn reduce(mut trace: Trace) -> Trace {
     for block in &mut trace.blocks {
         *block = Block { bytes: block.bytes, stream: block.stream.or(Some(0)), ..Block::default() };
@@ -82,6 +82,7 @@ fn reduce(mut trace: Trace) -> Trace {
                 events.push(Event::Free(id, home));
             }
             Event::Refused(_) | Event::Trim(_) | Event::Limit(_) => {}
+            Event::DeclareHeap(_) | Event::LimitHeap(..) | Event::ReleaseHeap(_) => {}
             _ => events.push(event),
         }
     }

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::trace::{Block, BlockId, Event, StreamId, Trace};
+use crate::heap;
+use crate::trace::{Block, BlockId, DEFAULT_HEAP, Event, HeapId, StreamId, Trace};
 
 pub const MAX_DEVICES: u64 = 256;
 pub const MAX_EVENTS: usize = 200_000_000;
@@ -42,6 +43,21 @@ impl Builder {
 
     pub fn known_stream(&self, name: u64) -> Option<StreamId> {
         self.streams.get(&name).copied()
+    }
+
+    /// Adds a heap. The default heap is added once, ahead of any other.
+    pub fn declare_heap(&mut self, name: &str) -> Result<HeapId> {
+        if self.trace.heaps.is_empty() {
+            self.add_heap(heap::DEFAULT)?;
+        }
+        if name == heap::DEFAULT { Ok(DEFAULT_HEAP) } else { self.add_heap(name) }
+    }
+
+    fn add_heap(&mut self, name: &str) -> Result<HeapId> {
+        let id = self.trace.heaps.len() as HeapId;
+        self.trace.heaps.push(name.into());
+        self.push(Event::DeclareHeap(id))?;
+        Ok(id)
     }
 
     pub fn allocate(&mut self, block: Block) -> Result<BlockId> {

@@ -1,6 +1,7 @@
 //! Reads the files that the command takes. docs/formats.md describes them and their limits.
 
 mod builder;
+mod heaps;
 mod opcodes;
 mod pickle;
 mod pytorch;

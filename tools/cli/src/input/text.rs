@@ -8,7 +8,8 @@ use std::str::SplitWhitespace;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::builder::{Builder, MAX_DEVICES, MAX_EVENTS};
-use crate::trace::{Block, BlockId, Event, Kind, Order, Trace};
+use super::heaps::{Heaps, decode_name};
+use crate::trace::{Block, BlockId, DEFAULT_HEAP, Event, HeapId, Kind, Order, Trace};
 
 const VERSION: u64 = 1;
 const MAX_LINE_BYTES: u64 = 1 << 16;
@@ -44,6 +45,7 @@ struct State {
     devices: BTreeMap<u32, Builder>,
     /// Each live block's device and index, by its number in the file.
     live: HashMap<u64, (u32, BlockId)>,
+    heaps: Heaps,
 }
 
 impl State {
@@ -77,8 +79,13 @@ impl State {
                 let order = order(builder, stream)?;
                 builder.push(Event::Synchronize(order))
             }
-            Some("t") => self.bytes_event(words, Event::Trim),
-            Some("l") => self.bytes_event(words, Event::Limit),
+            Some("t") => {
+                let bytes = words.number("BYTES")?;
+                self.device(words.options(&["device"])?.device).push(Event::Trim(bytes))
+            }
+            Some("l") => self.limit(words),
+            Some("h") => self.declare_heap(words).map_err(unfinished),
+            Some("r") => self.release_heap(words).map_err(unfinished),
             Some("m") if words.0.next() == Some("step") => {
                 self.device(0);
                 let mut busy = self
@@ -100,7 +107,7 @@ impl State {
                 words.options(&[]).map(drop)
             }
             Some(other) => bail!(
-                "{} is no event: a line starts with one of a f u s m x t l d v, or with #",
+                "{} is no event: a line starts with one of a f u s m x t l h r d v, or with #",
                 quoted(other)
             ),
         }
@@ -108,7 +115,7 @@ impl State {
 
     fn allocate(&mut self, mut words: Words) -> Result<()> {
         let id = words.number("ID")?;
-        let (block, options) = self.request(words, &["device", "kind", "align", "tag"])?;
+        let (block, options) = self.request(words, &["device", "kind", "align", "tag", "heap"])?;
         ensure!(!self.live.contains_key(&id), "block {id} is already live");
         let block = self.device(options.device).allocate(block)?;
         self.live.insert(id, (options.device, block));
@@ -116,7 +123,7 @@ impl State {
     }
 
     fn refuse(&mut self, words: Words) -> Result<()> {
-        let known = ["device", "kind", "align", "tag", "available"];
+        let known = ["device", "kind", "align", "tag", "heap", "available"];
         let (block, options) = self.request(words, &known)?;
         let builder = self.device(options.device);
         builder.trace.recorded.available_bytes = options.available;
@@ -126,14 +133,39 @@ impl State {
     fn request(&mut self, mut words: Words, known: &[&str]) -> Result<(Block, Options)> {
         let (bytes, stream) = (words.number("BYTES")?, words.stream()?);
         let options = words.options(known)?;
+        let heap = self.heap(options)?.unwrap_or(DEFAULT_HEAP);
         let stream = order(self.device(options.device), stream)?;
         let Options { kind, alignment, tag, .. } = options;
-        Ok((Block { bytes, stream, kind, alignment, tag, frames: None }, options))
+        Ok((Block { bytes, stream, kind, alignment, tag, heap, frames: None }, options))
     }
 
-    fn bytes_event(&mut self, mut words: Words, event: fn(u64) -> Event) -> Result<()> {
-        let bytes = words.number("BYTES")?;
-        self.device(words.options(&["device"])?.device).push(event(bytes))
+    fn limit(&mut self, mut words: Words) -> Result<()> {
+        let (bytes, options) = (words.number("BYTES")?, words.options(&["device", "heap"])?);
+        let event = match self.heap(options)? {
+            Some(heap) => Event::LimitHeap(heap, bytes),
+            None => Event::Limit(bytes),
+        };
+        self.device(options.device).push(event)
+    }
+
+    fn declare_heap(&mut self, mut words: Words) -> Result<()> {
+        let (number, name) = (words.number("NUMBER")?, decode_name(words.word("NAME")?)?);
+        let device = words.options(&["device"])?.device;
+        let builder = self.devices.entry(device).or_insert_with(|| Builder::new(device));
+        self.heaps.declare(number, name, builder)
+    }
+
+    fn release_heap(&mut self, mut words: Words) -> Result<()> {
+        let number = words.number("NUMBER")?;
+        words.options(&[])?;
+        let (device, heap) = self.heaps.release(number)?;
+        self.device(device).push(Event::ReleaseHeap(heap))
+    }
+
+    /// The heap that the line names, if it names one.
+    fn heap(&mut self, options: Options) -> Result<Option<HeapId>> {
+        let heap = options.heap.map(|number| self.heaps.find(number, options.device));
+        heap.transpose().map_err(unfinished)
     }
 
     fn device(&mut self, device: u32) -> &mut Builder {
@@ -148,6 +180,7 @@ struct Options {
     kind: Kind,
     alignment: u64,
     tag: u64,
+    heap: Option<u64>,
     available: Option<u64>,
 }
 
@@ -159,6 +192,7 @@ impl Options {
             Some(("kind", "managed")) => self.kind = Kind::Managed,
             Some(("kind", "fixed")) => self.kind = Kind::Fixed,
             Some(("tag", value)) => self.tag = number(value, "tag")?,
+            Some(("heap", value)) => self.heap = Some(number(value, "heap")?),
             Some(("available", value)) => self.available = Some(number(value, "available")?),
             Some(("align", value)) => {
                 self.alignment = number(value, "align")?;
@@ -178,6 +212,12 @@ impl fmt::Display for Unfinished {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
     }
+}
+
+/// Marks a fault in a line's last words. A cut there can leave half a word, or another heap's
+/// number or name.
+fn unfinished(error: anyhow::Error) -> anyhow::Error {
+    anyhow!(Unfinished(error.to_string()))
 }
 
 struct Words<'a>(SplitWhitespace<'a>);
@@ -202,7 +242,7 @@ impl Words<'_> {
     fn options(self, known: &[&str]) -> Result<Options> {
         let mut options = Options::default();
         for word in self.0 {
-            options.set(word, known).map_err(|error| anyhow!(Unfinished(error.to_string())))?;
+            options.set(word, known).map_err(unfinished)?;
         }
         Ok(options)
     }

@@ -13,7 +13,7 @@ pub use search::smallest_device;
 
 use crate::locate;
 use crate::size::{GIB, MAX_DEVICE, MIB};
-use crate::trace::{Block, Recorded, Trace};
+use crate::trace::{Block, HeapId, Recorded, Trace};
 
 /// What a trace can be replayed on. A stream of `None` asks for the rules of `cudaMalloc` and
 /// `cudaFree`.
@@ -36,6 +36,19 @@ pub trait Allocator {
     }
 
     fn set_limit(&mut self, _bytes: u64) -> Result<()> {
+        Ok(())
+    }
+
+    /// Gets the heap that has the next `HeapId`, counting from 0.
+    fn declare_heap(&mut self, _name: &str) -> Result<()> {
+        Ok(())
+    }
+
+    fn set_heap_limit(&mut self, _heap: HeapId, _bytes: u64) -> Result<()> {
+        Ok(())
+    }
+
+    fn release_heap(&mut self, _heap: HeapId) -> Result<()> {
         Ok(())
     }
 }

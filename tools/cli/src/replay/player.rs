@@ -153,6 +153,9 @@ impl<'a, A: Allocator> Player<'a, A> {
             }
             Event::Trim(keep_bytes) => self.allocator.trim(keep_bytes)?,
             Event::Limit(bytes) => self.allocator.set_limit(bytes)?,
+            Event::DeclareHeap(heap) => self.allocator.declare_heap(self.trace.heap_name(heap))?,
+            Event::LimitHeap(heap, bytes) => self.allocator.set_heap_limit(heap, bytes)?,
+            Event::ReleaseHeap(heap) => self.allocator.release_heap(heap)?,
             Event::Step => {
                 self.steps += 1;
                 self.calls_before_step = self.cuda.sim().map_or(0, |sim| sim.counts().memory_calls);

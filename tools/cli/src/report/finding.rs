@@ -5,12 +5,14 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
+use vmmpool_cli::heap::{self, Heap};
 use vmmpool_cli::isolate;
 use vmmpool_cli::replay::{self, Moment};
 use vmmpool_cli::snapshot::{self, Snapshot, State};
 use vmmpool_cli::trace::{BlockId, Event, Live, Trace};
 
-use crate::dry_run::Method;
+use crate::dry_run::{Method, Search};
+use crate::heap_table::{HeapTable, Sizes};
 
 /// The most points in a timeline.
 const POINTS: usize = 480;
@@ -33,6 +35,10 @@ pub struct Finding {
 pub struct Failure {
     pub bytes: u64,
     pub message: String,
+    /// The name of the heap that was asked.
+    pub heap: String,
+    /// That heap, if its own limit caused the failure.
+    pub limiting_heap: Option<Heap>,
     pub frames: Option<Rc<[Rc<str>]>>,
 }
 
@@ -41,6 +47,8 @@ pub struct LiveBlock {
     pub address: u64,
     pub stream: Option<u64>,
     pub tag: u64,
+    /// The label of its heap, unless the device has only the default heap.
+    pub heap: Option<String>,
     pub age_ns: Option<u64>,
     pub frames: Option<Rc<[Rc<str>]>>,
 }
@@ -54,7 +62,9 @@ pub struct History {
     pub shown_at: usize,
     pub peak_live_bytes: u64,
     pub peak_held_bytes: u64,
-    pub smallest_device_bytes: Option<u64>,
+    pub search: Search,
+    /// Each heap as at the end of the replay, or at its release.
+    pub heaps: Vec<Heap>,
     pub pytorch_peak_bytes: Option<u64>,
     pub death: Option<Death>,
     /// Neither the file nor the user named the device's size.
@@ -133,26 +143,29 @@ impl Finding {
         let failure_on = |device| failure.as_ref().filter(|failure| failure.device == device);
         devices.sort_by_key(|pool| failure_on(pool.device).is_none());
         let finding = |pool: snapshot::Device| {
-            let ranges = pool.regions.iter().flat_map(|region| &region.ranges);
-            let blocks = ranges.filter(|range| range.state == State::Live).map(|range| LiveBlock {
+            let live = pool.ranges().filter(|(range, _)| range.state == State::Live);
+            let blocks = live.map(|(range, heap)| LiveBlock {
                 bytes: range.requested_bytes.unwrap_or(range.bytes).min(range.bytes),
                 address: range.address,
                 stream: range.stream,
                 tag: range.tag.unwrap_or(0),
+                heap: pool.has_named_heaps().then(|| pool.heaps[heap].label()),
                 age_ns: range.age_ns,
                 frames: None,
             });
-            let available =
-                pool.device_free_bytes.map(|free| free.saturating_add(pool.stats.held_bytes));
             Self {
                 device: pool.device,
                 settings: settings.clone(),
                 total_bytes: pool.total_bytes,
-                available_bytes: available.unwrap_or(u64::MAX).min(pool.total_bytes),
+                available_bytes: pool.available_bytes(),
                 pinned_bytes: 0,
                 failure: failure_on(pool.device).map(|failure| Failure {
                     bytes: failure.requested_bytes,
                     message: failure.message.clone(),
+                    heap: failure.heap.clone(),
+                    limiting_heap: pool
+                        .limiting_heap(&failure.heap, failure.requested_bytes)
+                        .cloned(),
                     frames: None,
                 }),
                 blocks: blocks.collect(),
@@ -191,11 +204,11 @@ impl Finding {
         let mut still = still.context("the replay reached neither its peak nor a failure")?;
         add_pytorch(&mut points, &trace.recorded.reserved, events_a_point);
 
-        let request = |event: &Event| match *event {
-            Event::Allocate(block) | Event::Refused(block) => Some(trace.block(block)),
-            _ => None,
-        };
-        let failed = outcome.run.failed_at.and_then(|at| request(&trace.events[at]));
+        let search = method.search(trace, &outcome)?;
+        // Where a larger device fits, the heap's limit was not what stood in the way.
+        let limiting_heap =
+            outcome.limiting_heap.clone().filter(|_| search.smallest_device_bytes.is_none());
+        let failed = outcome.run.failed_at.and_then(|at| trace.request_at(at));
         let blocks = still.addresses.iter().map(|&(id, address)| {
             let block = trace.block(id);
             LiveBlock {
@@ -203,6 +216,7 @@ impl Finding {
                 address,
                 stream: block.stream.map(|stream| trace.streams[stream as usize]),
                 tag: block.tag,
+                heap: (trace.heaps.len() > 1).then(|| heap::printable(trace.heap_name(block.heap))),
                 age_ns: None,
                 frames: block.frames.clone(),
             }
@@ -218,6 +232,8 @@ impl Finding {
             failure: failed.zip(outcome.failure.clone()).map(|(block, message)| Failure {
                 bytes: block.bytes,
                 message,
+                heap: trace.heap_name(block.heap).into(),
+                limiting_heap,
                 frames: block.frames.clone(),
             }),
             blocks: blocks.collect(),
@@ -228,12 +244,22 @@ impl Finding {
                 shown_at: still.at,
                 peak_live_bytes,
                 peak_held_bytes: outcome.held_bytes(),
-                smallest_device_bytes: method.smallest_device(trace, &outcome)?,
+                search,
+                heaps: outcome.heaps,
                 pytorch_peak_bytes: trace.peak_reserved(),
                 death: Death::of(trace),
                 assumed_device: method.capacity.or(replay::recorded_device(trace)).is_none(),
             }),
         })
+    }
+
+    /// A replay's heaps have their peaks, and a snapshot's their sizes at that moment.
+    pub fn heap_table(&self) -> Option<HeapTable> {
+        let failed = self.failure.as_ref().map(|failure| failure.heap.as_str());
+        match &self.history {
+            Some(history) => HeapTable::new(&history.heaps, Sizes::Peak, failed),
+            None => HeapTable::new(&self.pool.heaps, Sizes::Current, failed),
+        }
     }
 
     /// Rounded bytes of the blocks that the job holds.

@@ -52,6 +52,9 @@ pub fn main(args: Args) -> Result<ExitCode> {
     let mut out = io::stdout();
     for finding in &findings {
         writeln!(out, "device {}: {}", finding.device, verdict::judge(finding).headline)?;
+        if let Some(heaps) = finding.heap_table() {
+            heaps.print(&mut out)?;
+        }
     }
     writeln!(out, "Wrote {}", output.display())?;
     Ok(ExitCode::SUCCESS)

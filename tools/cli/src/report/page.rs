@@ -10,6 +10,7 @@ use vmmpool_cli::size::show;
 use super::finding::{Finding, LiveBlock};
 use super::html::{legend, put, text};
 use super::{chart, map, verdict};
+use crate::heap_table::HeapTable;
 
 const STYLE: &str = include_str!("style.css");
 const LARGEST_BLOCKS: usize = 15;
@@ -32,7 +33,7 @@ pub fn render(name: &str, findings: &[Finding]) -> String {
     if findings.len() > 1 {
         out += "<nav><ul>";
         for finding in findings {
-            let (device, headline) = (finding.device, verdict::judge(finding).headline);
+            let (device, headline) = (finding.device, text(&verdict::judge(finding).headline));
             put!(out, "<li><a href=\"#device-{device}\">Device {device}</a>: {headline}</li>");
         }
         out += "</ul></nav>";
@@ -55,6 +56,9 @@ fn device(out: &mut String, finding: &Finding) {
     figures(out, finding);
     put!(out, "\n<h3>The device{moment}</h3>");
     shares(out, finding);
+    if let Some(heap_table) = finding.heap_table() {
+        heaps(out, finding, &heap_table);
+    }
     if let Some(history) = &finding.history {
         put!(out, "\n<h3>Memory over time</h3>{}", chart::render(finding, history));
         *out += "<p class=\"note\">Requested is what the job asked for, used is that rounded up, \
@@ -78,7 +82,7 @@ fn conclusion(out: &mut String, finding: &Finding) {
     let verdict = verdict::judge(finding);
     let class = if finding.failure.is_some() { "bad" } else { "good" };
     put!(out, "<section class=\"verdict {class}\"><p class=\"note\">Device {}</p>", finding.device);
-    put!(out, "<h2>{}</h2><p>{}</p>", verdict.headline, text(&verdict.explanation));
+    put!(out, "<h2>{}</h2><p>{}</p>", text(&verdict.headline), text(&verdict.explanation));
     if !verdict.advice.is_empty() {
         *out += "<h3>What to try</h3><ul>";
         for line in &verdict.advice {
@@ -110,7 +114,7 @@ fn figures(out: &mut String, finding: &Finding) {
         Some(history) => [
             ("Peak live", Some(history.peak_live_bytes)),
             ("Peak held", Some(history.peak_held_bytes)),
-            ("Smallest device", history.smallest_device_bytes),
+            ("Smallest device", history.search.smallest_device_bytes),
             ("PyTorch reserved", history.pytorch_peak_bytes),
         ],
         None => [
@@ -152,6 +156,16 @@ fn shares(out: &mut String, finding: &Finding) {
     );
 }
 
+fn heaps(out: &mut String, finding: &Finding, heaps: &HeapTable) {
+    let stopped = finding.history.is_some() && finding.failure.is_some();
+    put!(out, "\n<h3>Heaps{}</h3>", if stopped { " up to the failure" } else { "" });
+    let rows = heaps.rows.iter().map(|row| row.iter().map(|cell| text(cell)).collect());
+    table(out, "heaps", &heaps.headings, rows);
+    if let Some(note) = &heaps.note {
+        put!(out, "<p class=\"note\">{note}</p>");
+    }
+}
+
 fn largest_blocks(out: &mut String, blocks: &[LiveBlock]) {
     let mut largest: Vec<_> = blocks.iter().collect();
     largest.sort_by_key(|block| Reverse(block.bytes));
@@ -160,6 +174,7 @@ fn largest_blocks(out: &mut String, blocks: &[LiveBlock]) {
     let mut columns: Vec<Column> = vec![
         ("Size", |block| Some(show(block.bytes))),
         ("Address", |block| Some(format!("<code>{:#x}</code>", block.address))),
+        ("Heap", |block| block.heap.as_deref().map(text)),
         ("Stream", |block| block.stream.map(stream)),
         ("Tag", |block| (block.tag != 0).then(|| block.tag.to_string())),
         ("Age", |block| block.age_ns.map(|age| format!("{:.1?}", Duration::from_nanos(age)))),

@@ -1,30 +1,28 @@
 //! Says in plain words why a request failed, and what to try.
 
+use vmmpool_cli::heap::{Heap, quoted};
 use vmmpool_cli::size::{MIB, show};
 use vmmpool_cli::snapshot::State;
 
-use super::finding::{Finding, History};
+use super::finding::{Failure, Finding, History};
 
 pub struct Verdict {
-    pub headline: &'static str,
+    pub headline: String,
     pub explanation: String,
     pub advice: Vec<String>,
 }
 
 pub fn judge(finding: &Finding) -> Verdict {
     match (&finding.failure, &finding.history) {
-        (Some(failure), _) => {
+        (Some(Failure { limiting_heap: Some(heap), bytes, .. }), _) => heap_limit(heap, *bytes),
+        (Some(failure), history) => {
             let mut verdict = failed(finding, failure.bytes);
-            let smallest =
-                finding.history.as_ref().and_then(|history| history.smallest_device_bytes);
-            verdict.advice.extend(smallest.map(|bytes| {
-                format!("With {} for the pool, everything that was recorded fits.", show(bytes))
-            }));
+            verdict.advice.extend(history.as_ref().and_then(larger_device));
             verdict
         }
         (None, Some(history)) => fitted(finding, history),
         (None, None) => Verdict {
-            headline: "No request had failed",
+            headline: "No request had failed".into(),
             explanation: format!(
                 "The pool held {} for {} of live blocks when this snapshot was taken.",
                 show(finding.pool.stats.held_bytes),
@@ -36,6 +34,46 @@ pub fn judge(finding: &Finding) -> Verdict {
                     .into(),
             ],
         },
+    }
+}
+
+/// What a larger device would do for a job that failed.
+fn larger_device(history: &History) -> Option<String> {
+    match (history.search.smallest_device_bytes, &history.search.limiting_heap) {
+        (Some(bytes), _) => {
+            Some(format!("With {} for the pool, everything that was recorded fits.", show(bytes)))
+        }
+        (None, Some(heap)) => Some(format!(
+            "Raise the limit of heap {} too: on a larger device, that limit stops the job.",
+            quoted(&heap.name)
+        )),
+        (None, None) => None,
+    }
+}
+
+fn heap_limit(heap: &Heap, request: u64) -> Verdict {
+    let (used, limit) = (heap.stats.used_bytes, heap.stats.limit_bytes);
+    let needed = used.saturating_add(request);
+    let mut explanation = format!(
+        "A request for {} failed with {} live in this heap: together {}. The heap is limited to {}",
+        show(request),
+        show(used),
+        show(needed),
+        show(limit)
+    );
+    if needed <= limit {
+        explanation += &format!(
+            ", and the limit counts whole pages, with their holes and pending blocks. It held {}",
+            show(heap.stats.held_bytes)
+        );
+    }
+    Verdict {
+        headline: format!("The limit of heap {} is too low", quoted(&heap.name)),
+        explanation: explanation + ". A larger device would not help.",
+        advice: vec![
+            "Raise or remove it: pool_heap_set_limit, or the heap's set_limit.".into(),
+            "Keep less in this heap at once, or take some of its blocks from another.".into(),
+        ],
     }
 }
 
@@ -51,7 +89,7 @@ fn fitted(finding: &Finding, history: &History) -> Verdict {
         explanation += &format!(" PyTorch's own allocator reserved {}.", show(reserved));
     }
     let Some(death) = &history.death else {
-        return Verdict { headline: "It fits", explanation, advice: Vec::new() };
+        return Verdict { headline: "It fits".into(), explanation, advice: Vec::new() };
     };
     let mut cause = format!(
         "The recorded job ran out of memory asking for {} with {} live.",
@@ -72,7 +110,7 @@ fn fitted(finding: &Finding, history: &History) -> Verdict {
         }
     };
     Verdict {
-        headline: "The pool gets past this request",
+        headline: "The pool gets past this request".into(),
         explanation,
         advice: vec![advice.into()],
     }
@@ -95,8 +133,8 @@ fn failed(finding: &Finding, request: u64) -> Verdict {
         asked += &format!(" At its peak the job needs {}.", show(peak));
         needed = peak;
     }
-    let verdict = |headline, why: String, advice: &[&str]| Verdict {
-        headline,
+    let verdict = |headline: &str, why: String, advice: &[&str]| Verdict {
+        headline: headline.into(),
         explanation: format!("{asked} {why}"),
         advice: advice.iter().map(|&line| line.into()).collect(),
     };
@@ -159,7 +197,7 @@ fn failed(finding: &Finding, request: u64) -> Verdict {
 fn holes(
     finding: &Finding,
     ceiling: u64,
-    verdict: impl Fn(&'static str, String, &[&str]) -> Verdict,
+    verdict: impl Fn(&str, String, &[&str]) -> Verdict,
 ) -> Verdict {
     let stats = &finding.pool.stats;
     let scattered = format!(
@@ -185,17 +223,19 @@ fn holes(
              hands out only whole pages.",
             show(finding.pool.page_bytes)
         );
-        let advice: &[_] = if finding.pool.page_bytes > 2 * MIB {
-            &["Try smaller pages: VMMPOOL_PAGE_SIZE=2M.", lifetimes]
-        } else {
-            &[lifetimes]
-        };
-        verdict("Holes smaller than a page", why, advice)
+        let mut advice = Vec::new();
+        if finding.pool.page_bytes > 2 * MIB {
+            advice.push("Try smaller pages: VMMPOOL_PAGE_SIZE=2M.");
+        }
+        if finding.pool.has_named_heaps() {
+            advice.push("Use fewer heaps: one heap cannot fill the holes in another's pages.");
+        }
+        advice.push(lifetimes);
+        verdict("Holes smaller than a page", why, &advice)
     }
 }
 
 /// Free bytes with work pending that the pool could not wait for: a graph's, or any in a capture.
 fn busy_bytes(finding: &Finding) -> u64 {
-    let ranges = finding.pool.regions.iter().flat_map(|region| &region.ranges);
-    ranges.filter(|range| range.busy).map(|range| range.bytes).sum()
+    finding.pool.ranges().filter(|(range, _)| range.busy).map(|(range, _)| range.bytes).sum()
 }

@@ -1,13 +1,26 @@
 //! Damaged files get an answer or an error, never a panic. `FUZZ_ROUNDS` makes the search longer.
 
 use fastrand::Rng;
-use vmmpool_cli::trace::Event;
+use vmmpool_cli::heap;
+use vmmpool_cli::trace::{DEFAULT_HEAP, Event, Trace};
 
+use crate::heap_lines::WITH_HEAPS;
 use crate::support::{Folder, parse, pickle};
 use crate::traces::{CLEAN, gzip};
 
-const WORDS: [&str; 8] =
-    ["0", "*", " ", "\n", "null", "4294967296", "1152921504606846976", "18446744073709551615"];
+const WORDS: [&str; 11] = [
+    "0",
+    "*",
+    " ",
+    "\n",
+    "%",
+    " heap=1",
+    "\nr 1\n",
+    "null",
+    "4294967296",
+    "1152921504606846976",
+    "18446744073709551615",
+];
 
 fn damage(sample: &[u8], rng: &mut Rng) -> Vec<u8> {
     let mut bytes = sample.to_vec();
@@ -50,15 +63,37 @@ fn fuzz(sample: &[u8]) {
                 };
                 assert!(sound, "seed {seed}: {event:?}");
             }
+            assert!(uses_only_living_heaps(&trace), "seed {seed}");
             assert!(trace.peak().1 < trace.events.len(), "seed {seed}");
         }
     }
     assert!(0 < accepted && accepted < rounds, "the damage is too heavy or too light: {accepted}");
 }
 
+fn uses_only_living_heaps(trace: &Trace) -> bool {
+    let mut living = Vec::new();
+    let is_living = |living: &[bool], heap| living.get(heap as usize) == Some(&true);
+    trace.events.iter().all(|event| match *event {
+        Event::DeclareHeap(heap) => {
+            living.push(true);
+            heap as usize + 1 == living.len() && heap::check_name(trace.heap_name(heap)).is_ok()
+        }
+        Event::ReleaseHeap(heap) => {
+            heap != DEFAULT_HEAP && std::mem::take(&mut living[heap as usize])
+        }
+        Event::LimitHeap(heap, _) => is_living(&living, heap),
+        Event::Allocate(block) | Event::Refused(block) => {
+            let heap = trace.block(block).heap;
+            heap == DEFAULT_HEAP || is_living(&living, heap)
+        }
+        _ => true,
+    })
+}
+
 #[test]
 fn traces() {
     fuzz(CLEAN.as_bytes());
+    fuzz(WITH_HEAPS.as_bytes());
     fuzz(&gzip(CLEAN.as_bytes()));
 }
 

@@ -3,6 +3,7 @@
 
 mod doctor;
 mod fuzz;
+mod heap_lines;
 mod pickles;
 mod recording;
 mod replay;
