@@ -6,6 +6,7 @@ mod fuzz;
 mod heap_lines;
 mod pickles;
 mod recording;
+mod released;
 mod replay;
 mod report;
 mod snapshots;
