@@ -66,7 +66,7 @@ typedef struct CUstream_st *pool_stream_t;
 typedef int32_t pool_status;
 
 /**
- * One device's statistics, over all kinds. It only ever grows at its end.
+ * The statistics of a device or of one heap, over all kinds. It only ever grows at its end.
  */
 typedef struct pool_stats_t {
   /**
@@ -155,7 +155,7 @@ typedef struct pool_stats_t {
    */
   uint64_t peak_pages;
   /**
-   * Pages ever moved to another address.
+   * Pages ever moved to another address. One that passes between heaps counts for the taker.
    */
   uint64_t moves;
   /**
@@ -179,7 +179,7 @@ typedef struct pool_stats_t {
    */
   uint64_t mapping_calls;
   /**
-   * The limit in force, or `UINT64_MAX`.
+   * The limit in force, or a heap's own; or `UINT64_MAX`.
    */
   uint64_t limit_bytes;
 } pool_stats_t;
@@ -188,6 +188,12 @@ typedef struct pool_stats_t {
  * A kind of memory: one of `POOL_KIND_*`.
  */
 typedef uint32_t pool_kind_t;
+
+/**
+ * A heap: one set of blocks on a device, with statistics and a limit of its own. A handle is never
+ * 0, and is never given out twice.
+ */
+typedef uint64_t pool_heap_t;
 
 /**
  * Options of `pool_malloc_ex`. Zero it, then set what you need. It only ever grows at its end.
@@ -218,6 +224,10 @@ typedef struct pool_options_t {
    * Must be 0.
    */
   uint32_t reserved;
+  /**
+   * The heap, or 0 for the default one. A heap implies its device, as `device` does.
+   */
+  pool_heap_t heap;
 } pool_options_t;
 
 /**
@@ -261,6 +271,10 @@ typedef struct pool_block_info_t {
    * One of `POOL_KIND_*`.
    */
   pool_kind_t kind;
+  /**
+   * Its heap, which may have been released since.
+   */
+  pool_heap_t heap;
 } pool_block_info_t;
 
 /**
@@ -382,13 +396,15 @@ void *pool_malloc(size_t size, pool_stream_t stream);
 pool_status pool_free(void *ptr, pool_stream_t stream);
 
 /**
- * Copies a device's statistics into the `out_size` bytes at `out`: pass `sizeof *out`.
+ * Copies a device's statistics, over all of its heaps, into the `out_size` bytes at `out`: pass `sizeof *out`.
  *
  * Fields that this version does not know are zeroed. It creates no context, waits for no stream
- * and does not walk the heap. Fails with `POOL_ERROR_NO_DEVICE`, or
+ * and does not walk the blocks. Fails with `POOL_ERROR_NO_DEVICE`, or
  * `POOL_ERROR_INVALID_ARGUMENT` if `out` is NULL.
  */
-pool_status pool_stats(int device, struct pool_stats_t *out, size_t out_size);
+pool_status pool_stats(int device,
+                       struct pool_stats_t *out,
+                       size_t out_size);
 
 /**
  * `pool_malloc` with options, and with the status as its result.
@@ -396,7 +412,8 @@ pool_status pool_stats(int device, struct pool_stats_t *out, size_t out_size);
  * `options` is NULL, or `options_size` bytes: pass `sizeof *options`. All zeros means
  * `pool_malloc`. `*out` gets the block, or NULL on failure and for size 0. Fails with
  * `POOL_ERROR_INVALID_ARGUMENT` for a kind, flag or non-zero field that this version does not
- * know, an alignment that is no power of two, or a stream of another device than the one named.
+ * know, an alignment that is no power of two, a heap that was released or never given, or a stream
+ * of another device than the one named or the heap's.
  */
 pool_status pool_malloc_ex(void **out,
                            size_t size,
@@ -469,6 +486,48 @@ pool_status pool_trim(int device, size_t keep_bytes);
 pool_status pool_set_limit(int device, size_t bytes);
 
 /**
+ * Finds the device's heap of this name, or makes it. `*out` gets its handle, or 0 on failure.
+ *
+ * A heap keeps its blocks on pages of its own, and has its own statistics and limit. Pass it in
+ * `pool_options_t`; every free takes a block of any heap. Its wholly idle pages pass to another heap
+ * before the device grows, and always before a request fails. It holds no memory until it is used,
+ * and outlasts a device reset. `pool_stats`, `pool_trim` and `pool_set_limit` cover all heaps.
+ *
+ * A name is 1 to 63 bytes of UTF-8 with no control character; any other fails with
+ * `POOL_ERROR_INVALID_ARGUMENT`. "default" is the heap that `pool_malloc` uses. It creates no
+ * context. Fails also with `POOL_ERROR_NO_DEVICE`.
+ */
+pool_status pool_heap_get(int device,
+                          const char *name,
+                          pool_heap_t *out);
+
+/**
+ * `pool_stats` for one heap. Fails with `POOL_ERROR_INVALID_ARGUMENT` if the heap was released or
+ * never given, or if `out` is NULL.
+ */
+pool_status pool_heap_stats(pool_heap_t heap, struct pool_stats_t *out, size_t out_size);
+
+/**
+ * Sets the most bytes that a heap may hold; `SIZE_MAX` means no limit. The device's limit holds too.
+ *
+ * A request that would pass it is out of memory. Memory is held in multiples of 2 MiB. A limit below
+ * the heap's `held_bytes` acts on this heap as `pool_set_limit` does on a device. Fails as that does,
+ * or with `POOL_ERROR_INVALID_ARGUMENT` if the heap was released or never given.
+ */
+pool_status pool_heap_set_limit(pool_heap_t heap,
+                                size_t bytes);
+
+/**
+ * Ends a heap's handle and name at once. Its live blocks stay valid, and are freed as before.
+ *
+ * This call and those frees give the driver the pages whose work has finished, and wait for no
+ * stream. What is left, and managed or fixed memory that is freed later, goes to other heaps or
+ * to the next trim. Fails with `POOL_ERROR_INVALID_ARGUMENT` for the default heap, and for one that
+ * was released or never given.
+ */
+pool_status pool_heap_release(pool_heap_t heap);
+
+/**
  * Lets `peer` use all of `device`'s blocks, present and future, until `device` is reset.
  *
  * `cudaDeviceEnablePeerAccess` does not cover the pool's pages. Calling this twice is harmless,
@@ -493,14 +552,14 @@ pool_status pool_query(const void *ptr, struct pool_block_info_t *out, size_t ou
  * `device` -1 means each device that has been asked for memory. `*length` gets the size needed,
  * the NUL included. If that is more than `capacity`, or `buffer` is NULL, the call still succeeds,
  * and gives the empty string where there is room for one: call again with a larger buffer and some
- * to spare, since the map changes. It walks the heap, but creates no context and waits for no
+ * to spare, since the map changes. It walks the blocks, but creates no context and waits for no
  * stream. docs/formats.md has the format. Fails with `POOL_ERROR_NO_DEVICE`, or
  * `POOL_ERROR_INVALID_ARGUMENT` if `length` is NULL.
  */
 pool_status pool_snapshot(int device, char *buffer, size_t capacity, size_t *length);
 
 /**
- * Sets each `peak_*` statistic of a device to its present value. Fails with
+ * Sets each `peak_*` statistic of a device and of its heaps to its present value. Fails with
  * `POOL_ERROR_NO_DEVICE`.
  */
 pool_status pool_reset_peaks(int device);

@@ -1,4 +1,7 @@
 //! The types and constants of the C header. Their doc comments are the API reference.
+//!
+//! It imports nothing of the crate, so every layer may use it. Invariant: a number never changes, and
+//! a struct grows only at its end.
 #![allow(non_camel_case_types)]
 
 use std::ffi::{c_int, c_void};
@@ -65,6 +68,10 @@ pub const POOL_FLAG_DEVICE: u32 = 2;
 /// allocated outside captures, even if it is freed in one.
 pub const POOL_FLAG_STREAM_BOUND: u32 = 4;
 
+/// A heap: one set of blocks on a device, with statistics and a limit of its own. A handle is never
+/// 0, and is never given out twice.
+pub type pool_heap_t = u64;
+
 /// Options of `pool_malloc_ex`. Zero it, then set what you need. It only ever grows at its end.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
@@ -82,9 +89,11 @@ pub struct pool_options_t {
     pub device: i32,
     /// Must be 0.
     pub reserved: u32,
+    /// The heap, or 0 for the default one. A heap implies its device, as `device` does.
+    pub heap: pool_heap_t,
 }
 
-/// One device's statistics, over all kinds. It only ever grows at its end.
+/// The statistics of a device or of one heap, over all kinds. It only ever grows at its end.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -132,7 +141,7 @@ pub struct pool_stats_t {
     pub pages: u64,
     /// The most `pages` since `pool_reset_peaks`.
     pub peak_pages: u64,
-    /// Pages ever moved to another address.
+    /// Pages ever moved to another address. One that passes between heaps counts for the taker.
     pub moves: u64,
     /// Bytes of old addresses that stay mapped until the work on them has finished.
     pub retiring_bytes: u64,
@@ -144,7 +153,7 @@ pub struct pool_stats_t {
     pub host_stalls: u64,
     /// Calls of `cuMemSetAccess` and `cuMemUnmap`, which a driver may also stall in.
     pub mapping_calls: u64,
-    /// The limit in force, or `UINT64_MAX`.
+    /// The limit in force, or a heap's own; or `UINT64_MAX`.
     pub limit_bytes: u64,
 }
 
@@ -171,6 +180,8 @@ pub struct pool_block_info_t {
     pub device: i32,
     /// One of `POOL_KIND_*`.
     pub kind: pool_kind_t,
+    /// Its heap, which may have been released since.
+    pub heap: pool_heap_t,
 }
 
 /// Called when an allocation of `size` bytes on `device` is about to fail for want of memory.

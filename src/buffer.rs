@@ -14,8 +14,8 @@ use cudarc::driver::{
     DriverError, LaunchArgs, PushKernelArg, SyncOnDrop, ValidAsZeroBits,
 };
 
+use crate::abi::*;
 use crate::error::{Error, Result};
-use crate::ffi::types::*;
 use process_pool::{POOL, check};
 
 const LEGACY_STREAM: pool_stream_t = 1 as pool_stream_t;

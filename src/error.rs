@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::ffi::types::*;
+use crate::abi::*;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -13,19 +13,27 @@ pub struct Error(Box<Details>);
 #[derive(Clone, Debug)]
 struct Details {
     status: pool_status,
-    driver_code: Option<i32>,
+    cause: Cause,
     message: String,
+}
+
+/// What callers inside the library tell apart, beyond the status.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Cause {
+    Other,
+    Driver(i32),
+    HeapLimit,
 }
 
 impl Error {
     #[cold]
     pub(crate) fn new(status: pool_status, message: impl Into<String>) -> Self {
-        Self(Box::new(Details { status, driver_code: None, message: message.into() }))
+        Self(Box::new(Details { status, cause: Cause::Other, message: message.into() }))
     }
 
     #[cold]
     pub(crate) fn driver(code: i32, message: String) -> Self {
-        Self(Box::new(Details { status: POOL_ERROR_DRIVER, driver_code: Some(code), message }))
+        Self(Box::new(Details { status: POOL_ERROR_DRIVER, cause: Cause::Driver(code), message }))
     }
 
     #[cold]
@@ -41,6 +49,28 @@ impl Error {
         )
     }
 
+    #[cold]
+    pub(crate) fn invalid_heap(handle: pool_heap_t) -> Self {
+        Self::invalid_argument(format!(
+            "{handle:#x} is not a heap: it was released, or never given by pool_heap_get"
+        ))
+    }
+
+    #[cold]
+    pub(crate) fn over_heap_limit(message: String) -> Self {
+        Self(Box::new(Details {
+            status: POOL_ERROR_OUT_OF_MEMORY,
+            cause: Cause::HeapLimit,
+            message,
+        }))
+    }
+
+    /// Whether a heap's own limit refused the request, so that room on the device would not help.
+    #[allow(dead_code)]
+    pub(crate) fn is_over_heap_limit(&self) -> bool {
+        self.0.cause == Cause::HeapLimit
+    }
+
     /// One of `POOL_ERROR_*`.
     pub fn status(&self) -> pool_status {
         self.0.status
@@ -48,7 +78,7 @@ impl Error {
 
     /// Whether a driver call failed with this code.
     pub(crate) fn is(&self, driver_code: i32) -> bool {
-        self.0.driver_code == Some(driver_code)
+        self.0.cause == Cause::Driver(driver_code)
     }
 
     pub(crate) fn is_any(&self, driver_codes: &[i32]) -> bool {

@@ -1,21 +1,25 @@
-//! The process's pools: started at first use, never torn down, and refused in a forked child.
+//! The process's devices: started at first use, never torn down, and refused in a forked child.
+//!
+//! It owns the settings, the devices and the trace's recorder. Invariant: the check for a fork comes
+//! before any lock, since a child inherits held ones.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use once_cell::sync::OnceCell;
 
+use crate::abi::{POOL_ERROR_FORKED, POOL_ERROR_NO_DEVICE};
 use crate::config::Settings;
+use crate::device::Device;
 use crate::driver::{self, Context};
 use crate::error::{Error, Result};
-use crate::ffi::types::{POOL_ERROR_FORKED, POOL_ERROR_NO_DEVICE};
+use crate::heap::{Heap, HeapId};
 use crate::log::{self, log};
-use crate::pool::Pool;
 use crate::record::Recorder;
 
 pub struct Process {
     pub settings: &'static Settings,
-    /// By device. A pool costs nothing on its device until it is used.
-    pub pools: Vec<Pool>,
+    /// By number.
+    pub devices: Vec<Device>,
     pub recorder: Option<Recorder>,
 }
 
@@ -26,7 +30,7 @@ pub fn is_forked() -> bool {
     FORKED.load(Ordering::Relaxed)
 }
 
-/// The process, if it has been started. Checked before any lock, as a child inherits held ones.
+/// The process, if it has been started.
 #[inline]
 pub fn started() -> Result<Option<&'static Process>> {
     if is_forked() {
@@ -59,8 +63,8 @@ fn start() -> Result<&'static Process> {
         Context::prepare(devices);
         log!(info, devices, version = env!("CARGO_PKG_VERSION"), "started");
         let settings = &*Box::leak(Box::new(settings));
-        let pools = (0..devices).map(|device| Pool::new(device, settings)).collect();
-        Ok(Process { settings, pools, recorder: settings.trace.as_deref().map(Recorder::new) })
+        let devices = (0..devices).map(|number| Device::new(number, settings)).collect();
+        Ok(Process { settings, devices, recorder: settings.trace.as_deref().map(Recorder::new) })
     })
 }
 
@@ -78,10 +82,21 @@ fn watch_for_forks() {
 }
 
 impl Process {
-    pub fn pool(&self, device: i32) -> Result<&Pool> {
-        usize::try_from(device).ok().and_then(|index| self.pools.get(index)).ok_or_else(|| {
-            let last = self.pools.len() - 1;
-            Error::new(POOL_ERROR_NO_DEVICE, format!("no device {device}: there are 0 to {last}"))
+    pub fn device(&self, number: i32) -> Result<&Device> {
+        usize::try_from(number).ok().and_then(|index| self.devices.get(index)).ok_or_else(|| {
+            let last = self.devices.len() - 1;
+            Error::new(POOL_ERROR_NO_DEVICE, format!("no device {number}: there are 0 to {last}"))
         })
+    }
+
+    #[inline]
+    pub fn device_of(&self, heap: &Heap) -> &Device {
+        &self.devices[heap.device as usize]
+    }
+
+    /// The heap that a caller's handle names.
+    pub fn heap(&self, id: HeapId) -> Result<&'static Heap> {
+        let device = self.device(id.device()).map_err(|_| Error::invalid_heap(id.number()))?;
+        device.heap(Some(id))
     }
 }

@@ -5,14 +5,16 @@
 //! address that passes between threads is never live twice.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::fmt::Write;
 use std::path::Path;
 
 use crate::blocks::ALIGNMENT;
+use crate::device::Device;
 use crate::driver::{Context, Stream};
 use crate::hash::{self, Map};
+use crate::heap::{Heap, HeapId, Kind, Options};
 use crate::output::Output;
-use crate::pool::{Kind, Options, Pool};
 use crate::sync::{Lock, this_thread};
 
 pub struct Recorder {
@@ -34,6 +36,9 @@ struct State {
     streams: Map<(Stream, usize), usize>,
     /// The devices that have their `d` line, each with its last block's context.
     devices: Map<i32, Option<u64>>,
+    /// The heaps that have their `h` line, by device and name: each one's id, and its number here.
+    heaps: BTreeMap<(i32, String), (HeapId, u64)>,
+    last_heap: u64,
 }
 
 impl Recorder {
@@ -46,31 +51,33 @@ impl Recorder {
             blocks: BTreeMap::new(),
             streams: hash::new(),
             devices: hash::new(),
+            heaps: BTreeMap::new(),
+            last_heap: 0,
         };
         Self { path, state: Lock::new(state) }
     }
 
     #[cold]
-    pub fn allocated(&self, pool: &Pool, context: &Context, address: u64, request: Request) {
+    pub fn allocated(&self, device: &Device, context: &Context, address: u64, request: Request) {
         self.write(|state| {
-            state.introduce(pool);
-            if state.devices.insert(pool.device, Some(context.id)) != Some(Some(context.id)) {
-                state.forget_blocks(pool.device);
+            state.introduce(device);
+            if state.devices.insert(device.number, Some(context.id)) != Some(Some(context.id)) {
+                state.forget_blocks(device.number);
             }
             state.last_id += 1;
-            state.blocks.insert(address, (state.last_id, pool.device));
-            let request = state.request(pool, request);
+            state.blocks.insert(address, (state.last_id, device.number));
+            let request = state.request(device, request);
             writeln!(state.text, "a {} {request}", state.last_id)
         });
     }
 
     /// A request has failed for want of memory.
     #[cold]
-    pub fn refused(&self, pool: &Pool, context: &Context, request: Request) {
-        let available = pool.available_bytes(context);
+    pub fn refused(&self, device: &Device, context: &Context, request: Request) {
+        let available = device.available_bytes(context);
         self.write(|state| {
-            state.introduce(pool);
-            let request = state.request(pool, request);
+            state.introduce(device);
+            let request = state.request(device, request);
             let available = available.map(|bytes| format!(" available={bytes}"));
             writeln!(state.text, "x {request}{}", available.unwrap_or_default())
         });
@@ -96,18 +103,37 @@ impl Recorder {
     }
 
     #[cold]
-    pub fn trimmed(&self, pool: &Pool, keep: u64) {
-        self.write(|state| match state.devices.contains_key(&pool.device) {
-            true => writeln!(state.text, "t {keep}{}", on(pool)),
+    pub fn trimmed(&self, device: &Device, keep: u64) {
+        self.write(|state| match state.devices.contains_key(&device.number) {
+            true => writeln!(state.text, "t {keep}{}", on(device)),
             false => Ok(()),
         });
     }
 
     #[cold]
-    pub fn limited(&self, pool: &Pool, bytes: u64) {
+    pub fn limited(&self, device: &Device, bytes: u64) {
         self.write(|state| {
-            state.introduce(pool);
-            writeln!(state.text, "l {bytes}{}", on(pool))
+            state.introduce(device);
+            writeln!(state.text, "l {bytes}{}", on(device))
+        });
+    }
+
+    #[cold]
+    pub fn heap_limited(&self, device: &Device, heap: &Heap, bytes: u64) {
+        self.write(|state| {
+            state.introduce(device);
+            let number = state.heap(device, heap);
+            writeln!(state.text, "l {bytes}{} heap={number}", on(device))
+        });
+    }
+
+    #[cold]
+    pub fn heap_released(&self, id: HeapId, name: String) {
+        self.write(|state| match state.heaps.entry((id.device(), name)) {
+            Entry::Occupied(known) if known.get().0 == id => {
+                writeln!(state.text, "r {}", known.remove().1)
+            }
+            _ => Ok(()),
         });
     }
 
@@ -125,20 +151,20 @@ impl Recorder {
     }
 }
 
-/// The size, stream and options of an allocation.
-pub type Request<'a> = (u64, Stream, &'a Options);
+/// The size, stream, options and heap of an allocation.
+pub type Request<'a> = (u64, Stream, &'a Options, &'a Heap);
 
 impl State {
     /// Describes a device before its first event.
-    fn introduce(&mut self, pool: &Pool) {
-        if self.devices.contains_key(&pool.device) {
+    fn introduce(&mut self, device: &Device) {
+        if self.devices.contains_key(&device.number) {
             return;
         }
-        self.devices.insert(pool.device, None);
-        if let Ok((total, limit)) = pool.initial_bounds() {
-            self.text += &format!("d {} {total}\n", pool.device);
+        self.devices.insert(device.number, None);
+        if let (Ok(total), Ok(limit)) = (device.total_bytes(), device.initial_limit()) {
+            self.text += &format!("d {} {total}\n", device.number);
             if limit != u64::MAX {
-                self.text += &format!("l {limit}{}\n", on(pool));
+                self.text += &format!("l {limit}{}\n", on(device));
             }
         }
     }
@@ -153,9 +179,9 @@ impl State {
         });
     }
 
-    fn request(&mut self, pool: &Pool, (size, stream, options): Request) -> String {
+    fn request(&mut self, device: &Device, (size, stream, options, heap): Request) -> String {
         let stream = self.stream((!options.sync).then_some(stream));
-        let mut text = format!("{size} {stream}{}", on(pool));
+        let mut text = format!("{size} {stream}{}", on(device));
         if options.kind != Kind::Device {
             text += &format!(" kind={}", options.kind.name());
         }
@@ -165,7 +191,26 @@ impl State {
         if options.tag != 0 {
             text += &format!(" tag={}", options.tag);
         }
+        if !heap.is(device.default_heap) {
+            text += &format!(" heap={}", self.heap(device, heap));
+        }
         text
+    }
+
+    /// A heap's number, which is declared at its first use.
+    fn heap(&mut self, device: &Device, heap: &Heap) -> u64 {
+        let (id, name) = heap.id_and_name();
+        let key = (device.number, name);
+        match self.heaps.get(&key) {
+            Some(&(known, number)) if known == id => return number,
+            // Another thread has released that one, and has yet to say so.
+            Some((_, number)) => self.text += &format!("r {number}\n"),
+            None => {}
+        }
+        self.last_heap += 1;
+        self.text += &format!("h {} {}{}\n", self.last_heap, as_one_word(&key.1), on(device));
+        self.heaps.insert(key, (id, self.last_heap));
+        self.last_heap
     }
 
     fn stream(&mut self, stream: Option<Stream>) -> String {
@@ -180,6 +225,14 @@ impl State {
     }
 }
 
-fn on(pool: &Pool) -> String {
-    if pool.device == 0 { String::new() } else { format!(" device={}", pool.device) }
+fn on(device: &Device) -> String {
+    if device.number == 0 { String::new() } else { format!(" device={}", device.number) }
+}
+
+fn as_one_word(name: &str) -> String {
+    let escape = |byte: u8| match byte.is_ascii_alphanumeric() || b"-_.".contains(&byte) {
+        true => char::from(byte).to_string(),
+        false => format!("%{byte:02X}"),
+    };
+    name.bytes().map(escape).collect()
 }

@@ -1,19 +1,22 @@
-//! The pools as JSON, for `pool_snapshot` and `VMMPOOL_OOM_SNAPSHOT`. docs/formats.md has the format.
+//! The devices as JSON, for `pool_snapshot` and `VMMPOOL_OOM_SNAPSHOT`. docs/formats.md has the format.
+//!
+//! It changes nothing, and reads a copy of each device's address map. Invariant: within a version of the
+//! format, fields are only added.
 
 use std::fmt::{self, Display, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use crate::abi::pool_stats_t;
 use crate::blocks::{Node, State};
 use crate::config::units::{Shown, Size};
 use crate::config::{Settings, When};
+use crate::device::{AddressMap, Device, HeapSummary, Region};
 use crate::driver::Stream;
 use crate::error::{Error, Result};
-use crate::ffi::types::pool_stats_t;
+use crate::heap::Heap;
 use crate::log::log;
 use crate::order;
 use crate::output::Output;
-use crate::pool::{Pool, Region, Survey};
-use crate::process::{self, Process};
 
 /// Writes a JSON object. Each value is already JSON.
 macro_rules! object {
@@ -22,59 +25,80 @@ macro_rules! object {
     };
 }
 
-/// Device -1 is each one that has been asked for memory.
-pub fn take(device: i32) -> Result<String> {
-    document(process::get()?, device, None)
+pub fn of_devices(settings: &Settings, devices: &[&Device]) -> Result<String> {
+    document(settings, devices, None)
+}
+
+/// Those that have been asked for memory.
+pub fn devices_in_use(devices: &[Device]) -> Vec<&Device> {
+    let is_in_use = |device: &&Device| {
+        let counts = device.counts();
+        counts.allocations + counts.failures > 0
+    };
+    devices.iter().filter(is_in_use).collect()
 }
 
 /// Saves the process's first out-of-memory error, if a setting asks for that.
 #[cold]
-pub fn out_of_memory(process: &Process, pool: &Pool, size: u64, error: &Error) {
+pub fn out_of_memory(
+    settings: &Settings,
+    devices: &[Device],
+    heap: &Heap,
+    size: u64,
+    error: &Error,
+) {
     static SAVED: AtomicBool = AtomicBool::new(false);
-    let Some(path) = &process.settings.oom_snapshot else { return };
+    let Some(path) = &settings.oom_snapshot else { return };
     if SAVED.swap(true, Ordering::Relaxed) {
         return;
     }
-    let failure = object! { device: pool.device, requested_bytes: size, message: Text(error) };
-    match document(process, -1, Some(failure)) {
+    let failure = object! {
+        device: heap.device,
+        heap: Text(heap.id_and_name().1),
+        requested_bytes: size,
+        message: Text(error),
+    };
+    match document(settings, &devices_in_use(devices), Some(failure)) {
         Ok(json) => _ = Output::create("VMMPOOL_OOM_SNAPSHOT", path).map(|mut to| to.append(&json)),
         Err(error) => log!(warn, "no snapshot: {error}"),
     }
 }
 
-fn document(process: &Process, device: i32, failure: Option<String>) -> Result<String> {
-    let pools = match device {
-        -1 => process.pools.iter().filter(|pool| pool.has_been_asked()).collect(),
-        _ => vec![process.pool(device)?],
-    };
-    let devices = pools.iter().map(|pool| Ok(describe(pool.device, &pool.survey()?)));
+fn document(in_force: &Settings, devices: &[&Device], failure: Option<String>) -> Result<String> {
+    let devices = devices.iter().map(|each| Ok(device(each.number, &each.address_map()?)));
     let json = object! {
         format: Text("vmmpool-snapshot"),
         version: 1,
         library: Text(env!("CARGO_PKG_VERSION")),
-        settings: settings(process.settings),
+        settings: settings(in_force),
         failure: or_null(failure),
         devices: list(devices.collect::<Result<Vec<_>>>()?),
     };
     Ok(json + "\n")
 }
 
-fn describe(device: i32, survey: &Survey) -> String {
+fn device(number: i32, map: &AddressMap) -> String {
     object! {
-        device: device,
-        backend: Text(if survey.on_pages { "pages" } else { "slabs" }),
-        page_bytes: survey.page_bytes,
-        total_bytes: survey.total_bytes,
-        device_free_bytes: or_null(survey.device_free_bytes),
-        stats: stats(&survey.stats),
-        regions: list(survey.regions.iter().map(|each| region(each, survey.now_ns))),
+        device: number,
+        backend: Text(if map.on_pages { "pages" } else { "slabs" }),
+        page_bytes: map.page_bytes,
+        total_bytes: map.total_bytes,
+        device_free_bytes: or_null(map.device_free_bytes),
+        stats: stats(&map.stats),
+        heaps: list(map.heaps.iter().map(heap)),
+        regions: list(map.regions.iter().map(|each| region(each, map.now_ns))),
     }
+}
+
+fn heap(heap: &HeapSummary) -> String {
+    object! { name: Text(&heap.name), released: heap.is_released, stats: stats(&heap.stats) }
 }
 
 fn region(region: &Region, now_ns: u64) -> String {
     object! {
         address: region.nodes[0].address,
         bytes: region.nodes.iter().map(|node| node.size).sum::<u64>(),
+        heap: region.heap,
         kind: Text(region.kind.name()),
         page_bytes: or_null(region.page_bytes),
         ranges: list(region.nodes.iter().map(|node| range(node, now_ns))),
@@ -107,7 +131,7 @@ fn range(node: &Node, now_ns: u64) -> String {
                 busy: !order::is_complete(fence),
             };
         }
-        State::Parked | State::Claimed => "pending",
+        State::Pending | State::Claimed => "pending",
         State::Retiring => "retiring",
         State::Hole | State::Unused => "unmapped",
     };
@@ -115,20 +139,7 @@ fn range(node: &Node, now_ns: u64) -> String {
 }
 
 fn stats(stats: &pool_stats_t) -> String {
-    // The pattern does not compile if a field is missing.
-    macro_rules! all {
-        ($($name:ident)+) => {{
-            let pool_stats_t { $($name),+ } = stats;
-            object! { $($name: $name),+ }
-        }};
-    }
-    all! {
-        requested_bytes used_bytes held_bytes peak_requested_bytes peak_used_bytes peak_held_bytes
-        live_allocations total_allocations total_frees total_allocated_bytes total_freed_bytes
-        hits misses failures largest_request_bytes free_bytes free_blocks largest_free_bytes
-        pending_bytes pages peak_pages moves retiring_bytes reserved_bytes stream_waits
-        host_stalls mapping_calls limit_bytes
-    }
+    format!("{{{}}}", stats.fields().map(|(name, value)| format!("\"{name}\":{value}")).join(","))
 }
 
 fn settings(settings: &Settings) -> String {

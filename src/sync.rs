@@ -2,15 +2,17 @@
 //!
 //! Locks are taken in this order, and never the other way:
 //!
-//! 1. a pool's pages, or the lock on registering, or on device fences and then that on captures'
-//!    witnesses: held over driver calls, so no warm call outside a capture takes it;
-//! 2. a pool's state: never held over a driver call;
-//! 3. the table of timelines, or the stale addresses: never held over a driver call;
-//! 4. one timeline: held over its own event record;
-//! 5. a context's spare events.
+//! 1. a device's page supply;
+//! 2. the registrations, or the device fences and then the captures' watchers;
+//! 3. a device's state;
+//! 4. one heap, and never two at once;
+//! 5. the table of timelines, the index of pointers, the stale addresses or the finished tensors;
+//! 6. one timeline, or the writers of a `SortedMap`;
+//! 7. a device's spare events.
 //!
-//! None is held while the host waits for an event or a context, or while a caller's callback runs,
-//! but for the lock on device fences: before CUDA 12.5 such a fence is a wait.
+//! Only the first two, and a timeline's for its own event record, are held over driver calls. None
+//! is held while the host waits for an event or a context, or while a caller's callback runs, but
+//! for the lock on device fences: before CUDA 12.5 such a fence is a wait.
 
 #[cfg(not(feature = "check"))]
 use std::sync::Mutex;
@@ -19,9 +21,9 @@ pub use std::sync::MutexGuard as Guard;
 use std::sync::TryLockError;
 
 #[cfg(feature = "check")]
-pub use witnessed::Guard;
+pub use visible_to_helgrind::Guard;
 #[cfg(feature = "check")]
-use witnessed::Mutex;
+use visible_to_helgrind::Mutex;
 
 #[derive(Default)]
 pub struct Lock<T>(Mutex<T>);
@@ -56,35 +58,35 @@ fn refuse() -> ! {
 /// Helgrind knows only pthread's locks, so here each lock also takes one of those. That lets it
 /// check the order above.
 #[cfg(feature = "check")]
-mod witnessed {
+mod visible_to_helgrind {
     use std::cell::UnsafeCell;
     use std::ops::{Deref, DerefMut};
     use std::sync::{MutexGuard, PoisonError, TryLockError};
 
-    struct Witness(UnsafeCell<libc::pthread_mutex_t>);
+    struct PthreadMutex(UnsafeCell<libc::pthread_mutex_t>);
 
     // SAFETY: it is a mutex.
-    unsafe impl Sync for Witness {}
+    unsafe impl Sync for PthreadMutex {}
 
-    pub struct Mutex<T>(std::sync::Mutex<T>, Witness);
+    pub struct Mutex<T>(std::sync::Mutex<T>, PthreadMutex);
 
-    pub struct Guard<'a, T>(MutexGuard<'a, T>, &'a Witness);
+    pub struct Guard<'a, T>(MutexGuard<'a, T>, &'a PthreadMutex);
 
     impl<T> Mutex<T> {
         pub const fn new(value: T) -> Self {
-            let witness = Witness(UnsafeCell::new(libc::PTHREAD_MUTEX_INITIALIZER));
-            Self(std::sync::Mutex::new(value), witness)
+            let lock_shadow = PthreadMutex(UnsafeCell::new(libc::PTHREAD_MUTEX_INITIALIZER));
+            Self(std::sync::Mutex::new(value), lock_shadow)
         }
 
         pub fn lock(&self) -> Result<Guard<'_, T>, PoisonError<MutexGuard<'_, T>>> {
-            self.0.lock().map(|guard| self.witness(guard))
+            self.0.lock().map(|guard| self.lock_shadow(guard))
         }
 
         pub fn try_lock(&self) -> Result<Guard<'_, T>, TryLockError<MutexGuard<'_, T>>> {
-            self.0.try_lock().map(|guard| self.witness(guard))
+            self.0.try_lock().map(|guard| self.lock_shadow(guard))
         }
 
-        fn witness<'a>(&'a self, guard: MutexGuard<'a, T>) -> Guard<'a, T> {
+        fn lock_shadow<'a>(&'a self, guard: MutexGuard<'a, T>) -> Guard<'a, T> {
             // SAFETY: it is initialized, and cannot move while the guard borrows it.
             unsafe { libc::pthread_mutex_lock(self.1.0.get()) };
             Guard(guard, &self.1)

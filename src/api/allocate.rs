@@ -1,16 +1,18 @@
-//! Allocating: the short way for a registered stream, the long way, and the callback.
+//! Allocating: the short way for a registered stream, the long way, and the out-of-memory callback.
+//!
+//! It owns the callback. Invariant: the callback runs with no lock held, in the caller's own context.
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use super::{Options, janitor};
-use crate::driver::{Context, Current, Stream};
+use super::trim_thread;
+use crate::abi::{POOL_ERROR_OUT_OF_MEMORY, pool_oom_callback_t};
+use crate::driver::{Context, CurrentContext, Stream};
 use crate::error::{Error, Result};
-use crate::ffi::types::{POOL_ERROR_OUT_OF_MEMORY, pool_oom_callback_t};
+use crate::heap::{Options, Request};
 use crate::log::log;
-use crate::order::{Lease, Named, Route};
-use crate::pool::Pool;
+use crate::order::{RegisteredStream, ResolvedStream, StreamArg};
 use crate::process::{self, Process};
 use crate::snapshot;
 
@@ -22,62 +24,78 @@ pub fn allocate(size: usize, stream: Stream, options: &Options) -> Result<u64> {
         return Ok(0);
     }
     let process = process::get()?;
-    let named = Named { bound: options.bound, ..Named::new(stream)? };
-    // Only the long way records.
-    if !options.sync
-        && process.recorder.is_none()
-        && let Some(lease) = Lease::find(named)
-        && options.device.is_none_or(|device| device == lease.context.device)
-        && let Some(address) = process.pools[lease.context.device as usize].allocate_leased(
-            &lease,
-            size as u64,
-            stream,
-            options,
-        )
-    {
-        return Ok(address);
+    let arg = StreamArg { bound: options.bound, ..StreamArg::new(stream)? };
+    match allocate_warm(process, size as u64, arg, options) {
+        Some(address) => Ok(address),
+        None => allocate_resolving(process, size as u64, arg, options),
     }
-    allocate_routed(process, size as u64, named, options)
+}
+
+/// A free block of a registered stream, or `None` if the request takes more than that. It changes
+/// no page. `size` is not 0.
+#[inline(always)]
+pub fn allocate_warm(
+    process: &Process,
+    size: u64,
+    arg: StreamArg,
+    options: &Options,
+) -> Option<u64> {
+    // Only the long way writes the trace.
+    if options.sync || process.recorder.is_some() {
+        return None;
+    }
+    let stream = RegisteredStream::find(arg)?;
+    let device = Some(stream.context.device)
+        .filter(|&own| options.device.is_none_or(|named| named == own))?;
+    let heap = process.devices[device as usize].heap(options.heap).ok()?;
+    let request = Request::new(size, arg.stream, stream.timeline().id, options, process.settings);
+    heap.allocate_registered(&stream, &request)
 }
 
 #[inline(never)]
-fn allocate_routed(
+fn allocate_resolving(
     process: &'static Process,
     size: u64,
-    named: Named,
+    arg: StreamArg,
     options: &Options,
 ) -> Result<u64> {
-    janitor::start(process);
+    trim_thread::start(process);
     let (mut callbacks, mut frees_seen) = (0, None);
     loop {
-        // The callback runs in the caller's own context, so the route ends before it.
-        let (pool, context, result) = {
-            let route = route(process, named, options)?;
-            let pool = &process.pools[route.context.device as usize];
-            route.watch_capture()?;
+        // A resolved stream may keep its context current, so it is dropped before the callback.
+        let (device, heap, context, result) = {
+            let stream = resolve(process, arg, options)?;
+            let device = &process.devices[stream.context.device as usize];
+            let heap = device.heap(options.heap)?;
+            stream.watch_capture()?;
             // New memory must keep off the addresses that any device's reset has made stale.
-            let others = process.pools.iter().filter(|other| other.device != pool.device);
+            let others = process.devices.iter().filter(|other| other.number != device.number);
             let notice_resets = || others.for_each(|other| drop(other.notice_reset()));
-            (pool, route.context, pool.allocate(&route, size, options, notice_resets))
+            (
+                device,
+                heap,
+                stream.context,
+                device.allocate(heap, &stream, size, options, notice_resets),
+            )
         };
-        let request = (size, named.stream, options);
+        let request = (size, arg.stream, options, heap);
         if let (Some(recorder), &Ok(address)) = (&process.recorder, &result) {
-            recorder.allocated(pool, context, address, request);
+            recorder.allocated(device, context, address, request);
         }
         let Err(error) = result else { return result };
-        let frees = Some(pool.frees());
+        let frees = Some(device.counts().frees);
         let retry = error.status() == POOL_ERROR_OUT_OF_MEMORY
             && callbacks < MOST_CALLBACKS
             && std::mem::replace(&mut frees_seen, frees) != frees
-            && call_back(pool, size);
+            && call_back(device.number, size);
         if !retry {
-            pool.count_failure(size);
+            device.count_failure(heap, size);
             log!(warn, "{error}");
             if error.status() == POOL_ERROR_OUT_OF_MEMORY {
                 if let Some(recorder) = &process.recorder {
-                    recorder.refused(pool, context, request);
+                    recorder.refused(device, context, request);
                 }
-                snapshot::out_of_memory(process, pool, size, &error);
+                snapshot::out_of_memory(process.settings, &process.devices, heap, size, &error);
             }
             return Err(error);
         }
@@ -85,22 +103,34 @@ fn allocate_routed(
     }
 }
 
-fn route(process: &Process, named: Named, options: &Options) -> Result<Route> {
-    let Some(device) = options.device else { return Route::new(named, None) };
-    process.pool(device)?;
-    let context = named.stream.is_default().then(|| Context::primary(device)).transpose()?;
-    if context.is_some_and(|context| !named.current.selects(context))
-        && named.current != Current::NONE
+/// Finds the stream, on the device that the options name, if they name one.
+fn resolve(process: &Process, arg: StreamArg, options: &Options) -> Result<ResolvedStream> {
+    let heap = options.heap.map(|id| process.heap(id)).transpose()?;
+    let Some(device) = heap.map(|heap| heap.device).or(options.device) else {
+        return ResolvedStream::new(arg, None);
+    };
+    let mismatch = |other: String| {
+        let named = match heap {
+            Some(heap) => format!("heap \"{}\" is on device {device}", heap.id_and_name().1),
+            None => format!("pool_options_t names device {device}"),
+        };
+        Err(Error::invalid_argument(format!("{named}, but {other}")))
+    };
+    if let Some(other) = options.device.filter(|&other| other != device) {
+        return mismatch(format!("the request is for device {other}"));
+    }
+    process.device(device)?;
+    let context = arg.stream.is_default().then(|| Context::primary(device)).transpose()?;
+    if context.is_some_and(|context| !arg.current.selects(context))
+        && arg.current != CurrentContext::NONE
     {
         // Work on the default stream of a context that is not primary could never be fenced.
-        named.current.or_first()?;
+        arg.current.or_first()?;
     }
-    let route = Route::new(named, context)?;
-    match route.context.device {
-        actual if actual == device => Ok(route),
-        actual => Err(Error::invalid_argument(format!(
-            "pool_options_t names device {device}, but the stream belongs to device {actual}"
-        ))),
+    let stream = ResolvedStream::new(arg, context)?;
+    match stream.context.device {
+        actual if actual == device => Ok(stream),
+        actual => mismatch(format!("the stream belongs to device {actual}")),
     }
 }
 
@@ -125,7 +155,7 @@ pub fn set_oom_callback(function: pool_oom_callback_t, user: *mut c_void) -> Res
 }
 
 /// Whether the caller's callback asks for another try.
-fn call_back(pool: &Pool, size: u64) -> bool {
+fn call_back(device: i32, size: u64) -> bool {
     // SAFETY: it is NULL or leaked.
     let Some(callback) = (unsafe { CALLBACK.load(Ordering::Acquire).as_ref() }) else {
         return false;
@@ -134,7 +164,7 @@ fn call_back(pool: &Pool, size: u64) -> bool {
         return false;
     }
     // SAFETY: whoever set the callback keeps it valid.
-    let retry = unsafe { (callback.function)(pool.device, size as usize, callback.user) };
+    let retry = unsafe { (callback.function)(device, size as usize, callback.user) };
     IN_CALLBACK.set(false);
     retry != 0
 }

@@ -1,20 +1,18 @@
-//! Freeing: finding the block's pool, and every fence that must complete before it is reused.
+//! Freeing: finding the block's heap, and every fence that must complete before it is reused.
+//!
+//! It owns nothing. Invariant: the fences are taken before the heap has the block back, so a free that
+//! fails leaves it live.
 
-use std::cell::Cell;
-
-use crate::driver::{Context, Current, Stream, code};
+use crate::abi::POOL_ERROR_INVALID_POINTER;
+use crate::blocks::Label;
+use crate::device::{Device, TrimCause, heap_of};
+use crate::driver::{Context, CurrentContext, Stream, code};
 use crate::error::{Error, Result};
 use crate::fence::keep_latest;
-use crate::ffi::types::POOL_ERROR_INVALID_POINTER;
-use crate::order::{self, Lease, Named, Route};
+use crate::heap::{AfterFree, Block, FreeFences, RecordedStream};
+use crate::order::{self, RegisteredStream, ResolvedStream, StreamArg};
 use crate::pages::stale;
-use crate::pool::{Block, Pool, Release, User};
-use crate::process;
-
-thread_local! {
-    /// Where this thread last found a block, so that it seldom touches another device's lock.
-    static LAST_DEVICE: Cell<usize> = const { Cell::new(0) };
-}
+use crate::process::{self, Process};
 
 #[inline(always)]
 pub fn free(address: u64, stream: Stream) -> Result<()> {
@@ -22,24 +20,40 @@ pub fn free(address: u64, stream: Stream) -> Result<()> {
         return Ok(());
     }
     let Some(process) = process::started()? else { return Err(Error::invalid_pointer(address)) };
-    let named = Named::new(stream);
-    let lease = named.as_ref().ok().and_then(|&named| Lease::find(named));
-    // Only the long way records.
-    if let Some(lease) = lease.filter(|_| process.recorder.is_none())
-        && process.pools[lease.context.device as usize].free_at_once(Some(&lease), address)
+    let arg = StreamArg::new(stream);
+    if let Some(stream) = arg.as_ref().ok().and_then(|&arg| RegisteredStream::find(arg))
+        && free_warm(process, address, Some(&stream), |_| true).is_some()
     {
         return Ok(());
     }
-    quiet_at_exit(named.and_then(|named| free_routed(address, named)))
+    quiet_at_exit(arg.and_then(|arg| free_resolving(address, arg)))
 }
 
 /// `free` for a stream-bound block, which makes no driver call.
 #[inline(always)]
 pub fn free_bound(address: u64) -> Result<()> {
-    match process::started()?.filter(|process| process.recorder.is_none()) {
-        Some(process) if process.pools[LAST_DEVICE.get()].free_at_once(None, address) => Ok(()),
-        _ => free(address, Stream::LEGACY),
+    match process::started()?.and_then(|process| free_warm(process, address, None, |_| true)) {
+        Some(_) => Ok(()),
+        None => free(address, Stream::LEGACY),
     }
+}
+
+/// Frees a block that has no recorded stream, if its label is `wanted`, and it is stream-bound or
+/// `stream` is given. Gives its device and label, or `None` if nothing was done.
+#[inline(always)]
+pub fn free_warm(
+    process: &Process,
+    address: u64,
+    stream: Option<&RegisteredStream>,
+    wanted: impl Fn(&Label) -> bool,
+) -> Option<(i32, Label)> {
+    // Only the long way writes the trace.
+    let heap = heap_of(address).filter(|_| process.recorder.is_none())?;
+    let (label, after) = heap.free_at_once(address, stream, wanted)?;
+    if after == AfterFree::Trim {
+        process.device_of(heap).trim_unasked(TrimCause::Free(heap));
+    }
+    Some((heap.device, label))
 }
 
 /// Once the driver has shut down there is nothing left to protect.
@@ -47,20 +61,18 @@ fn quiet_at_exit(result: Result<()>) -> Result<()> {
     result.or_else(|error| if error.is(code::DEINITIALIZED) { Ok(()) } else { Err(error) })
 }
 
-fn locate(address: u64) -> Result<(&'static Pool, Block)> {
-    let pools = process::started()?.map_or(&[][..], |process| &process.pools);
-    let first = LAST_DEVICE.get();
-    let found = (first..pools.len()).chain(0..first).find_map(|device| {
-        let block = pools[device].block(address)?;
-        LAST_DEVICE.set(device);
-        Some((&pools[device], block))
+/// The live block that starts at `address`.
+pub fn locate(address: u64) -> Result<(&'static Device, Block)> {
+    let found = process::started()?.and_then(|process| {
+        let heap = heap_of(address)?;
+        Some((process.device_of(heap), heap.block(address)?))
     });
     found.ok_or_else(|| Error::invalid_pointer(address))
 }
 
 /// Runs a free. If it names a block that a reset has taken, that address may be used again.
-fn freeing(address: u64, free: impl FnOnce(&Pool, &Block) -> Result<()>) -> Result<()> {
-    let result = locate(address).and_then(|(pool, block)| free(pool, &block));
+fn freeing(address: u64, free: impl FnOnce(&Device, &Block) -> Result<()>) -> Result<()> {
+    let result = locate(address).and_then(|(device, block)| free(device, &block));
     if result.as_ref().is_err_and(|error| error.status() == POOL_ERROR_INVALID_POINTER) {
         stale::remove(address);
     }
@@ -68,102 +80,115 @@ fn freeing(address: u64, free: impl FnOnce(&Pool, &Block) -> Result<()>) -> Resu
 }
 
 /// Fails if a reset has taken the block.
-fn require_alive(pool: &Pool, block: &Block) -> Result<()> {
-    if pool.notice_reset()? { Err(Error::invalid_pointer(block.address)) } else { Ok(()) }
+fn require_alive(device: &Device, block: &Block) -> Result<()> {
+    if device.notice_reset()? { Err(Error::invalid_pointer(block.address)) } else { Ok(()) }
 }
 
-/// Calls `each` with every stream that `named` stands for in a call on `block`: first its own,
+/// Calls `each` with every stream that `arg` stands for in a call on `block`: first its own,
 /// then, for a default stream, the current device's if that is a peer.
-fn for_each_route(
-    pool: &Pool,
+fn for_each_stream(
+    device: &Device,
     block: &Block,
-    named: Named,
-    mut each: impl FnMut(&Route) -> Result<()>,
+    arg: StreamArg,
+    mut each: impl FnMut(&ResolvedStream) -> Result<()>,
 ) -> Result<()> {
-    let mut each = |route: &Route| route.note_capture().and_then(|()| each(route));
-    if !named.stream.is_default() {
-        let route = Route::new(named, None)?;
-        if route.context.device == pool.device && !route.context.is(block.context) {
-            require_alive(pool, block)?;
+    let mut each =
+        |stream: &ResolvedStream| stream.watch_capture_on_any_device().and_then(|()| each(stream));
+    if !arg.stream.is_default() {
+        let stream = ResolvedStream::new(arg, None)?;
+        if stream.context.device == device.number && !stream.context.is(block.context) {
+            require_alive(device, block)?;
         }
-        return each(&route);
+        return each(&stream);
     }
     if !block.context.is_alive()? {
-        require_alive(pool, block)?;
+        require_alive(device, block)?;
     }
-    let here = named.current.selects(block.context) || named.current == Current::NONE;
-    let current = if here { None } else { Some(named.current.or_first()?) };
-    each(&Route::new(named, Some(block.context))?)?;
-    match current.filter(|current| pool.peers().contains(&current.device)) {
-        Some(peer) => each(&Route::new(named, Some(peer))?),
+    let here = arg.current.selects(block.context) || arg.current == CurrentContext::NONE;
+    let current = if here { None } else { Some(arg.current.or_first()?) };
+    each(&ResolvedStream::new(arg, Some(block.context))?)?;
+    match current.filter(|current| device.has_peer(current.device)) {
+        Some(peer) => each(&ResolvedStream::new(arg, Some(peer))?),
         None => Ok(()),
     }
 }
 
 #[inline(never)]
-fn free_routed(address: u64, named: Named) -> Result<()> {
-    freeing(address, |pool, block| {
-        let mut release = Release::default();
+fn free_resolving(address: u64, arg: StreamArg) -> Result<()> {
+    freeing(address, |device, block| {
+        let mut fences = FreeFences::default();
         // The capture in which the block may be used again.
         let mut reusing = None;
-        if let Some(home) = block.home {
-            (release.home, release.captured) = (home.defer(), home.is_graph());
-            if home.is_graph() {
+        if let Some(bound_to) = block.bound_to {
+            (fences.own, fences.captured) = (bound_to.defer(), bound_to.is_graph());
+            if bound_to.is_graph() {
                 // One graph's output may be the input of another that is being captured.
-                release.waits = order::open_graphs(block.context, Some(home))?;
+                fences.others = order::open_graphs(block.context, Some(bound_to))?;
             }
         } else {
             let mut first = true;
-            for_each_route(pool, block, named, |route| {
-                let home = std::mem::take(&mut first);
-                match route.graph() {
-                    Some((capture, fence)) if home && block.ties.born_in == Some(capture) => {
-                        (release.home, release.captured, reusing) = (fence, true, Some(capture));
+            for_each_stream(device, block, arg, |stream| {
+                let is_own = std::mem::take(&mut first);
+                match stream.graph() {
+                    Some((capture, fence))
+                        if is_own && block.uses.allocated_in == Some(capture) =>
+                    {
+                        (fences.own, fences.captured, reusing) = (fence, true, Some(capture));
                         Ok(())
                     }
-                    _ => fence(route, block, home, &mut release),
+                    _ => add_fences(stream, block, is_own, &mut fences),
                 }
             })?;
         }
-        for user in &block.ties.streams {
-            if let Some(route) = user.route()? {
-                fence(&route, block, false, &mut release)?;
+        for recorded in &block.uses.streams {
+            if let Some(stream) = recorded.resolve()? {
+                add_fences(&stream, block, false, &mut fences)?;
             }
             // Asked anew, since a capture may have begun during the record.
-            if let Some(route) = release.captured.then(|| user.route()).transpose()?.flatten() {
-                match user.timeline {
-                    Some(_) => route.watch_capture()?,
-                    None => route.note_capture()?,
+            if let Some(stream) = fences.captured.then(|| recorded.resolve()).transpose()?.flatten()
+            {
+                match recorded.timeline {
+                    Some(_) => stream.watch_capture()?,
+                    None => stream.watch_capture_on_any_device()?,
                 }
             }
         }
-        let stream = if block.home.is_some() { block.stream } else { named.stream };
-        finish(pool, block, Some(stream), reusing, release)
+        let stream = if block.bound_to.is_some() {
+            Stream::from_number(block.label.stream)
+        } else {
+            arg.stream
+        };
+        finish(device, block, Some(stream), reusing, fences)
     })
 }
 
-/// Adds what the block must wait for on one stream. `home` is the stream that frees it.
-fn fence(route: &Route, block: &Block, home: bool, release: &mut Release) -> Result<()> {
-    match route.fence(block.freed)? {
-        Some(fence) if home => release.home = fence,
-        // The home fence was taken in this same call.
-        Some(fence) if fence.timeline == release.home.timeline => {}
-        Some(fence) => keep_latest(&mut release.waits, fence),
+/// Adds what the block must wait for on one stream. `is_own` is whether that stream frees it.
+fn add_fences(
+    stream: &ResolvedStream,
+    block: &Block,
+    is_own: bool,
+    fences: &mut FreeFences,
+) -> Result<()> {
+    match stream.fence(block.freed)? {
+        Some(fence) if is_own => fences.own = fence,
+        // The freeing stream's fence was taken in this same call.
+        Some(fence) if fence.timeline == fences.own.timeline => {}
+        Some(fence) => keep_latest(&mut fences.others, fence),
         None => {
-            release.captured = true;
-            let graph = route.graph();
+            fences.captured = true;
+            let graph = stream.graph();
             match graph {
-                Some((_, fence)) => release.waits.push(fence),
+                Some((_, fence)) => fences.others.push(fence),
                 // The legacy stream orders after the blocking one that captures, whichever it is.
-                None if route.stream == Stream::LEGACY => {
-                    release.waits.extend(order::open_graphs(route.context, None)?);
+                None if stream.stream == Stream::LEGACY => {
+                    fences.others.extend(order::open_graphs(stream.context, None)?);
                 }
                 None => {}
             }
             // Work from before the capture may be on any stream, as CUDA does not tell where a
             // capture began, and a graph that is never launched covers none of it.
-            if graph.is_none_or(|(capture, _)| block.ties.born_in != Some(capture)) {
-                release.unfenced_on.push(route.context.device);
+            if graph.is_none_or(|(capture, _)| block.uses.allocated_in != Some(capture)) {
+                fences.devices_to_fence.push(stream.context.device);
             }
         }
     }
@@ -172,25 +197,25 @@ fn fence(route: &Route, block: &Block, home: bool, release: &mut Release) -> Res
 
 /// `stream` is for the trace, and `reusing` is the capture in which the block may be used again.
 fn finish(
-    pool: &Pool,
+    device: &Device,
     block: &Block,
     stream: Option<Stream>,
     reusing: Option<u64>,
-    mut release: Release,
+    mut fences: FreeFences,
 ) -> Result<()> {
-    if !release.unfenced_on.is_empty() {
-        let device = order::device_timeline(block.context).defer();
-        let home = std::mem::replace(&mut release.home, device);
-        keep_latest(&mut release.waits, home);
+    if !fences.devices_to_fence.is_empty() {
+        let device_fence = order::device_timeline(block.context).defer();
+        let own = std::mem::replace(&mut fences.own, device_fence);
+        keep_latest(&mut fences.others, own);
     }
-    for &(capture, fence) in &block.ties.graphs {
+    for &(capture, fence) in &block.uses.graphs {
         if Some(capture) != reusing && !order::is_complete(fence) {
-            release.captured = true;
-            keep_latest(&mut release.waits, fence);
+            fences.captured = true;
+            keep_latest(&mut fences.others, fence);
         }
     }
     process::recorder().inspect(|recorder| recorder.freed(block.address, stream));
-    pool.free(block, release)
+    device.free(block, fences)
 }
 
 /// Another thread cannot name a per-thread stream, but the legacy stream orders after all of them.
@@ -202,26 +227,28 @@ pub fn free_sync(address: u64) -> Result<()> {
     if address == 0 {
         return Ok(());
     }
-    quiet_at_exit(freeing(address, |pool, block| {
-        require_alive(pool, block)?;
+    quiet_at_exit(freeing(address, |device, block| {
+        require_alive(device, block)?;
         // What was launched in a context that is not primary would not be waited for.
-        let current = Current::get()?;
-        if current != Current::NONE && !current.selects(block.context) {
+        let current = CurrentContext::get()?;
+        if current != CurrentContext::NONE && !current.selects(block.context) {
             current.or_first()?;
         }
-        pool.count_stall();
-        order::synchronize(block.context, &pool.fenced_devices())?;
-        let mut release = Release::default();
-        if let Some(graph) = block.home.filter(|home| home.is_graph()) {
-            (release.home, release.captured) = (graph.defer(), true);
+        device.count_stall(block.heap);
+        order::synchronize(block.context, &device.fenced_devices())?;
+        let mut fences = FreeFences::default();
+        if let Some(graph) = block.bound_to.filter(|timeline| timeline.is_graph()) {
+            (fences.own, fences.captured) = (graph.defer(), true);
         }
-        for user in &block.ties.streams {
+        for recorded in &block.uses.streams {
             // A managed block may be in use on a device that is no peer.
-            if let Some(route) = user.route()?.filter(|route| route.context.device != pool.device) {
-                fence(&route, block, false, &mut release)?;
+            if let Some(stream) =
+                recorded.resolve()?.filter(|stream| stream.context.device != device.number)
+            {
+                add_fences(&stream, block, false, &mut fences)?;
             }
         }
-        finish(pool, block, None, None, release)
+        finish(device, block, None, None, fences)
     }))
 }
 
@@ -229,8 +256,8 @@ pub fn record_stream(address: u64, stream: Stream) -> Result<()> {
     if address == 0 {
         return Ok(());
     }
-    let (pool, block) = locate(address)?;
-    for_each_route(pool, &block, Named::new(stream)?, |route| tie(pool, &block, route))?;
+    let (device, block) = locate(address)?;
+    for_each_stream(device, &block, StreamArg::new(stream)?, |stream| add_use(&block, stream))?;
     process::recorder().inspect(|recorder| recorder.used(address, stream));
     Ok(())
 }
@@ -240,17 +267,18 @@ pub fn record_every_default_stream(address: u64) -> Result<()> {
     if address == 0 {
         return Ok(());
     }
-    let (pool, block) = locate(address)?;
+    let (_, block) = locate(address)?;
     for device in 0..Context::devices() {
         if let Some(context) = Context::if_active(device)? {
-            tie(pool, &block, &Route::new(Named::new(Stream::LEGACY)?, Some(context))?)?;
+            add_use(&block, &ResolvedStream::new(StreamArg::new(Stream::LEGACY)?, Some(context))?)?;
         }
     }
     process::recorder().inspect(|recorder| recorder.used(address, Stream::LEGACY));
     Ok(())
 }
 
-fn tie(pool: &Pool, block: &Block, route: &Route) -> Result<()> {
-    let (stream, timeline) = (reachable(route.stream), route.timeline());
-    pool.tie(block, User { stream, context: route.context, timeline }, route.graph())
+fn add_use(block: &Block, stream: &ResolvedStream) -> Result<()> {
+    let (context, timeline) = (stream.context, stream.timeline());
+    let recorded = RecordedStream { stream: reachable(stream.stream), context, timeline };
+    block.add_use(recorded, stream.graph())
 }

@@ -1,26 +1,29 @@
-//! The contract's calls in Rust: each finds the right pool and stream, and hands over.
+//! The contract's calls in Rust. Each finds its device, heap and stream, and hands over.
+//!
+//! It holds no lock of the devices', and writes the trace. Invariant: a call that names no memory
+//! starts no context.
 
 mod allocate;
 mod free;
-mod janitor;
+mod heaps;
+mod trim_thread;
 
-pub use allocate::{allocate, set_oom_callback};
+pub use allocate::{allocate, allocate_warm, set_oom_callback};
 pub use free::{free, free_bound, free_sync, record_every_default_stream, record_stream};
+pub use heaps::{heap_get, heap_release, heap_set_limit, heap_stats, set_thread_heap, thread_heap};
 
+use crate::abi::{pool_block_info_t, pool_stats_t};
+use crate::device::{Budget, Device, heap_of};
 use crate::driver::Stream;
 use crate::error::Result;
-use crate::ffi::types::{pool_block_info_t, pool_stats_t};
-use crate::pool::{Budget, Pool};
-pub use crate::pool::{Kind, Options};
-pub use crate::snapshot::take as snapshot;
-use crate::{order, process};
+use crate::{order, process, snapshot};
 
 pub fn stats(device: i32) -> Result<pool_stats_t> {
-    process::get()?.pool(device)?.stats()
+    process::get()?.device(device)?.stats()
 }
 
 pub fn reset_peaks(device: i32) -> Result<()> {
-    process::get()?.pool(device).map(Pool::reset_peaks)
+    process::get()?.device(device).map(Device::reset_peaks)
 }
 
 /// An id of 0 means that no live block is there.
@@ -28,16 +31,21 @@ pub fn query(address: u64) -> Result<pool_block_info_t> {
     if address == 0 {
         return Ok(pool_block_info_t::default());
     }
-    let pools = process::started()?.map_or(&[][..], |process| &process.pools);
-    let mut idle = pool_block_info_t::default();
-    for info in pools.iter().filter_map(|pool| pool.query(address)) {
-        if info.id != 0 {
-            return Ok(info);
-        }
-        // A pool still lists addresses while it gives them back, and another may have them by now.
-        idle = info;
-    }
-    Ok(idle)
+    let found = process::started()?.and_then(|process| {
+        let heap = heap_of(address)?;
+        process.device_of(heap).query(heap, address)
+    });
+    Ok(found.unwrap_or_default())
+}
+
+/// Device -1 is each one that has been asked for memory.
+pub fn snapshot(device: i32) -> Result<String> {
+    let process = process::get()?;
+    let devices = match device {
+        -1 => snapshot::devices_in_use(&process.devices),
+        _ => vec![process.device(device)?],
+    };
+    snapshot::of_devices(process.settings, &devices)
 }
 
 pub fn register_stream(stream: Stream) -> Result<()> {
@@ -52,33 +60,33 @@ pub fn unregister_stream(stream: Stream) -> Result<()> {
 
 pub fn trim(device: i32, keep: u64) -> Result<()> {
     let process = process::get()?;
-    let trim = |pool: &Pool| {
-        process::recorder().inspect(|recorder| recorder.trimmed(pool, keep));
-        pool.trim(keep)
+    let trim = |device: &Device| {
+        process::recorder().inspect(|recorder| recorder.trimmed(device, keep));
+        device.trim(keep)
     };
     match device {
         // One device's failure must not spare the others.
-        -1 => process.pools.iter().map(trim).reduce(Result::and).unwrap_or(Ok(())),
-        _ => trim(process.pool(device)?),
+        -1 => process.devices.iter().map(trim).reduce(Result::and).unwrap_or(Ok(())),
+        _ => trim(process.device(device)?),
     }
 }
 
-fn record_limit(pool: &Pool) -> impl FnOnce(u64) {
-    |limit| _ = process::recorder().inspect(|recorder| recorder.limited(pool, limit))
+fn record_limit(device: &Device) -> impl FnOnce(u64) {
+    |limit| _ = process::recorder().inspect(|recorder| recorder.limited(device, limit))
 }
 
 pub fn set_limit(device: i32, bytes: u64) -> Result<()> {
-    let pool = process::get()?.pool(device)?;
-    pool.set_limit(bytes, record_limit(pool))
+    let device = process::get()?.device(device)?;
+    device.set_limit(bytes, record_limit(device))
 }
 
 pub fn set_budget(device: i32, edit: impl Fn(&mut Budget)) -> Result<()> {
-    let pool = process::get()?.pool(device)?;
-    pool.set_budget(edit, record_limit(pool))
+    let device = process::get()?.device(device)?;
+    device.set_budget(edit, record_limit(device))
 }
 
 pub fn enable_peer(device: i32, peer: i32) -> Result<()> {
     let process = process::get()?;
-    process.pool(peer)?;
-    process.pool(device)?.enable_peer(peer)
+    process.device(peer)?;
+    process.device(device)?.enable_peer(peer)
 }

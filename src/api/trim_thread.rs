@@ -1,13 +1,14 @@
 //! The thread that gives memory back unasked. It exists only if a setting asks for that.
 //!
 //! A free can release only what is finished already, and an idle program makes no calls at all.
+//! Invariant: no round runs once the process is exiting.
 
 use std::panic::catch_unwind;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use crate::device::TrimCause;
 use crate::log::log;
-use crate::pool::Tidier;
 use crate::process::{self, Process};
 use crate::sync::Lock;
 
@@ -26,7 +27,10 @@ extern "C" fn stop() {
 
 pub fn start(process: &'static Process) {
     static STARTED: AtomicBool = AtomicBool::new(false);
-    if !process.settings.gives_back() || STARTED.swap(true, Ordering::Relaxed) {
+    if !process.settings.gives_back()
+        || STARTED.load(Ordering::Relaxed)
+        || STARTED.swap(true, Ordering::Relaxed)
+    {
         return;
     }
     // SAFETY: the library is never unloaded.
@@ -38,7 +42,7 @@ pub fn start(process: &'static Process) {
             if !*running {
                 return;
             }
-            process.pools.iter().for_each(|pool| pool.tidy(Tidier::Janitor));
+            process.devices.iter().for_each(|device| device.trim_unasked(TrimCause::Timer));
         }
     };
     if let Err(error) = std::thread::Builder::new().name("vmmpool".into()).spawn(rounds) {

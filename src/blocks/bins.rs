@@ -106,13 +106,17 @@ impl Bins {
     }
 
     /// From the bin of `size` upwards. The first few blocks may be a little smaller.
-    pub fn rising<'a>(&'a self, nodes: &'a Arena, size: u64) -> impl Iterator<Item = NodeId> {
+    pub fn smallest_first<'a>(
+        &'a self,
+        nodes: &'a Arena,
+        size: u64,
+    ) -> impl Iterator<Item = NodeId> {
         std::iter::successors(self.at_or_above(bin_of(size)), |bin| self.at_or_above(bin + 1))
             .flat_map(|bin| self.chain(nodes, bin))
     }
 
     /// From the largest bin downwards.
-    pub fn falling<'a>(&'a self, nodes: &'a Arena) -> impl Iterator<Item = NodeId> {
+    pub fn largest_first<'a>(&'a self, nodes: &'a Arena) -> impl Iterator<Item = NodeId> {
         std::iter::successors(self.below(BINS), |&bin| self.below(bin))
             .flat_map(|bin| self.chain(nodes, bin))
     }

@@ -1,11 +1,11 @@
-//! The heap's invariants, checked by walking all of it.
+//! The blocks' invariants, checked by walking all of them.
 
 use super::node::NIL;
 use super::regions::Region;
-use super::{ALIGNMENT, Heap, SPACES, State};
+use super::{ALIGNMENT, Blocks, SPACES, State};
 use crate::fence::NOBODY;
 
-impl Heap {
+impl Blocks {
     pub fn check(&self) {
         let (mut nodes, mut holes, mut free, mut free_bytes, mut end) = (0, 0, 0, 0, 0);
         for (&start, &Region { first, end: region_end }) in &self.regions {
@@ -47,10 +47,10 @@ impl Heap {
         assert_eq!((free, free_bytes), (self.free_blocks(), self.free_bytes()));
 
         let mut binned = 0;
-        for owner in self.lanes.all_owners().chain([NOBODY]) {
+        for owner in self.free_lists.all_owners().chain([NOBODY]) {
             for space in 0..SPACES as u8 {
-                self.lanes.bins(owner, space).inspect(|bins| bins.check(&self.nodes));
-                for node in self.falling(owner, space).map(|id| &self[id]) {
+                self.free_lists.bins(owner, space).inspect(|bins| bins.check(&self.nodes));
+                for node in self.largest_first(owner, space).map(|id| &self[id]) {
                     assert_eq!(
                         (node.state, node.timeline, node.space),
                         (State::Free, owner, space)

@@ -8,25 +8,25 @@ use super::node::{Arena, Node, NodeId};
 use crate::fence::{Fence, NOBODY, TimelineId};
 
 #[derive(Default)]
-struct Lane {
+struct FreeList {
     bins: [Option<Box<Bins>>; SPACES],
     /// No block here has, or ever had, a later sequence.
     newest: u64,
     blocks: u32,
-    /// Whether it is in `owners` or suspended, as every owner's lane with bins is.
+    /// Whether it is in `owners` or suspended, as every owner's list with bins is.
     listed: bool,
     suspended: bool,
 }
 
-pub struct Lanes {
-    by_timeline: Vec<Lane>,
+pub struct FreeLists {
+    by_timeline: Vec<FreeList>,
     owners: VecDeque<TimelineId>,
     pub suspended: usize,
     pub bytes: u64,
     pub blocks: u64,
 }
 
-impl Lanes {
+impl FreeLists {
     pub fn new() -> Self {
         Self { by_timeline: Vec::new(), owners: VecDeque::new(), suspended: 0, bytes: 0, blocks: 0 }
     }
@@ -53,20 +53,20 @@ impl Lanes {
         if self.bins(timeline, space).is_none() {
             self.open(timeline, space);
         }
-        let lane = &mut self.by_timeline[timeline as usize];
-        lane.bins[space as usize].as_mut().expect("just opened").insert(nodes, id);
-        (lane.newest, lane.blocks) = (lane.newest.max(number), lane.blocks + 1);
+        let list = &mut self.by_timeline[timeline as usize];
+        list.bins[space as usize].as_mut().expect("just opened").insert(nodes, id);
+        (list.newest, list.blocks) = (list.newest.max(number), list.blocks + 1);
         (self.bytes, self.blocks) = (self.bytes + size, self.blocks + 1);
     }
 
     #[cold]
     fn open(&mut self, owner: TimelineId, space: u8) {
         if self.by_timeline.len() <= owner as usize {
-            self.by_timeline.resize_with(owner as usize + 1, Lane::default);
+            self.by_timeline.resize_with(owner as usize + 1, FreeList::default);
         }
-        let lane = &mut self.by_timeline[owner as usize];
-        lane.bins[space as usize] = Some(Bins::new());
-        if owner != NOBODY && !std::mem::replace(&mut lane.listed, true) {
+        let list = &mut self.by_timeline[owner as usize];
+        list.bins[space as usize] = Some(Bins::new());
+        if owner != NOBODY && !std::mem::replace(&mut list.listed, true) {
             self.owners.push_back(owner);
         }
     }
@@ -74,14 +74,14 @@ impl Lanes {
     #[inline(always)]
     pub fn remove(&mut self, nodes: &mut Arena, id: NodeId) {
         let Node { timeline, space, size, .. } = nodes[id];
-        let lane = &mut self.by_timeline[timeline as usize];
-        lane.bins[space as usize].as_mut().expect("a free block is in bins").remove(nodes, id);
-        lane.blocks -= 1;
+        let list = &mut self.by_timeline[timeline as usize];
+        list.bins[space as usize].as_mut().expect("a free block is in bins").remove(nodes, id);
+        list.blocks -= 1;
         (self.bytes, self.blocks) = (self.bytes - size, self.blocks - 1);
     }
 
     pub fn has_blocks(&self, owner: TimelineId) -> bool {
-        self.by_timeline.get(owner as usize).is_some_and(|lane| lane.blocks > 0)
+        self.by_timeline.get(owner as usize).is_some_and(|list| list.blocks > 0)
     }
 
     pub fn newest(&self, owner: TimelineId) -> u64 {
@@ -90,9 +90,9 @@ impl Lanes {
 
     /// A stream that is gone must not keep kilobytes of bins.
     pub fn drop_if_empty(&mut self, owner: TimelineId) {
-        if let Some(lane) = self.by_timeline.get_mut(owner as usize).filter(|lane| lane.blocks == 0)
+        if let Some(list) = self.by_timeline.get_mut(owner as usize).filter(|list| list.blocks == 0)
         {
-            lane.bins = Default::default();
+            list.bins = Default::default();
         }
     }
 
@@ -102,7 +102,7 @@ impl Lanes {
 
     /// The suspended ones too.
     pub fn all_owners(&self) -> impl Iterator<Item = TimelineId> {
-        (0..).zip(&self.by_timeline).filter(|(_, lane)| lane.listed).map(|(owner, _)| owner)
+        (0..).zip(&self.by_timeline).filter(|(_, list)| list.listed).map(|(owner, _)| owner)
     }
 
     pub fn suspend_last(&mut self) {
@@ -112,8 +112,8 @@ impl Lanes {
     }
 
     pub fn resume(&mut self, owner: TimelineId) {
-        if let Some(lane) = self.by_timeline.get_mut(owner as usize).filter(|lane| lane.suspended) {
-            lane.suspended = false;
+        if let Some(list) = self.by_timeline.get_mut(owner as usize).filter(|list| list.suspended) {
+            list.suspended = false;
             self.suspended -= 1;
             self.owners.push_front(owner);
         }

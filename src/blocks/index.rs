@@ -10,7 +10,14 @@ pub struct Index {
 
 impl Index {
     pub fn new() -> Self {
-        Self { heads: vec![NIL; 4096], count: 0 }
+        Self { heads: vec![NIL; 2], count: 0 }
+    }
+
+    /// Makes room for the first blocks. Until then it is tiny, as a program may have many empty heaps.
+    pub fn prepare(&mut self, nodes: &mut Arena) {
+        while self.heads.len() < 4096 {
+            self.grow(nodes);
+        }
     }
 
     #[inline]

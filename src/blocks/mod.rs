@@ -1,15 +1,17 @@
-//! Blocks cut from regions of addresses: best fit, splitting and merging. No unsafe, no CUDA.
+//! Blocks cut from regions of addresses: best fit, splitting and merging.
 //!
-//! The nodes of a region tile it in address order. Each free node is in the bins of its fence's
-//! timeline (its *lane*), or in the ownerless lane. A *space* is a set of regions with bins of its
-//! own. Splitting and merging keep the lower node's id, so a region's first id never changes.
+//! It owns only bookkeeping, and touches no device: no unsafe, no CUDA. A *space* is a set of regions
+//! with bins of its own. A free node's *owner* is its fence's timeline, and each owner has its own bins.
+//!
+//! Invariant: the nodes of a region tile it in address order. Splitting and merging keep the lower
+//! node's id, so a region's first id never changes.
 #![forbid(unsafe_code)]
 
 mod bins;
 #[cfg(any(test, feature = "check"))]
 mod check;
+mod free_lists;
 mod index;
-mod lanes;
 mod node;
 mod regions;
 mod stamps;
@@ -19,7 +21,7 @@ mod tests;
 use std::collections::BTreeMap;
 
 use crate::fence::{Fence, NOBODY, TimelineId};
-use lanes::Lanes;
+use free_lists::FreeLists;
 use node::{Arena, NIL};
 pub use node::{Label, Node, NodeId, State};
 
@@ -27,10 +29,10 @@ pub use node::{Label, Node, NodeId, State};
 pub const ALIGNMENT: u64 = 512;
 pub const SPACES: usize = 5;
 
-pub struct Heap {
+pub struct Blocks {
     nodes: Arena,
     live: index::Index,
-    lanes: Lanes,
+    free_lists: FreeLists,
     stamps: stamps::Stamps,
     stamping: bool,
     /// By address.
@@ -38,7 +40,7 @@ pub struct Heap {
     holes: [BTreeMap<u64, NodeId>; SPACES],
 }
 
-impl std::ops::Index<NodeId> for Heap {
+impl std::ops::Index<NodeId> for Blocks {
     type Output = Node;
 
     #[inline]
@@ -56,12 +58,12 @@ pub enum Merge {
     Equals,
 }
 
-impl Heap {
+impl Blocks {
     pub fn new() -> Self {
         Self {
             nodes: Arena::new(),
             live: index::Index::new(),
-            lanes: Lanes::new(),
+            free_lists: FreeLists::new(),
             stamps: stamps::Stamps::default(),
             stamping: false,
             regions: BTreeMap::new(),
@@ -73,36 +75,36 @@ impl Heap {
     #[inline(always)]
     pub fn take(&mut self, space: u8, owner: TimelineId, size: u64, align: u64) -> Option<NodeId> {
         let padded = size + (align - ALIGNMENT);
-        let id = match self.lanes.best_fit(&self.nodes, owner, space, padded) {
+        let id = match self.free_lists.best_fit(&self.nodes, owner, space, padded) {
             Some(id) => id,
-            None => self.lanes.best_fit(&self.nodes, NOBODY, space, padded)?,
+            None => self.free_lists.best_fit(&self.nodes, NOBODY, space, padded)?,
         };
         if align > ALIGNMENT {
             let start = self[id].address.next_multiple_of(align);
             return Some(self.carve(id, start..start + size));
         }
-        self.lanes.remove(&mut self.nodes, id);
+        self.free_lists.remove(&mut self.nodes, id);
         if self[id].size > size {
             let rest = self.split(id, size);
-            self.lanes.insert(&mut self.nodes, rest);
+            self.free_lists.insert(&mut self.nodes, rest);
         }
         self.nodes[id].state = State::Claimed;
         Some(id)
     }
 
     /// A free block that serves uncut, with at least `size` and at most `most` bytes, from the first
-    /// lane that has one.
+    /// owner that has one.
     pub fn best_uncut(
         &self,
         space: u8,
-        lanes: &[TimelineId],
+        owners: &[TimelineId],
         (size, most): (u64, u64),
         align: u64,
     ) -> Option<NodeId> {
         let fits = |&id: &NodeId| self[id].size <= most && self[id].address.is_multiple_of(align);
-        lanes
-            .iter()
-            .find_map(|&lane| self.lanes.best_fit(&self.nodes, lane, space, size).filter(fits))
+        owners.iter().find_map(|&owner| {
+            self.free_lists.best_fit(&self.nodes, owner, space, size).filter(fits)
+        })
     }
 
     /// Cuts a node that is in no bin after `size` bytes, and gives the upper part.
@@ -123,7 +125,7 @@ impl Heap {
 
     /// Joins a node with the next one. Neither is in a bin.
     #[inline(always)]
-    pub fn fuse(&mut self, lower: NodeId, upper: NodeId) {
+    pub fn join(&mut self, lower: NodeId, upper: NodeId) {
         let Node { size, after, .. } = self[upper];
         self.nodes.remove(upper);
         self.nodes[after].before = lower;
@@ -136,9 +138,9 @@ impl Heap {
     pub fn occupy(&mut self, id: NodeId, label: Label) {
         let node = &mut self.nodes[id];
         node.previous = u32::try_from(node.size - label.requested).expect("less than 4 GiB spare");
-        (node.state, node.flagged, node.number) = (State::Live, false, label.id);
+        (node.state, node.has_uses, node.number) = (State::Live, false, label.id);
         (node.stream, node.tag, node.born_ns) = (label.stream, label.tag, label.born_ns);
-        node.timeline = label.bound_to;
+        (node.timeline, node.is_tensor) = (label.bound_to, label.is_tensor);
         self.live.insert(&mut self.nodes, id);
     }
 
@@ -148,8 +150,8 @@ impl Heap {
         self.live.find(&self.nodes, address)
     }
 
-    pub fn flag(&mut self, id: NodeId) {
-        self.nodes[id].flagged = true;
+    pub fn mark_has_uses(&mut self, id: NodeId) {
+        self.nodes[id].has_uses = true;
     }
 
     /// Makes a live block claimed.
@@ -159,7 +161,7 @@ impl Heap {
         self.nodes[id].state = State::Claimed;
     }
 
-    /// Sets a claimed node aside, as `Parked` or `Retiring`.
+    /// Sets a claimed node aside, as `Pending` or `Retiring`.
     pub fn set_aside(&mut self, id: NodeId, state: State) {
         self.nodes[id].state = state;
     }
@@ -178,17 +180,17 @@ impl Heap {
             joins
         };
         while let (before, true) = (self[id].before, joins(&self[self[id].before])) {
-            self.lanes.remove(&mut self.nodes, before);
-            self.fuse(before, id);
+            self.free_lists.remove(&mut self.nodes, before);
+            self.join(before, id);
             id = before;
         }
         while let (after, true) = (self[id].after, joins(&self[self[id].after])) {
-            self.lanes.remove(&mut self.nodes, after);
-            self.fuse(id, after);
+            self.free_lists.remove(&mut self.nodes, after);
+            self.join(id, after);
         }
         let node = &mut self.nodes[id];
         (node.state, node.timeline, node.number) = (State::Free, fence.timeline, fence.sequence);
-        self.lanes.insert(&mut self.nodes, id);
+        self.free_lists.insert(&mut self.nodes, id);
         if self.stamping {
             self.stamp(part, own, id);
         }
@@ -200,7 +202,7 @@ impl Heap {
         if fence.is_done() {
             self.stamps.clear(part, self.nodes[run].range());
         } else {
-            self.stamps.stamp(part, fence, self.lanes.newest(fence.timeline));
+            self.stamps.stamp(part, fence, self.free_lists.newest(fence.timeline));
         }
     }
 
@@ -211,21 +213,21 @@ impl Heap {
             return;
         }
         let owned: Vec<_> =
-            self.lanes.all_owners().flat_map(|owner| self.all_free(owner)).collect();
+            self.free_lists.all_owners().flat_map(|owner| self.all_free(owner)).collect();
         for id in owned {
             self.stamp(self[id].range(), self[id].fence(), NIL);
         }
     }
 
     /// Makes ownerless what is finished among a timeline's free blocks, now that it has `passed`.
-    /// Gives up after `patience` unfinished blocks, largest first.
-    pub fn reclaim(&mut self, passed: Fence, patience: usize) {
+    /// Gives up after `most_unfinished` unfinished blocks, largest first.
+    pub fn reclaim(&mut self, passed: Fence, most_unfinished: usize) {
         let mut chosen = Vec::new();
         for space in 0..SPACES as u8 {
             let mut unfinished = 0;
-            chosen.extend(self.falling(passed.timeline, space).take_while(|&id| {
+            chosen.extend(self.largest_first(passed.timeline, space).take_while(|&id| {
                 unfinished += usize::from(self[id].fence() > passed);
-                unfinished <= patience
+                unfinished <= most_unfinished
             }));
         }
         for id in chosen {
@@ -241,83 +243,91 @@ impl Heap {
                 self.free(claimed, Fence::DONE, Merge::Equals);
             }
         }
-        self.lanes.drop_if_empty(passed.timeline);
+        self.free_lists.drop_if_empty(passed.timeline);
     }
 
     /// The timelines that may own free blocks, but for the suspended ones.
     pub fn owners(&self) -> impl Iterator<Item = TimelineId> {
-        self.lanes.owners()
+        self.free_lists.owners()
     }
 
     /// The newest fence of the next owner in turn. Owners with nothing free drop out.
     pub fn next_owner(&mut self) -> Option<Fence> {
-        self.lanes.next_owner()
+        self.free_lists.next_owner()
     }
 
     /// Takes the owner that `next_owner` has just given out of the turns, until it is resumed.
     pub fn suspend_last_owner(&mut self) {
-        self.lanes.suspend_last();
+        self.free_lists.suspend_last();
     }
 
     /// A suspended owner has the next turn.
     pub fn resume_owner(&mut self, owner: TimelineId) {
-        self.lanes.resume(owner);
+        self.free_lists.resume(owner);
     }
 
     pub fn has_suspended_owners(&self) -> bool {
-        self.lanes.suspended > 0
+        self.free_lists.suspended > 0
     }
 
     pub fn owner_count(&self) -> usize {
-        self.lanes.owner_count()
+        self.free_lists.owner_count()
     }
 
     /// A fence that covers all of a timeline's free blocks, if it has any.
     pub fn newest(&self, timeline: TimelineId) -> Option<Fence> {
-        self.lanes
+        self.free_lists
             .has_blocks(timeline)
-            .then(|| Fence { timeline, sequence: self.lanes.newest(timeline) })
+            .then(|| Fence { timeline, sequence: self.free_lists.newest(timeline) })
     }
 
     /// Free blocks of at least `size` bytes, about smallest first.
-    pub fn rising(&self, owner: TimelineId, space: u8, size: u64) -> impl Iterator<Item = NodeId> {
-        let bins = self.lanes.bins(owner, space).into_iter();
-        bins.flat_map(move |bins| bins.rising(&self.nodes, size))
+    pub fn smallest_first(
+        &self,
+        owner: TimelineId,
+        space: u8,
+        size: u64,
+    ) -> impl Iterator<Item = NodeId> {
+        let bins = self.free_lists.bins(owner, space).into_iter();
+        bins.flat_map(move |bins| bins.smallest_first(&self.nodes, size))
             .filter(move |&id| self[id].size >= size)
     }
 
     /// Free blocks, about largest first.
-    pub fn falling(&self, owner: TimelineId, space: u8) -> impl Iterator<Item = NodeId> {
-        self.lanes.bins(owner, space).into_iter().flat_map(|bins| bins.falling(&self.nodes))
+    pub fn largest_first(&self, owner: TimelineId, space: u8) -> impl Iterator<Item = NodeId> {
+        self.free_lists
+            .bins(owner, space)
+            .into_iter()
+            .flat_map(|bins| bins.largest_first(&self.nodes))
     }
 
     fn all_free(&self, owner: TimelineId) -> impl Iterator<Item = NodeId> {
-        (0..SPACES as u8).flat_map(move |space| self.falling(owner, space))
+        (0..SPACES as u8).flat_map(move |space| self.largest_first(owner, space))
     }
 
     #[inline]
     pub fn free_bytes(&self) -> u64 {
-        self.lanes.bytes
+        self.free_lists.bytes
     }
 
     /// The free bytes of the owners that are `chosen`, by a walk over their blocks.
     pub fn free_bytes_of(&self, chosen: impl Fn(TimelineId) -> bool) -> u64 {
-        let owners = self.lanes.all_owners().filter(|&owner| chosen(owner));
+        let owners = self.free_lists.all_owners().filter(|&owner| chosen(owner));
         owners.flat_map(|owner| self.all_free(owner)).map(|id| self[id].size).sum()
     }
 
     pub fn free_blocks(&self) -> u64 {
-        self.lanes.blocks
+        self.free_lists.blocks
     }
 
-    /// Exact unless the top bin of a lane has more than 64 blocks.
+    /// Exact unless the top bin of an owner has more than 64 blocks.
     pub fn largest_free(&self) -> u64 {
         let largest = |owner, space| {
-            let mut sizes = self.falling(owner, space).take(64).map(|id| self[id].size);
+            let mut sizes = self.largest_first(owner, space).take(64).map(|id| self[id].size);
             let first = sizes.next().unwrap_or(0);
             sizes.take_while(|&size| size >= first - first / 16).fold(first, u64::max)
         };
-        let owners = self.lanes.all_owners().chain([NOBODY]);
+        let owners = self.free_lists.all_owners().chain([NOBODY]);
         owners
             .flat_map(|owner| (0..SPACES as u8).map(move |space| largest(owner, space)))
             .max()

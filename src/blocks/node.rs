@@ -21,7 +21,7 @@ pub enum State {
     /// Out of the bins for the length of one call.
     Claimed,
     /// Freed, and waiting for a recorded stream or a graph.
-    Parked,
+    Pending,
     /// The old address of a page.
     Retiring,
 }
@@ -36,6 +36,8 @@ pub struct Label {
     pub born_ns: u64,
     /// The timeline that a stream-bound block returns to, or `NOBODY`.
     pub bound_to: TimelineId,
+    /// Whether PyTorch's statistics count it.
+    pub is_tensor: bool,
 }
 
 /// 72 bytes. A node is never free and live at once, so those two share fields.
@@ -56,8 +58,9 @@ pub struct Node {
     pub(super) timeline: TimelineId,
     pub state: State,
     pub space: u8,
-    /// Whether the pool keeps more about this live block elsewhere.
-    pub flagged: bool,
+    /// Whether this live block has recorded streams or graphs, which the heap lists elsewhere.
+    pub has_uses: bool,
+    pub(super) is_tensor: bool,
     pub(super) stream: u64,
     pub(super) tag: u64,
     pub(super) born_ns: u64,
@@ -89,6 +92,7 @@ impl Node {
             tag: self.tag,
             born_ns: self.born_ns,
             bound_to: self.timeline,
+            is_tensor: self.is_tensor,
         }
     }
 

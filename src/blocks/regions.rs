@@ -1,8 +1,8 @@
-//! Regions and their holes: what a miss or a trim does to the heap.
+//! Regions and their holes: what a miss or a trim does to the blocks.
 
 use std::ops::Range;
 
-use super::Heap;
+use super::Blocks;
 use super::node::{Node, NodeId, State};
 
 pub(super) struct Region {
@@ -10,9 +10,10 @@ pub(super) struct Region {
     pub end: u64,
 }
 
-impl Heap {
+impl Blocks {
     /// Adds a region as one claimed node. Blocks never merge across a region's ends.
     pub fn add_region(&mut self, space: u8, range: Range<u64>) -> NodeId {
+        self.live.prepare(&mut self.nodes);
         let id = self.nodes.add();
         let (address, size) = (range.start, range.end - range.start);
         self.nodes[id] = Node { address, size, space, state: State::Claimed, ..Node::default() };
@@ -60,14 +61,14 @@ impl Heap {
 
     fn list(&mut self, id: NodeId) {
         match self[id] {
-            Node { state: State::Free, .. } => self.lanes.insert(&mut self.nodes, id),
+            Node { state: State::Free, .. } => self.free_lists.insert(&mut self.nodes, id),
             Node { space, address, .. } => _ = self.holes[space as usize].insert(address, id),
         }
     }
 
     fn unlist(&mut self, id: NodeId) {
         match self[id] {
-            Node { state: State::Free, .. } => self.lanes.remove(&mut self.nodes, id),
+            Node { state: State::Free, .. } => self.free_lists.remove(&mut self.nodes, id),
             Node { state, space, address, .. } => {
                 assert_eq!(state, State::Hole);
                 self.holes[space as usize].remove(&address);
@@ -80,10 +81,10 @@ impl Heap {
         let Node { before, after, .. } = self[id];
         if self[after].state == State::Hole {
             self.unlist(after);
-            self.fuse(id, after);
+            self.join(id, after);
         }
         if self[before].state == State::Hole {
-            self.fuse(before, id);
+            self.join(before, id);
             id = before;
         }
         self.nodes[id].state = State::Hole;
@@ -104,13 +105,9 @@ impl Heap {
         std::iter::successors(Some(&self[first]), |node| node.after().map(|id| &self[id]))
     }
 
-    pub fn starts_region(&self, address: u64) -> bool {
-        self.regions.contains_key(&address)
-    }
-
-    /// The space of the region that contains `address`.
-    pub fn space_at(&self, address: u64) -> u8 {
-        self[self.region_at(address).expect("it is in a region").first].space
+    /// The first node of each region, in address order.
+    pub fn regions(&self) -> impl Iterator<Item = NodeId> {
+        self.regions.values().map(|region| region.first)
     }
 
     fn region_at(&self, address: u64) -> Option<&Region> {
@@ -128,7 +125,7 @@ impl Heap {
     }
 
     /// The node that contains `address`, unless that is a hole. Only for an address that is in
-    /// memory of the heap's, and starts no live block, does this walk over nodes.
+    /// mapped memory, and starts no live block, does this walk over nodes.
     pub fn containing(&self, address: u64) -> Option<&Node> {
         if let Some(id) = self.find(address) {
             return Some(&self[id]);

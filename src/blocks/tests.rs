@@ -38,47 +38,47 @@ impl Model {
     }
 }
 
-fn heap_of(units: usize) -> Heap {
-    let mut heap = Heap::new();
-    let region = heap.add_region(0, BASE..BASE + units as u64 * ALIGNMENT);
-    heap.add_stamps(region, CELL);
-    heap.free(region, Fence::DONE, Merge::Equals);
-    heap
+fn blocks_of(units: usize) -> Blocks {
+    let mut blocks = Blocks::new();
+    let region = blocks.add_region(0, BASE..BASE + units as u64 * ALIGNMENT);
+    blocks.add_stamps(region, CELL);
+    blocks.free(region, Fence::DONE, Merge::Equals);
+    blocks
 }
 
-fn occupy(heap: &mut Heap, owner: TimelineId, size: u64, align: u64) -> Option<NodeId> {
-    let id = heap.take(0, owner, size, align)?;
-    heap.occupy(id, Label { requested: size - 1, ..Label::default() });
+fn occupy(blocks: &mut Blocks, owner: TimelineId, size: u64, align: u64) -> Option<NodeId> {
+    let id = blocks.take(0, owner, size, align)?;
+    blocks.occupy(id, Label { requested: size - 1, ..Label::default() });
     Some(id)
 }
 
-fn give_back(heap: &mut Heap, id: NodeId, fence: Fence, merge: Merge) {
-    heap.vacate(id);
-    heap.free(id, fence, merge);
+fn give_back(blocks: &mut Blocks, id: NodeId, fence: Fence, merge: Merge) {
+    blocks.vacate(id);
+    blocks.free(id, fence, merge);
 }
 
 #[test]
 fn no_block_overlaps_another_or_escapes_its_fence() {
     for seed in 0..20 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let mut heap = heap_of(UNITS);
+        let mut blocks = blocks_of(UNITS);
         let mut model =
             Model { units: vec![Unit::Free(Fence::DONE); UNITS], passed: [0; TIMELINES] };
         let (mut live, mut issued) = (Vec::new(), [0u64; TIMELINES]);
         for step in 0..3000 {
             if step == seed * 100 {
-                heap.start_stamping();
+                blocks.start_stamping();
             }
             let timeline = random.u32(1..TIMELINES as u32);
-            let lane = timeline as usize;
+            let list = timeline as usize;
             match random.u8(0..10) {
                 0..=4 => {
                     let most = 1 << random.u32(0..8);
                     let size = random.u64(1..=most) * ALIGNMENT;
                     let align =
                         ALIGNMENT << if random.u8(0..8) == 0 { random.u32(1..5) } else { 0 };
-                    if let Some(id) = occupy(&mut heap, timeline, size, align) {
-                        let node = heap[id];
+                    if let Some(id) = occupy(&mut blocks, timeline, size, align) {
+                        let node = blocks[id];
                         assert_eq!((node.size, node.address % align), (size, 0));
                         assert!(model.covers(&node, Fence { timeline, sequence: u64::MAX }));
                         model.of(&node).fill(Unit::Live);
@@ -88,63 +88,64 @@ fn no_block_overlaps_another_or_escapes_its_fence() {
                 5..=8 if !live.is_empty() => {
                     let address = live.swap_remove(random.usize(..live.len()));
                     assert_eq!(
-                        heap.containing(address + 7).map(|node| node.address),
+                        blocks.containing(address + 7).map(|node| node.address),
                         Some(address)
                     );
-                    let id = heap.find(address).unwrap();
-                    issued[lane] += 1;
+                    let id = blocks.find(address).unwrap();
+                    issued[list] += 1;
                     // Parked blocks come back with fences older than the newest.
-                    let sequence = issued[lane].saturating_sub(random.u64(0..3) * 4).max(1);
+                    let sequence = issued[list].saturating_sub(random.u64(0..3) * 4).max(1);
                     let fence = Fence { timeline, sequence };
-                    model.of(&heap[id]).fill(Unit::Free(fence));
+                    model.of(&blocks[id]).fill(Unit::Free(fence));
                     let merge = if random.u8(0..8) == 0 { Merge::Equals } else { Merge::Freely };
-                    give_back(&mut heap, id, fence, merge);
-                    assert_eq!(heap.find(address), None);
+                    give_back(&mut blocks, id, fence, merge);
+                    assert_eq!(blocks.find(address), None);
                 }
                 _ => {
-                    model.passed[lane] = random.u64(model.passed[lane]..=issued[lane]);
-                    heap.reclaim(
-                        Fence { timeline, sequence: model.passed[lane] },
+                    model.passed[list] = random.u64(model.passed[list]..=issued[list]);
+                    blocks.reclaim(
+                        Fence { timeline, sequence: model.passed[list] },
                         random.usize(0..20),
                     );
                 }
             }
-            heap.check();
-            let free: Vec<Node> = heap.walk().filter(|n| n.state == State::Free).copied().collect();
+            blocks.check();
+            let free: Vec<Node> =
+                blocks.walk().filter(|n| n.state == State::Free).copied().collect();
             assert!(free.iter().all(|node| model.covers(node, node.fence())), "seed {seed}");
-            assert_eq!(heap.largest_free(), free.iter().map(|node| node.size).max().unwrap_or(0));
+            assert_eq!(blocks.largest_free(), free.iter().map(|node| node.size).max().unwrap_or(0));
         }
     }
 }
 
 #[test]
 fn the_fit_is_the_smallest_block_and_of_those_the_lowest() {
-    let mut heap = heap_of(UNITS);
+    let mut blocks = blocks_of(UNITS);
     let fence = Fence { timeline: 1, sequence: 1 };
     let mut gaps = Vec::new();
     for units in [70, 65, 67, 65, 64] {
-        gaps.push(occupy(&mut heap, 1, units * ALIGNMENT, ALIGNMENT).unwrap());
-        occupy(&mut heap, 1, ALIGNMENT, ALIGNMENT);
+        gaps.push(occupy(&mut blocks, 1, units * ALIGNMENT, ALIGNMENT).unwrap());
+        occupy(&mut blocks, 1, ALIGNMENT, ALIGNMENT);
     }
-    let expected = [1, 3, 2, 0].map(|gap| heap[gaps[gap]].address);
-    gaps.into_iter().for_each(|id| give_back(&mut heap, id, fence, Merge::Freely));
+    let expected = [1, 3, 2, 0].map(|gap| blocks[gaps[gap]].address);
+    gaps.into_iter().for_each(|id| give_back(&mut blocks, id, fence, Merge::Freely));
     for address in expected {
-        let id = occupy(&mut heap, 1, 65 * ALIGNMENT, ALIGNMENT).unwrap();
-        assert_eq!(heap[id].address, address);
+        let id = occupy(&mut blocks, 1, 65 * ALIGNMENT, ALIGNMENT).unwrap();
+        assert_eq!(blocks[id].address, address);
     }
 }
 
 #[test]
 fn finished_cells_leave_an_unfinished_run() {
-    let mut heap = heap_of(128);
-    heap.start_stamping();
-    let blocks = [(); 4].map(|()| occupy(&mut heap, 1, CELL, ALIGNMENT).unwrap());
-    for (id, sequence) in blocks.into_iter().zip([1, 4, 2, 3]) {
-        give_back(&mut heap, id, Fence { timeline: 1, sequence }, Merge::Freely);
+    let mut blocks = blocks_of(128);
+    blocks.start_stamping();
+    let live = [(); 4].map(|()| occupy(&mut blocks, 1, CELL, ALIGNMENT).unwrap());
+    for (id, sequence) in live.into_iter().zip([1, 4, 2, 3]) {
+        give_back(&mut blocks, id, Fence { timeline: 1, sequence }, Merge::Freely);
     }
-    assert_eq!(heap.free_blocks(), 1);
-    heap.reclaim(Fence { timeline: 1, sequence: 3 }, usize::MAX);
+    assert_eq!(blocks.free_blocks(), 1);
+    blocks.reclaim(Fence { timeline: 1, sequence: 3 }, usize::MAX);
     let owners: Vec<_> =
-        heap.walk().map(|node| (node.size / CELL, node.fence().timeline)).collect();
+        blocks.walk().map(|node| (node.size / CELL, node.fence().timeline)).collect();
     assert_eq!(owners, [(1, NOBODY), (1, 1), (2, NOBODY)]);
 }

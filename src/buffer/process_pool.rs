@@ -9,9 +9,9 @@ use std::mem::{MaybeUninit, transmute};
 use std::ptr::NonNull;
 use std::sync::LazyLock;
 
+use crate::abi::*;
 use crate::error::{Error, Result};
 use crate::ffi::exports;
-use crate::ffi::types::*;
 
 macro_rules! functions {
     ($($name:ident: $signature:ty,)*) => {

@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use tracing_subscriber::filter::Targets;
 
+use crate::abi::POOL_ERROR_INVALID_SETTING;
 use crate::error::{Error, Result};
-use crate::ffi::types::POOL_ERROR_INVALID_SETTING;
 use units::{GIB, MIB, Size};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

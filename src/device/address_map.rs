@@ -1,28 +1,38 @@
-//! What snapshots and traces need to know of a pool. Nothing here changes a block.
+//! Copies of a device's address map, for snapshots and for PyTorch. Nothing here changes a block.
 
-use std::sync::atomic::Ordering::Relaxed as Loose;
+use std::ops::Range;
 
-use super::Pool;
-use super::request::{Kind, Space};
-use super::state::now_ns;
-use crate::blocks::Node;
-use crate::driver::{Context, Relaxed, memory};
+use super::supply::{DriverScope, Mapping};
+use super::{Device, Extent};
+use crate::abi::pool_stats_t;
+use crate::blocks::{Label, Node, State};
+use crate::driver::{Context, memory};
 use crate::error::Result;
-use crate::ffi::types::pool_stats_t;
+use crate::heap::{Kind, Space, now_ns};
 
-/// A pool at one instant.
-pub struct Survey {
+/// A device, with each of its heaps as it was at one instant.
+pub struct AddressMap {
     /// False if `POOL_KIND_DEVICE` is served from slabs.
     pub on_pages: bool,
     pub page_bytes: u64,
     pub total_bytes: u64,
     pub device_free_bytes: Option<u64>,
     pub stats: pool_stats_t,
+    pub heaps: Vec<HeapSummary>,
+    /// In address order.
     pub regions: Vec<Region>,
     pub now_ns: u64,
 }
 
+pub struct HeapSummary {
+    pub name: String,
+    pub is_released: bool,
+    pub stats: pool_stats_t,
+}
+
 pub struct Region {
+    /// An index into `AddressMap::heaps`.
+    pub heap: usize,
     pub kind: Kind,
     /// `None` for a slab.
     pub page_bytes: Option<u64>,
@@ -30,57 +40,125 @@ pub struct Region {
     pub nodes: Vec<Node>,
 }
 
-impl Pool {
-    /// Copies the heap, so that warm calls wait only for that.
-    pub fn survey(&self) -> Result<Survey> {
+impl Device {
+    /// Copies each heap in turn, so that warm calls wait only for that.
+    pub fn address_map(&self) -> Result<AddressMap> {
         // As for statistics, a broken device is no reason to say nothing.
         let context = self.living_context().ok().flatten();
-        let shape = self.shape()?;
-        let backing = self.backing.lock();
+        let config = self.config()?;
+        let supply = self.supply.lock();
         let device_free_bytes = context.and_then(|context| free_bytes(context).ok());
-        let mut state = self.state.lock();
-        let mut regions: Vec<Region> = Vec::new();
-        for &node in state.heap.walk() {
-            match regions.last_mut() {
-                Some(region) if node.before().is_some() => region.nodes.push(node),
-                _ => {
-                    let (space, slab) = (Space(node.space), backing.pages.slab_at(node.address));
-                    let page_bytes = slab.is_none().then(|| shape.page(space));
-                    regions.push(Region { kind: space.kind(), page_bytes, nodes: vec![node] });
+        let state = self.state.lock();
+        let (mut regions, mut heaps, mut active) = (Vec::<Region>::new(), Vec::new(), Vec::new());
+        for heap in state.heaps.all() {
+            let mut locked = state.heaps.lock_up_to_date(heap);
+            for &node in locked.blocks.walk() {
+                match regions.last_mut() {
+                    Some(region) if node.before().is_some() => region.nodes.push(node),
+                    _ => {
+                        let (space, slab) = (Space(node.space), supply.pages.slab_at(node.address));
+                        let (kind, page_bytes) =
+                            (space.kind(), slab.is_none().then(|| config.page(space)));
+                        regions.push(Region {
+                            heap: heaps.len(),
+                            kind,
+                            page_bytes,
+                            nodes: vec![node],
+                        });
+                    }
                 }
             }
+            active.push(locked.usage());
+            let stats = locked.lifetime_usage().stats(&heap.pages, locked.limit);
+            heaps.push(HeapSummary {
+                name: locked.name.clone(),
+                is_released: heap.is_released(),
+                stats,
+            });
         }
-        let stats = self.stats_of(&mut state, shape);
-        let refused = backing.refused_reservation;
-        let on_slabs = refused == 0 || (refused != u64::MAX && stats.reserved_bytes == 0);
-        Ok(Survey {
-            on_pages: shape.maps && !(self.settings.fixed || self.settings.sanitize || on_slabs),
-            page_bytes: shape.large_page,
-            total_bytes: shape.total,
+        regions.sort_unstable_by_key(|region| region.nodes[0].address);
+        let stats = self.stats_of(&state, active.into_iter(), config);
+        let on_slabs = match supply.mapping {
+            Mapping::Works => false,
+            Mapping::RefusedFrom(_) => stats.reserved_bytes == 0,
+            Mapping::Fails => true,
+        };
+        Ok(AddressMap {
+            on_pages: config.maps && !(self.settings.fixed || self.settings.sanitize || on_slabs),
+            page_bytes: config.large_page,
+            total_bytes: config.total,
             device_free_bytes,
             stats,
+            heaps,
             regions,
             now_ns: now_ns(),
         })
     }
 
-    pub fn has_been_asked(&self) -> bool {
-        let counts = &self.state.lock().counts;
-        counts.allocations + counts.failures > 0
+    /// The runs of addresses that blocks are cut from, in order, each with whether it is for small
+    /// blocks. It does not walk the blocks.
+    pub fn mapped_runs(&self) -> Vec<(Range<u64>, bool)> {
+        let supply = self.supply.lock();
+        let mut retiring: Vec<_> = supply.retiring.iter().map(|page| page.address).collect();
+        retiring.sort_unstable();
+        let mut regions = Vec::new();
+        for heap in self.heaps_in(Extent::Device) {
+            let blocks = &heap.lock().blocks;
+            let firsts = blocks.regions().map(|first| &blocks[first]);
+            regions.extend(firsts.map(|first| {
+                (first.address..blocks.region_end(first.address), Space(first.space).is_small())
+            }));
+        }
+        regions.sort_unstable_by_key(|(region, _)| region.start);
+        let mut runs: Vec<(Range<u64>, bool)> = Vec::new();
+        for (region, is_small) in regions {
+            if supply.pages.slab_at(region.start).is_some() {
+                runs.push((region, is_small));
+                continue;
+            }
+            let pages = supply.pages.inside(region.clone());
+            for page in pages.filter(|page| retiring.binary_search(&page.start).is_err()) {
+                match runs.last_mut() {
+                    Some((run, _)) if run.end == page.start && page.start != region.start => {
+                        run.end = page.end
+                    }
+                    _ => runs.push((page, is_small)),
+                }
+            }
+        }
+        runs
     }
 
-    /// The device's memory, and the limit that the settings give.
-    pub fn initial_bounds(&self) -> Result<(u64, u64)> {
-        self.shape().map(|shape| (shape.total, shape.limit))
+    /// The live tensors, in address order.
+    #[allow(dead_code)]
+    pub fn tensors(&self) -> Vec<Node> {
+        let mut tensors = Vec::new();
+        for heap in self.heaps_in(Extent::Device) {
+            let is_tensor = |node: &&Node| node.state == State::Live && node.label().is_tensor;
+            tensors.extend(heap.lock().blocks.walk().filter(is_tensor));
+        }
+        tensors.sort_unstable_by_key(|node: &Node| node.address);
+        tensors
+    }
+
+    /// The address and label of each freed tensor that still waits for a recorded stream or a graph.
+    #[allow(dead_code)]
+    pub fn pending_tensors(&self) -> Vec<(u64, Label)> {
+        let mut tensors = Vec::new();
+        for heap in self.heaps_in(Extent::Device) {
+            let state = heap.lock();
+            tensors.extend(state.pending.tensors(&state.blocks));
+        }
+        tensors
     }
 
     /// What the pool holds plus what the device has free.
     pub fn available_bytes(&self, context: &Context) -> Result<u64> {
-        Ok(free_bytes(context)? + self.tally.held.load(Loose))
+        Ok(free_bytes(context)? + self.held_bytes())
     }
 }
 
 fn free_bytes(context: &Context) -> Result<u64> {
-    let _scope = (context.enter()?, Relaxed::enter()?);
+    let _scope = DriverScope::enter(context)?;
     memory::free_bytes()
 }

@@ -1,18 +1,18 @@
-//! The settings in bytes, for one device.
+//! The settings in bytes, for one device. It asks the driver once, with no context, and never changes.
 
-use super::request::Space;
-use super::tuning;
+use crate::abi::POOL_ERROR_INVALID_SETTING;
 use crate::config::Settings;
 use crate::config::units::{MIB, Shown, Size};
 use crate::driver;
 use crate::error::{Error, Result};
-use crate::ffi::types::POOL_ERROR_INVALID_SETTING;
+use crate::heap::Space;
+use crate::tuning;
 
 /// Addresses are cheap but finite. Twice the device gave false out-of-memory errors, and far more
 /// lets a job with many devices use up the process's 128 TiB.
 const RESERVATION: Size = Size::Percent(800.0);
 
-pub struct Shape {
+pub struct DeviceConfig {
     pub total: u64,
     /// Whether the device has the virtual memory calls.
     pub maps: bool,
@@ -26,7 +26,7 @@ pub struct Shape {
     pub headroom: u64,
 }
 
-impl Shape {
+impl DeviceConfig {
     pub fn of(device: i32, settings: &Settings) -> Result<Self> {
         let total = driver::device::total_bytes(device)?;
         let granularity = driver::device::granularity(device)?;

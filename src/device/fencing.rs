@@ -1,72 +1,54 @@
-//! When the pool makes a device fence, and what an allocation does for the pool on its way.
+//! When a device makes a device fence. None of its locks may be held meanwhile.
 //!
 //! A device fence breaks any capture that the pool cannot know of. So it is made only where the
 //! hosts' own pools would call `cudaFree`: to give memory back, and when growth is refused.
 
-use super::Pool;
-use crate::driver;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{Device, Extent};
 use crate::error::Result;
 use crate::log::log;
-use crate::order::{self, Route};
+use crate::order::{self, ResolvedStream};
 
-impl Pool {
-    /// Makes a device fence if some memory waits for one, and says whether it did. No lock may be
-    /// held.
+impl Device {
+    /// The other devices whose work a device fence must cover.
+    pub fn fenced_devices(&self) -> Vec<i32> {
+        let state = self.state.lock();
+        let others = state.capturing_devices.iter().filter(|device| !state.peers.contains(device));
+        state.peers.iter().chain(others).copied().collect()
+    }
+
+    /// Makes a device fence if some memory waits for one, and says whether it did.
     pub fn fence_device(&self) -> Result<bool> {
         let Some(context) = self.living_context()? else { return Ok(false) };
-        let (peers, unfenced) = {
-            let state = self.state.lock();
-            (state.fenced_devices(), state.unfenced_bytes)
-        };
-        let fenced = order::fence_device(context, &peers)?;
+        let unfenced = self.state.lock().unfenced_bytes;
+        let fenced = order::fence_device(context, &self.fenced_devices())?;
         if fenced {
-            log!(debug, device = self.device, "fenced the device");
+            log!(debug, device = self.number, "fenced the device");
         }
         let mut state = self.state.lock();
         if fenced || unfenced == 0 || !order::device_timeline(context).lacks_device_fence() {
             state.unfenced_bytes = state.unfenced_bytes.saturating_sub(unfenced);
-            state.wants_fence = false;
-            state.homes.drop_unused();
+            self.shared.wants_fence.store(false, Relaxed);
+            drop(state);
+            self.heaps_in(Extent::Device).iter().for_each(|heap| heap.lock().bound.drop_unused());
         }
         Ok(fenced)
     }
 
-    /// Whether graphs that were not known to have ended keep idle memory.
-    pub(super) fn waits_for_graphs(&self) -> bool {
-        let state = self.state.lock();
-        state.heap.has_suspended_owners() || state.parked.waits_for_graphs()
-    }
-
-    /// The idle bytes that living graphs keep, by a walk over them.
-    pub(super) fn bytes_for_graphs(&self) -> u64 {
-        let state = self.state.lock();
-        let lanes = state.heap.free_bytes_of(|owner| order::timeline(owner).is_graph());
-        lanes + state.parked.bytes_for_graphs(&state.heap)
-    }
-
-    /// Makes sure that a graph which was destroyed before this call is seen to have ended.
-    pub(super) fn notice_ended_graphs(&self) {
-        if self.waits_for_graphs() {
-            // After a failure it is seen a moment later.
-            let _ = driver::wait_for_destructors();
-        }
-    }
-
-    /// What the block just allocated has left to do. A failure here is none of that block's.
+    /// Makes the trim or the fence that was left to the next allocation outside a capture. A failure
+    /// here is not that allocation's.
     #[cold]
-    pub(super) fn do_chores(&self, route: &Route) {
-        let (wants_fence, keep) = {
-            let mut state = self.state.lock();
-            let collects = std::mem::take(&mut state.wants_collection);
-            (state.wants_fence, collects.then_some(state.limits.collect_above))
-        };
-        let done = route.runs().and_then(|runs| match keep {
-            Some(keep) if runs => self.trim(keep),
-            _ if runs && wants_fence => self.fence_device().map(drop),
+    pub(super) fn fence_or_collect(&self, stream: &ResolvedStream) {
+        let collection = &self.shared.collection;
+        let collects = collection.is_wanted.swap(false, Relaxed);
+        let done = stream.runs().and_then(|runs| match runs {
+            true if collects => self.trim(collection.threshold.load(Relaxed)),
+            true if self.shared.wants_fence.load(Relaxed) => self.fence_device().map(drop),
             _ => Ok(()),
         });
         if let Err(error) = done {
-            log!(debug, device = self.device, "idle memory was not reclaimed: {error}");
+            log!(debug, device = self.number, "idle memory was not reclaimed: {error}");
         }
     }
 }

@@ -1,58 +1,26 @@
-//! When each page and slab was last in use, for `VMMPOOL_IDLE_TIMEOUT`.
+//! When each page and slab was last in use, for `VMMPOOL_IDLE_TIMEOUT`. It is bookkeeping only.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use crate::hash::Map;
 
-/// Old memory is looked for this many times in a timeout, so it goes at most one step late.
+/// Old memory is last_search for this many times in a timeout, so it goes at most one step late.
 const STEPS: u32 = 8;
 
-/// Ranges that cover what was freed lately, in a fixed space: the janitor may be held up for long.
-pub struct Lately(Vec<Range<u64>>);
-
-impl Lately {
-    const MOST: usize = 4096;
-
-    pub fn new() -> Self {
-        Self(Vec::with_capacity(Self::MOST))
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    pub fn note(&mut self, range: Range<u64>) {
-        if self.0.len() == Self::MOST {
-            self.0.sort_unstable_by_key(|range| range.start);
-            // The nearest are joined first, so that as few idle pages as may be look used.
-            let mut gap = 1 << 20;
-            while self.0.len() > Self::MOST / 2 {
-                self.0.dedup_by(|next, kept| {
-                    let near = next.start.saturating_sub(kept.end) <= gap;
-                    kept.end = if near { kept.end.max(next.end) } else { kept.end };
-                    near
-                });
-                gap *= 2;
-            }
-        }
-        self.0.push(range);
-    }
-}
-
 #[derive(Default)]
-pub struct Ages {
+pub struct IdleTimes {
     /// By start: when a block on it was last freed, or else when it was first seen.
     used: Map<u64, Instant>,
-    looked: Option<Instant>,
+    last_search: Option<Instant>,
 }
 
-impl Ages {
-    /// Notes that blocks have just been freed. `units` are all the pages and slabs that there are.
+impl IdleTimes {
+    /// Notes that blocks have just been freed. `units` are all of the device's pages and slabs.
     pub fn update(
         &mut self,
         units: impl Iterator<Item = Range<u64>>,
-        Lately(mut freed): Lately,
+        mut freed: Vec<Range<u64>>,
         now: Instant,
     ) {
         freed.sort_unstable_by_key(|range| range.start);
@@ -72,8 +40,8 @@ impl Ages {
 
     /// Whether it is time to look for old memory again.
     pub fn is_due(&mut self, now: Instant, timeout: Duration) -> bool {
-        self.looked.take_if(|looked| now - *looked >= timeout / STEPS);
-        *self.looked.get_or_insert(now) == now
+        self.last_search.take_if(|last_search| now - *last_search >= timeout / STEPS);
+        *self.last_search.get_or_insert(now) == now
     }
 
     /// The starts of those that nothing was freed on for `timeout`. Some are under live blocks.
@@ -88,24 +56,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn any_number_of_frees_is_covered_in_a_fixed_space() {
-        let ranges = || (0..50_000u64).map(|n| (n * 7919 % 50_000) << 23).map(|at| at..at + 512);
-        let mut lately = Lately::new();
-        ranges().for_each(|range| lately.note(range));
-        assert_eq!(lately.0.capacity(), Lately::MOST);
-        let covers = |kept: &Range<u64>, range: &Range<u64>| {
-            kept.start <= range.start && range.end <= kept.end
-        };
-        assert!(ranges().all(|range| lately.0.iter().any(|kept| covers(kept, &range))));
-    }
-
-    #[test]
     fn a_free_renews_just_the_pages_that_it_touches() {
-        let (mut ages, start, timeout) = (Ages::default(), Instant::now(), Duration::from_secs(9));
+        let (mut times, start, timeout) =
+            (IdleTimes::default(), Instant::now(), Duration::from_secs(9));
         let pages = || (0..6).map(|page| page * 100..page * 100 + 100);
-        ages.update(pages(), Lately::new(), start);
-        ages.update(pages(), Lately(vec![499..500, 100..201, 110..120]), start + timeout / 2);
-        let mut old: Vec<_> = ages.older_than(start + timeout, timeout).into_keys().collect();
+        times.update(pages(), Vec::new(), start);
+        times.update(pages(), vec![499..500, 100..201, 110..120], start + timeout / 2);
+        let mut old: Vec<_> = times.older_than(start + timeout, timeout).into_keys().collect();
         old.sort_unstable();
         assert_eq!(old, [0, 300, 500]);
     }

@@ -1,17 +1,17 @@
-//! What the pool may hold: the user's limit, and a host's budget. The smaller of the two holds.
+//! What may be held: the user's limit and a host's budget on the device, and each heap's own limit.
+//!
+//! Invariant: a limit changes only with the supply locked, so that a miss under way cannot grow past
+//! it afterwards.
 
-use super::Pool;
-use super::device::Shape;
-use crate::config::units::MIB;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::config::DeviceConfig;
+use super::{Device, Extent};
 use crate::error::Result;
-
-/// Less than this over the threshold is not worth waiting for the device.
-const WORTH_COLLECTING: u64 = 32 * MIB;
-/// The most chances to collect that are passed over in a row.
-const LONGEST_PAUSE: u64 = 1 << 16;
+use crate::heap::HeapId;
 
 /// PyTorch's memory fraction, which is one budget for the pool and PyTorch's own allocator.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub struct Budget {
     pub bytes: Option<u64>,
     /// What the other allocator holds.
@@ -20,71 +20,36 @@ pub struct Budget {
     pub threshold: f64,
 }
 
-pub struct Limits {
+impl Budget {
+    /// What a share of the budget leaves to the pool.
+    fn share(&self, share: f64) -> u64 {
+        let bytes = self.bytes.map(|bytes| (bytes as f64 * share) as u64);
+        bytes.map_or(u64::MAX, |bytes| bytes.saturating_sub(self.taken))
+    }
+}
+
+/// The smaller of the two holds.
+#[derive(Default)]
+pub(super) struct Limits {
     /// From `pool_set_limit`, which replaces `VMMPOOL_LIMIT`.
     own: Option<u64>,
-    pub budget: Budget,
-    /// The smaller of the two, leaving `VMMPOOL_LIMIT` aside.
-    pub lowest: u64,
-    /// The threshold, in bytes of the pool's.
-    pub collect_above: u64,
-    /// Chances to collect since the pool last held more than ever, and how much that was.
-    chances: u64,
-    most_held: u64,
+    budget: Budget,
 }
 
 impl Limits {
-    pub fn new() -> Self {
-        let budget = Budget { bytes: None, taken: 0, threshold: 0.0 };
-        Self {
-            own: None,
-            budget,
-            lowest: u64::MAX,
-            collect_above: u64::MAX,
-            chances: 0,
-            most_held: 0,
-        }
-    }
-
-    fn share(&self, share: f64) -> u64 {
-        let Budget { bytes, taken, .. } = self.budget;
-        bytes.map_or(u64::MAX, |bytes| ((bytes as f64 * share) as u64).saturating_sub(taken))
-    }
-
-    fn derive(&mut self) {
-        let threshold = self.budget.threshold;
-        self.lowest = self.own.unwrap_or(u64::MAX).min(self.share(1.0));
-        self.collect_above = if threshold > 0.0 { self.share(threshold) } else { u64::MAX };
-    }
-
-    pub fn in_force(&self, shape: &Shape) -> u64 {
-        self.lowest.min(self.own.unwrap_or(shape.limit))
+    pub fn in_force(&self, config: &DeviceConfig) -> u64 {
+        self.budget.share(1.0).min(self.own.unwrap_or(config.limit))
     }
 
     /// Whether it is the budget that is in force.
-    pub fn is_budget(&self, shape: &Shape) -> bool {
-        self.share(1.0) < self.own.unwrap_or(shape.limit)
-    }
-
-    /// Whether to collect now, with more than the threshold `held`. A loop that needs the memory
-    /// again in each step would pay for it in each, so ever more chances are passed over.
-    #[cold]
-    pub fn is_time_to_collect(&mut self, held: u64, idle: u64) -> bool {
-        if held > self.most_held {
-            (self.most_held, self.chances) = (held, 0);
-        }
-        let excess = held - self.collect_above;
-        if excess < WORTH_COLLECTING || idle < excess / 2 {
-            return false;
-        }
-        self.chances += 1;
-        self.chances.is_power_of_two() || self.chances.is_multiple_of(LONGEST_PAUSE)
+    pub fn is_budget(&self, config: &DeviceConfig) -> bool {
+        self.budget.share(1.0) < self.own.unwrap_or(config.limit)
     }
 }
 
-impl Pool {
-    pub(super) fn limit(&self, shape: &Shape) -> u64 {
-        self.state.lock().limits.in_force(shape)
+impl Device {
+    pub(super) fn limit(&self, config: &DeviceConfig) -> u64 {
+        self.state.lock().limits.in_force(config)
     }
 
     pub fn budget(&self) -> Budget {
@@ -113,36 +78,40 @@ impl Pool {
         always_trims: bool,
         changed: impl FnOnce(u64),
     ) -> Result<()> {
-        let shape = self.shape()?;
-        // With the pages locked, so that a miss under way cannot grow past it afterwards.
+        let config = self.config()?;
         let (held, before, limit) = {
-            let (backing, limits) = (self.backing.lock(), &mut self.state.lock().limits);
-            let before = limits.in_force(shape);
+            let (supply, limits) = (self.supply.lock(), &mut self.state.lock().limits);
+            let before = limits.in_force(config);
             edit(limits);
-            limits.derive();
-            (backing.pages.held(), before, limits.in_force(shape))
+            let Limits { own, budget } = *limits;
+            let threshold =
+                if budget.threshold > 0.0 { budget.share(budget.threshold) } else { u64::MAX };
+            self.shared.collection.threshold.store(threshold, Relaxed);
+            self.shared
+                .largest_block
+                .store(budget.share(1.0).min(own.unwrap_or(u64::MAX)), Relaxed);
+            (supply.pages.held(), before, limits.in_force(config))
         };
         if limit == before && !always_trims {
             return Ok(());
         }
         changed(limit);
         let trimmed = if held > limit { self.trim(limit) } else { Ok(()) };
-        self.allow_idle(&self.backing.lock(), shape, None);
+        self.allow_idle(&self.supply.lock(), config, None);
         trimmed
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::config::units::GIB;
-
-    #[test]
-    fn a_loop_that_needs_its_peak_in_each_step_is_collected_ever_less_often() {
-        let mut limits = Limits { collect_above: 4 * GIB, ..Limits::new() };
-        assert!(!limits.is_time_to_collect(6 * GIB, GIB / 2), "most of the excess is in use");
-        let times = (0..1000).filter(|_| limits.is_time_to_collect(6 * GIB, 5 * GIB)).count();
-        assert_eq!(times, 10);
-        assert!(limits.is_time_to_collect(7 * GIB, 5 * GIB), "a new peak starts again");
+    /// `changed` runs once the limit is set, before any trim.
+    pub fn set_heap_limit(&self, id: HeapId, bytes: u64, changed: impl FnOnce()) -> Result<()> {
+        let heap = {
+            // The state's lock keeps the heap from being released meanwhile.
+            let _locked = (self.supply.lock(), self.state.lock());
+            let heap = self.heap(Some(id))?;
+            let mut state = heap.lock();
+            (state.limit, state.is_over_limit) = (bytes, heap.pages.held() > bytes);
+            heap
+        };
+        changed();
+        if heap.pages.held() > bytes { self.trim_extent(Extent::Heap(heap), bytes) } else { Ok(()) }
     }
 }

@@ -1,123 +1,137 @@
-//! One device's pool. It joins `blocks`, `pages` and `order`.
+//! One GPU: its context, its limits, its supply of pages and addresses, and its heaps.
 //!
-//! It has two locks. `state` guards the blocks; a warm call takes only that, and nobody holds it
-//! over a driver call. `backing` guards the pages; a miss or a trim holds it while it maps, having
-//! first claimed under `state` the addresses that it works on.
+//! A warm call goes straight to a heap. Everything else is the device's: misses, trims, fences and
+//! resets. It has two locks of its own. `supply` guards the pages, and is held over driver calls by a
+//! miss or a trim, which first claims in a heap the addresses that it works on. `state` guards the
+//! rest, and is never held over a driver call.
+//!
+//! Invariant: held bytes never grow past the device's limit, nor a heap's past its own.
 
-mod ages;
-mod bound;
-mod device;
+mod address_map;
+mod calls;
+mod config;
 mod fencing;
-mod idle;
+mod heaps;
+mod idle_times;
+mod index;
 mod limits;
 mod message;
 mod miss;
-mod parked;
-mod reclaim;
-mod request;
+mod polling;
+mod release;
 mod reset;
-mod state;
 mod stats;
-mod survey;
-mod tuning;
-mod warm;
-
-use std::sync::Arc;
+mod supply;
+mod trim;
 
 use once_cell::sync::OnceCell;
 
-use crate::blocks::NodeId;
-use crate::config::Settings;
-use crate::driver;
-use crate::error::{Error, Result};
-use crate::fence::Fence;
-use crate::ffi::types::POOL_ERROR_NOT_SUPPORTED;
-use crate::pages::{Pages, Tally};
-use crate::sync::Lock;
-use device::Shape;
-pub use idle::Tidier;
+pub use address_map::{AddressMap, HeapSummary, Region};
+use config::DeviceConfig;
+use heaps::Heaps;
+pub use index::heap_of;
 pub use limits::Budget;
-pub use request::{Kind, Options};
-use state::State;
-pub use state::User;
-pub use survey::{Region, Survey};
-pub use warm::{Block, Release};
+use limits::Limits;
+use supply::PageSupply;
+pub use trim::TrimCause;
 
-pub struct Pool {
-    pub device: i32,
+use crate::abi::POOL_ERROR_NOT_SUPPORTED;
+use crate::config::Settings;
+use crate::driver::{self, Context};
+use crate::error::{Error, Result};
+use crate::heap::{DEFAULT_NAME, DeviceShared, Heap, HeapId};
+use crate::lock_free::GrowingArray;
+use crate::pages::Pages;
+use crate::sync::Lock;
+
+pub struct Device {
+    pub number: i32,
+    pub default_heap: &'static Heap,
     settings: &'static Settings,
-    shape: OnceCell<Shape>,
-    state: Lock<State>,
-    backing: Lock<Backing>,
-    tally: Arc<Tally>,
+    config: OnceCell<DeviceConfig>,
+    shared: &'static DeviceShared,
+    heap_slots: GrowingArray<Heap>,
+    supply: Lock<PageSupply>,
+    state: Lock<DeviceState>,
 }
 
-/// What only misses and trims touch.
-struct Backing {
-    pages: Pages,
-    /// Old addresses of pages, one node a page, each with the fence that its unmap waits for.
-    retiring: Vec<(NodeId, Fence)>,
-    /// Moves that may still be made only to keep held memory down.
-    move_budget: f64,
-    /// The driver has refused a reservation this large, and slabs serve until a trim or a shortage.
-    /// It is 0 once mapping has failed where slabs may work.
-    refused_reservation: u64,
-    /// The driver has given more than `cuMemGetInfo` called free, and has refused nothing since.
-    estimate_is_low: bool,
-    /// Idle bytes that shared their pages and slabs with live blocks, at the last look.
-    holes: u64,
-    preallocated: bool,
-    ages: ages::Ages,
+struct DeviceState {
+    /// The context that the blocks belong to, from the first miss until a reset.
+    context: Option<&'static Context>,
+    heaps: Heaps,
+    limits: Limits,
+    peers: Vec<i32>,
+    /// Other devices that were current when a block was freed in a capture, and so may use it.
+    capturing_devices: Vec<i32>,
+    /// Freed in captures since the last device fence, which they wait for.
+    unfenced_bytes: u64,
+    unfenced_allowed: u64,
 }
 
-impl Backing {
-    fn new(pages: Pages) -> Self {
-        Self {
-            pages,
-            retiring: Vec::new(),
-            move_budget: 0.0,
-            refused_reservation: u64::MAX,
-            estimate_is_low: false,
-            holes: 0,
-            preallocated: false,
-            ages: ages::Ages::default(),
+/// The memory that a trim or a wait is about.
+#[derive(Clone, Copy)]
+enum Extent {
+    Device,
+    Heap(&'static Heap),
+}
+
+impl Device {
+    /// It costs nothing on the GPU until it is used.
+    pub fn new(number: i32, settings: &'static Settings) -> Self {
+        let shared = DeviceShared::new(number, settings);
+        let default_heap = Heap::new(HeapId::first(number, 0), DEFAULT_NAME, shared);
+        let heap_slots = GrowingArray::new();
+        heap_slots.set(0, default_heap);
+        let state = DeviceState {
+            context: None,
+            heaps: Heaps::new(default_heap),
+            limits: Limits::default(),
+            peers: Vec::new(),
+            capturing_devices: Vec::new(),
+            unfenced_bytes: 0,
+            unfenced_allowed: u64::MAX,
+        };
+        let supply = Lock::new(PageSupply::new(Pages::new(number, &shared.pages)));
+        let (config, state) = (OnceCell::new(), Lock::new(state));
+        Self { number, default_heap, settings, config, shared, heap_slots, supply, state }
+    }
+
+    fn config(&self) -> Result<&DeviceConfig> {
+        self.config.get_or_try_init(|| DeviceConfig::of(self.number, self.settings))
+    }
+
+    /// Those that may have memory, the default one first. With the supply locked, they stay the same.
+    fn heaps_in(&self, extent: Extent) -> Vec<&'static Heap> {
+        match extent {
+            Extent::Device => self.state.lock().heaps.active().to_vec(),
+            Extent::Heap(heap) => vec![heap],
         }
     }
-}
 
-impl Pool {
-    pub fn new(device: i32, settings: &'static Settings) -> Self {
-        let tally = Arc::new(Tally::default());
-        let backing = Lock::new(Backing::new(Pages::new(device, tally.clone())));
-        let state = Lock::new(State::new(device, settings));
-        Self { device, settings, shape: OnceCell::new(), state, backing, tally }
-    }
-
-    fn shape(&self) -> Result<&Shape> {
-        self.shape.get_or_try_init(|| Shape::of(self.device, self.settings))
+    fn held_in(&self, extent: Extent) -> u64 {
+        match extent {
+            Extent::Device => self.held_bytes(),
+            Extent::Heap(heap) => heap.pages.held(),
+        }
     }
 
     pub fn enable_peer(&self, peer: i32) -> Result<()> {
-        if peer == self.device {
+        if peer == self.number {
             return Ok(());
         }
-        if !driver::device::can_reach(peer, self.device)? {
+        if !driver::device::can_reach(peer, self.number)? {
             let message =
-                format!("device {peer} cannot reach the memory of device {}", self.device);
+                format!("device {peer} cannot reach the memory of device {}", self.number);
             return Err(Error::new(POOL_ERROR_NOT_SUPPORTED, message));
         }
         self.notice_reset()?;
-        let mut backing = self.backing.lock();
-        backing.pages.add_peer(peer)?;
-        self.state.lock().peers = backing.pages.peers().to_vec();
+        let mut supply = self.supply.lock();
+        supply.pages.add_peer(peer)?;
+        self.state.lock().peers = supply.pages.peers().to_vec();
         Ok(())
     }
 
-    pub fn fenced_devices(&self) -> Vec<i32> {
-        self.state.lock().fenced_devices()
-    }
-
-    pub fn peers(&self) -> Vec<i32> {
-        self.state.lock().peers.clone()
+    pub fn has_peer(&self, peer: i32) -> bool {
+        self.state.lock().peers.contains(&peer)
     }
 }

@@ -2,9 +2,9 @@
 
 use super::request::Space;
 use super::state::State;
-use super::{Backing, Pool, tuning};
+use super::{PageSupply, Pool, tuning};
 use crate::blocks::{self, Merge, NodeId};
-use crate::driver::{Context, Entered, Relaxed};
+use crate::driver::{Context, ContextGuard, Relaxed};
 use crate::error::Result;
 use crate::fence::{Fence, NOBODY, TimelineId, keep_latest};
 use crate::hash;
@@ -19,15 +19,15 @@ const POLLED: usize = 4;
 const PATIENCE: usize = 1024;
 
 /// The pool's context made current, in a mode that harms no capture.
-pub struct Scope(Relaxed, Entered);
+pub struct DriverScope(Relaxed, ContextGuard);
 
-impl Scope {
+impl DriverScope {
     pub fn enter(context: &Context) -> Result<Self> {
         let entered = context.enter()?;
         Ok(Self(Relaxed::enter()?, entered))
     }
 
-    pub fn proof(&self) -> (&Entered, &Relaxed) {
+    pub fn proof(&self) -> (&ContextGuard, &Relaxed) {
         (&self.1, &self.0)
     }
 }
@@ -47,10 +47,10 @@ pub struct Unit {
 }
 
 /// Queues a claimed page for its unmap.
-pub fn retire(state: &mut State, backing: &mut Backing, node: NodeId, fence: Fence) {
+pub fn retire(state: &mut State, supply: &mut PageSupply, node: NodeId, fence: Fence) {
     state.heap.set_aside(node, blocks::State::Retiring);
     state.counts.retiring += state.heap[node].size;
-    backing.retiring.push((node, fence));
+    supply.retiring.push((node, fence));
 }
 
 fn passed(timeline: &Timeline) -> Fence {
@@ -75,10 +75,10 @@ fn next_owners(state: &mut State, most: usize, except: TimelineId) -> Vec<Fence>
 }
 
 /// The latest fence of every timeline that some idle memory waits for, but for living graphs.
-fn all_awaited(state: &mut State, backing: &Backing) -> Vec<Fence> {
+fn all_awaited(state: &mut State, supply: &PageSupply) -> Vec<Fence> {
     let mut latest = hash::new();
     let free = next_owners(state, usize::MAX, NOBODY).into_iter();
-    let retiring = backing.retiring.iter().map(|&(_, fence)| fence);
+    let retiring = supply.retiring.iter().map(|&(_, fence)| fence);
     for fence in free.chain(state.parked.all_fences()).chain(retiring).filter(|f| !f.is_done()) {
         let kept = latest.entry(fence.timeline).or_insert(fence);
         *kept = fence.max(*kept);
@@ -86,9 +86,9 @@ fn all_awaited(state: &mut State, backing: &Backing) -> Vec<Fence> {
     latest.into_values().collect()
 }
 
-fn some_awaited(state: &mut State, backing: &Backing, owner: TimelineId) -> Vec<Fence> {
+fn some_awaited(state: &mut State, supply: &PageSupply, owner: TimelineId) -> Vec<Fence> {
     let mut fences = Vec::new();
-    for &(_, fence) in &backing.retiring {
+    for &(_, fence) in &supply.retiring {
         if fences.len() < POLLED
             || fences.iter().any(|kept: &Fence| kept.timeline == fence.timeline)
         {
@@ -129,7 +129,7 @@ impl Pool {
 
     /// Locks the state, with what ended graphs have kept put back among the rest. The pages' lock
     /// keeps another thread from suspending a graph between the news of its end and this.
-    fn lock_after_graph_ends(&self, _: &Backing) -> Guard<'_, State> {
+    fn lock_after_graph_ends(&self, _: &PageSupply) -> Guard<'_, State> {
         let ended = order::take_ended_graphs(self.device);
         let mut state = self.state.lock();
         let State { heap, parked, .. } = &mut *state;
@@ -141,11 +141,11 @@ impl Pool {
     }
 
     /// Polls, makes finished memory ownerless, and unmaps finished old addresses. It does not wait.
-    pub(super) fn collect(&self, backing: &mut Backing, look: Look) -> Result<()> {
-        let mut state = self.lock_after_graph_ends(backing);
+    pub(super) fn collect(&self, supply: &mut PageSupply, look: Look) -> Result<()> {
+        let mut state = self.lock_after_graph_ends(supply);
         let (awaited, except, patience) = match look {
-            Look::Brief(owner) => (some_awaited(&mut state, backing, owner), owner, PATIENCE),
-            Look::Thorough => (all_awaited(&mut state, backing), NOBODY, usize::MAX),
+            Look::Brief(owner) => (some_awaited(&mut state, supply, owner), owner, PATIENCE),
+            Look::Thorough => (all_awaited(&mut state, supply), NOBODY, usize::MAX),
         };
         drop(state);
         let mut finished = Vec::new();
@@ -168,12 +168,12 @@ impl Pool {
                 .for_each(|&fence| heap.reclaim(fence, patience));
             state.check();
         }
-        self.sweep(backing)
+        self.sweep(supply)
     }
 
     /// Unmaps the old addresses whose fences the host has seen complete. An unmap does not wait
     /// for running work, so nothing less will do. What fails is tried again next time.
-    pub(super) fn sweep(&self, backing: &mut Backing) -> Result<()> {
+    pub(super) fn sweep(&self, supply: &mut PageSupply) -> Result<()> {
         // Thousands in a row may wait for the same fence.
         let mut pending = None;
         let is_due = |&mut (_, fence): &mut (NodeId, Fence)| {
@@ -181,17 +181,17 @@ impl Pool {
             pending = if due { pending } else { Some(fence) };
             due
         };
-        let due: Vec<_> = backing.retiring.extract_if(.., is_due).collect();
+        let due: Vec<_> = supply.retiring.extract_if(.., is_due).collect();
         let addresses: Vec<_> = {
             let state = self.state.lock();
             due.iter().map(|&(node, _)| state.heap[node].address).collect()
         };
         let (mut result, mut unmapped) = (Ok(()), Vec::new());
         for (entry, address) in due.into_iter().zip(addresses) {
-            match backing.pages.unmap(address) {
+            match supply.pages.unmap(address) {
                 Ok(()) => unmapped.push(entry.0),
                 Err(error) => {
-                    backing.retiring.push(entry);
+                    supply.retiring.push(entry);
                     result = Err(error);
                 }
             }
@@ -211,7 +211,7 @@ impl Pool {
             }
         }
         for (region, start) in emptied {
-            let freed = backing.pages.unreserve(start);
+            let freed = supply.pages.unreserve(start);
             let heap = &mut self.state.lock().heap;
             match freed {
                 Ok(()) => heap.remove_region(region),
@@ -219,26 +219,26 @@ impl Pool {
             }
             result = result.and(freed);
         }
-        result.and(backing.pages.release_unmapped())
+        result.and(supply.pages.release_unmapped())
     }
 
     /// Gives back at least `bytes` of ownerless pages and slabs of these spaces, if there are as
     /// many. Says whether it found any.
     pub(super) fn release(
         &self,
-        backing: &mut Backing,
-        scope: &Scope,
+        supply: &mut PageSupply,
+        scope: &DriverScope,
         spaces: &[Space],
         bytes: u64,
     ) -> Result<bool> {
-        self.release_if(backing, scope, spaces, bytes, |_| true)
+        self.release_if(supply, scope, spaces, bytes, |_| true)
     }
 
     /// The same, of those that `may_go`.
     pub(super) fn release_if(
         &self,
-        backing: &mut Backing,
-        scope: &Scope,
+        supply: &mut PageSupply,
+        scope: &DriverScope,
         spaces: &[Space],
         bytes: u64,
         may_go: impl Fn(Unit) -> bool,
@@ -248,14 +248,14 @@ impl Pool {
             let mut state = self.state.lock();
             // The shortest runs first: long ones serve more sizes.
             let runs: Vec<NodeId> =
-                spaces.iter().flat_map(|space| state.heap.rising(NOBODY, space.0, 1)).collect();
+                spaces.iter().flat_map(|space| state.heap.smallest_first(NOBODY, space.0, 1)).collect();
             for run in runs {
                 let range = state.heap[run].range();
                 if found >= bytes {
                     break;
                 }
                 if let Some(size) =
-                    backing.pages.slab_at(range.start).filter(|_| state.heap[run].is_whole_region())
+                    supply.pages.slab_at(range.start).filter(|_| state.heap[run].is_whole_region())
                 {
                     if may_go(Unit { start: range.start, is_slab: true }) {
                         slabs.push((state.heap.carve(run, range.clone()), range.start));
@@ -263,19 +263,19 @@ impl Pool {
                     }
                     continue;
                 }
-                let pages: Vec<_> = backing.pages.inside(range).rev().collect();
+                let pages: Vec<_> = supply.pages.inside(range).rev().collect();
                 for page in pages {
                     if found < bytes && may_go(Unit { start: page.start, is_slab: false }) {
                         found += page.end - page.start;
                         let node = state.heap.carve(run, page);
-                        retire(&mut state, backing, node, Fence::DONE);
+                        retire(&mut state, supply, node, Fence::DONE);
                     }
                 }
             }
         }
         let mut result = Ok(());
         for (node, start) in slabs {
-            let removed = backing.pages.remove_slab(start, scope.proof());
+            let removed = supply.pages.remove_slab(start, scope.proof());
             let heap = &mut self.state.lock().heap;
             match removed {
                 Ok(()) => heap.remove_region(node),
@@ -286,21 +286,21 @@ impl Pool {
         if found > 0 {
             log!(debug, device = self.device, bytes = found, "released");
         }
-        result.and(self.sweep(backing)).map(|()| found > 0)
+        result.and(self.sweep(supply)).map(|()| found > 0)
     }
 
     /// Releases ownerless memory until `keep` bytes are held. A page that has moved stays held
     /// while its old address does, so one round may fall short.
     pub(super) fn release_down_to(
         &self,
-        backing: &mut Backing,
-        scope: &Scope,
+        supply: &mut PageSupply,
+        scope: &DriverScope,
         keep: u64,
         may_go: impl Fn(Unit) -> bool,
     ) -> Result<()> {
-        while backing.pages.held() > keep {
-            let excess = backing.pages.held() - keep;
-            if !self.release_if(backing, scope, &Space::ALL, excess, &may_go)? {
+        while supply.pages.held() > keep {
+            let excess = supply.pages.held() - keep;
+            if !self.release_if(supply, scope, &Space::ALL, excess, &may_go)? {
                 break;
             }
         }
@@ -309,8 +309,8 @@ impl Pool {
 
     /// The fences that idle memory still waits for.
     pub(super) fn awaited(&self) -> Vec<Fence> {
-        let backing = self.backing.lock();
-        let mut fences = all_awaited(&mut self.lock_after_graph_ends(&backing), &backing);
+        let supply = self.supply.lock();
+        let mut fences = all_awaited(&mut self.lock_after_graph_ends(&supply), &supply);
         fences.retain(|&fence| !order::is_complete(fence));
         fences
     }

@@ -1,60 +1,63 @@
 //! A device reset: forgetting its blocks, and releasing the pages that outlive it.
+//!
+//! Heaps keep their names, ids and limits. Invariant: no page is released while a peer may use it.
 
-use super::Pool;
-use super::request::Request;
-use super::state::State;
-use crate::blocks::{self, Merge, NodeId};
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::supply::PageSupply;
+use super::{Device, index};
+use crate::blocks::State;
 use crate::driver::Context;
 use crate::error::Result;
 use crate::log::log;
 use crate::order;
 use crate::pages::stale;
 
-impl State {
-    /// Takes ever more than the request until a part of it starts at an address that is not stale.
-    #[cold]
-    pub(super) fn take_off_stale_addresses(&mut self, request: &Request) -> Option<NodeId> {
-        let Request { space, owner, size, align, .. } = *request;
-        let mut spare = 0;
-        loop {
-            let node = self.heap.take(space.0, owner, size + spare, align)?;
-            let (first, fence) = (self.heap[node].address, self.heap[node].fence());
-            let mut starts = (first..=first + spare).step_by(align as usize);
-            let start = starts.find(|start| !self.stale.contains_key(start));
-            let run = self.heap.free(node, fence, Merge::Equals);
-            if let Some(start) = start {
-                return Some(self.heap.carve(run, start..start + size));
-            }
-            spare = (2 * spare).max(align);
-        }
-    }
-}
-
-impl Pool {
+impl Device {
     /// Forgets every block if the device has been reset, and says whether it had been.
     pub fn notice_reset(&self) -> Result<bool> {
         let Some(context) = self.state.lock().context else { return Ok(false) };
         if context.is_alive()? {
             return Ok(false);
         }
-        let mut backing = self.backing.lock();
+        let supply = &mut *self.supply.lock();
         if self.state.lock().context.is_some_and(|still| still.is(context)) {
-            log!(info, device = self.device, "the device was reset: its blocks are gone");
-            let mut state = self.state.lock();
-            let live = state.heap.walk().filter(|node| node.state == blocks::State::Live);
-            stale::add(live.map(|node| node.address));
-            state.forget(self.settings);
-            drop(state);
+            log!(info, device = self.number, "the device was reset: its blocks are gone");
+            // First, since a released heap may start a new life as soon as it is forgotten.
+            supply.pages.forget();
+            self.forget_blocks(supply);
             order::forget_context(context);
-            backing.pages.forget();
-            backing.retiring.clear();
-            (backing.move_budget, backing.preallocated, backing.holes) = (0.0, false, 0);
-            backing.refused_reservation = u64::MAX;
+            supply.retiring.clear();
+            (supply.move_budget, supply.preallocated, supply.unreleasable) = (0.0, false, 0);
+            self.restart_policy(supply);
         }
         Ok(true)
     }
 
-    /// The pool's context, if it has one that lives.
+    fn forget_blocks(&self, _: &PageSupply) {
+        let state = &mut *self.state.lock();
+        for heap in state.heaps.active().to_vec() {
+            let mut locked = heap.lock();
+            let blocks = &locked.blocks;
+            stale::add(
+                blocks.walk().filter(|node| node.state == State::Live).map(|node| node.address),
+            );
+            blocks.regions().for_each(|first| index::remove(heap, blocks[first].address));
+            locked.forget_blocks();
+            drop(locked);
+            if !heap.is(self.default_heap) {
+                state.heaps.deactivate(heap);
+            }
+        }
+        (state.context, state.unfenced_bytes, state.unfenced_allowed) = (None, 0, u64::MAX);
+        (state.peers, state.capturing_devices) = (Vec::new(), Vec::new());
+        self.shared.totals.lower_peak_since_trim(0);
+        self.shared.idle_allowed.store(u64::MAX, Relaxed);
+        self.shared.wants_fence.store(false, Relaxed);
+        self.shared.collection.is_wanted.store(false, Relaxed);
+    }
+
+    /// The device's context, if it has one that lives.
     pub(super) fn living_context(&self) -> Result<Option<&'static Context>> {
         self.notice_reset()?;
         Ok(self.state.lock().context)
@@ -63,10 +66,10 @@ impl Pool {
     /// Releases the pages from before a reset, once the peers that could use them have finished.
     /// No lock may be held.
     pub(super) fn release_leftovers(&self) -> Result<()> {
-        let users = self.backing.lock().pages.users_of_leftovers().to_vec();
+        let users = self.supply.lock().pages.users_of_leftovers().to_vec();
         if !users.is_empty() && order::wait_for_devices(&users)? {
-            self.count_stall();
-            self.backing.lock().pages.release_leftovers();
+            self.count_stall(self.default_heap);
+            self.supply.lock().pages.release_leftovers();
         }
         Ok(())
     }

@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use cudarc::driver::sys::CUcontext;
 use once_cell::sync::OnceCell;
 
-use super::table::{call, checked, table};
-use super::{Event, code};
+use super::code;
+use super::table::{call, table};
+use crate::abi::POOL_ERROR_INVALID_CONTEXT;
 use crate::error::{Error, Result};
-use crate::ffi::types::POOL_ERROR_INVALID_CONTEXT;
 
 /// One life of a device's primary context: a reset ends it, and the next is another `Context`.
 #[derive(Debug)]
@@ -162,13 +162,13 @@ impl Context {
     }
 
     /// Makes this context current until the result is dropped.
-    pub fn enter(&self) -> Result<Entered> {
-        self.enter_from(Current::get()?)
+    pub fn enter(&self) -> Result<ContextGuard> {
+        self.enter_from(CurrentContext::get()?)
     }
 
-    pub fn enter_from(&self, current: Current) -> Result<Entered> {
+    pub fn enter_from(&self, current: CurrentContext) -> Result<ContextGuard> {
         if current.0 == self.handle {
-            return Ok(Entered { pushed: false, thread: PhantomData });
+            return Ok(ContextGuard { pushed: false, thread: PhantomData });
         }
         push(self.handle)
     }
@@ -180,17 +180,13 @@ impl Context {
         unsafe { call!(cuCtxSynchronize()) }
     }
 
-    /// Whether `record` is available.
+    /// Whether `Event::record_context` is available.
     pub fn can_record() -> bool {
         table().cuCtxRecordEvent.is_some()
     }
 
-    /// Makes one of this context's events cover all work submitted to it so far. Like
-    /// `synchronize`, it fails and invalidates every capture that is open in the context.
-    pub fn record(&self, event: &Event) -> Result<()> {
-        let record = table().cuCtxRecordEvent.expect("the caller has asked `can_record`");
-        // SAFETY: the driver checks the handle, and the event is alive.
-        checked("cuCtxRecordEvent", unsafe { record(self.handle as CUcontext, event.raw()) })
+    pub(super) fn raw(&self) -> CUcontext {
+        self.handle as CUcontext
     }
 
     /// Lets this context use the plain allocations of `owner`.
@@ -206,9 +202,9 @@ impl Context {
 
 /// The calling thread's current context, which may be none, or not a primary one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Current(usize);
+pub struct CurrentContext(usize);
 
-impl Current {
+impl CurrentContext {
     pub const NONE: Self = Self(0);
 
     #[inline]
@@ -217,6 +213,11 @@ impl Current {
         // SAFETY: `handle` is a valid out-parameter.
         unsafe { call!(cuCtxGetCurrent(&mut handle)) }?;
         Ok(Self(handle as usize))
+    }
+
+    /// What is current on a thread that has entered `context`.
+    pub fn of(context: &Context) -> Self {
+        Self(context.handle)
     }
 
     /// The context that default streams resolve through: device 0's where the thread has none.
@@ -236,18 +237,18 @@ impl Current {
 
 /// Proof that a context is current. Dropping it gives the thread its own back.
 #[must_use]
-pub struct Entered {
+pub struct ContextGuard {
     pushed: bool,
     thread: PhantomData<*const ()>,
 }
 
-fn push(handle: usize) -> Result<Entered> {
+fn push(handle: usize) -> Result<ContextGuard> {
     // SAFETY: the driver checks the handle.
     unsafe { call!(cuCtxPushCurrent_v2(handle as CUcontext)) }?;
-    Ok(Entered { pushed: true, thread: PhantomData })
+    Ok(ContextGuard { pushed: true, thread: PhantomData })
 }
 
-impl Drop for Entered {
+impl Drop for ContextGuard {
     fn drop(&mut self) {
         let mut popped = null_mut();
         // SAFETY: this pops what `push` pushed, on the same thread.

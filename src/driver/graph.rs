@@ -11,15 +11,12 @@ use cudarc::driver::sys::{CUgraph, CUuserObject};
 
 use super::Stream;
 use super::stream::STATUS_ACTIVE;
-use super::table::{call, checked, table};
+use super::table::{Node, call, checked, table};
 use crate::error::Result;
 use crate::hash;
 
 const DESTRUCTOR_NOT_SYNCHRONIZED: u32 = 1;
 const MOVE_REFERENCE: u32 = 1;
-
-/// A `CUgraphNode`.
-pub type Node = usize;
 
 #[derive(PartialEq)]
 pub struct Graph {

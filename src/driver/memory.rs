@@ -9,8 +9,8 @@ use cudarc::driver::sys::{
 
 use super::code;
 use super::table::call;
+use crate::abi::POOL_ERROR_NOT_SUPPORTED;
 use crate::error::{Error, Result};
-use crate::ffi::types::POOL_ERROR_NOT_SUPPORTED;
 
 const LOCATION_DEVICE: i32 = 1;
 const ATTACH_GLOBAL: u32 = 1;

@@ -1,4 +1,7 @@
 //! Loading and calling CUDA. Everything above this module is free of raw driver calls.
+//!
+//! It owns the table of the driver's functions and each device's primary context. Invariant: a call
+//! leaves the thread's context and capture mode as they were, once its guard is dropped.
 
 mod context;
 pub mod device;
@@ -7,10 +10,10 @@ pub mod memory;
 mod stream;
 mod table;
 
-pub use context::{Context, Current, Entered};
-pub use graph::{Graph, Node, wait_for_destructors};
+pub use context::{Context, ContextGuard, CurrentContext};
+pub use graph::{Graph, wait_for_destructors};
 pub use stream::{Capture, Event, Relaxed, Stream};
-pub use table::start;
+pub use table::{Node, start};
 
 /// The driver's result codes that the pool tells apart.
 pub mod code {

@@ -6,10 +6,10 @@ use std::ptr::null_mut;
 use cudarc::driver::sys::{CUevent, CUstream};
 
 use super::context::not_primary;
-use super::table::{call, failure, table};
-use super::{Context, Entered, code};
+use super::table::{call, checked, failure, table};
+use super::{Context, ContextGuard, code};
+use crate::abi::pool_stream_t;
 use crate::error::Result;
-use crate::ffi::types::pool_stream_t;
 
 const EVENT_DISABLE_TIMING: u32 = 2;
 const MODE_RELAXED: u32 = 2;
@@ -28,7 +28,7 @@ pub enum Capture {
     Active,
     /// The stream cannot take an event, and has no graph either: its capture is invalidated, or
     /// it is the legacy stream while a blocking stream captures.
-    Barred,
+    Blocked,
 }
 
 impl Stream {
@@ -65,7 +65,7 @@ impl Stream {
         match unsafe { (table().cuStreamIsCapturing)(self.raw(), &mut status) } {
             0 if status == STATUS_NONE => Ok(Capture::None),
             0 if status == STATUS_ACTIVE => Ok(Capture::Active),
-            0 | code::STREAM_CAPTURE_IMPLICIT => Ok(Capture::Barred),
+            0 | code::STREAM_CAPTURE_IMPLICIT => Ok(Capture::Blocked),
             other => Err(failure("cuStreamIsCapturing", other)),
         }
     }
@@ -90,7 +90,7 @@ impl Stream {
     }
 
     /// A non-blocking stream of the pool's own, which lasts as long as the current context.
-    pub fn create(_: &Entered, _: &Relaxed) -> Result<Self> {
+    pub fn create(_: &ContextGuard, _: &Relaxed) -> Result<Self> {
         let mut handle = null_mut();
         // SAFETY: `handle` is a valid out-parameter.
         unsafe { call!(cuStreamCreate(&mut handle, STREAM_NON_BLOCKING)) }?;
@@ -118,13 +118,21 @@ impl Event {
         Ok(Self { handle: handle as usize, context })
     }
 
-    pub(super) fn raw(&self) -> CUevent {
+    fn raw(&self) -> CUevent {
         self.handle as CUevent
     }
 
     pub fn record(&self, stream: Stream) -> Result<()> {
         // SAFETY: both are alive.
         unsafe { call!(cuEventRecord(self.raw(), stream.raw())) }
+    }
+
+    /// Makes the event cover all work submitted to its context so far. Like
+    /// `Context::synchronize`, it fails and invalidates every capture that is open in the context.
+    pub fn record_context(&self) -> Result<()> {
+        let record = table().cuCtxRecordEvent.expect("the caller has asked `can_record`");
+        // SAFETY: the driver checks the context's handle, and the event is alive.
+        checked("cuCtxRecordEvent", unsafe { record(self.context.raw(), self.raw()) })
     }
 
     pub fn is_complete(&self, _: &Relaxed) -> Result<bool> {

@@ -12,9 +12,12 @@ use cudarc::driver::sys::{
 };
 use once_cell::sync::OnceCell;
 
-use super::{Node, code};
+use super::code;
+use crate::abi::{POOL_ERROR_NO_DEVICE, POOL_ERROR_NO_DRIVER};
 use crate::error::{Error, Result};
-use crate::ffi::types::{POOL_ERROR_NO_DEVICE, POOL_ERROR_NO_DRIVER};
+
+/// A `CUgraphNode`.
+pub type Node = usize;
 
 macro_rules! functions {
     ($($name:ident($($argument:ty),*);)* $(? $later:ident($($given:ty),*);)*) => {

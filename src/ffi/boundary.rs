@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use once_cell::race::OnceBox;
 
-use super::types::*;
+use crate::abi::*;
 use crate::error::{Error, Result};
 
 const MESSAGE_BYTES: usize = 1024;

@@ -7,10 +7,11 @@ use std::ptr::null_mut;
 
 use super::boundary::{self, guard, status};
 use super::structs;
-use super::types::*;
-use crate::api::{self, Options};
+use crate::abi::*;
+use crate::api;
 use crate::driver::Stream;
 use crate::error::Error;
+use crate::heap::Options;
 
 /// Allocates `size` bytes on the stream's device, as `cudaMallocAsync` does.
 ///
@@ -44,10 +45,10 @@ pub unsafe extern "C" fn pool_free(ptr: *mut c_void, stream: pool_stream_t) -> p
     status(|| api::free(ptr as u64, Stream::new(stream)))
 }
 
-/// Copies a device's statistics into the `out_size` bytes at `out`: pass `sizeof *out`.
+/// Copies a device's statistics, over all of its heaps, into the `out_size` bytes at `out`: pass `sizeof *out`.
 ///
 /// Fields that this version does not know are zeroed. It creates no context, waits for no stream
-/// and does not walk the heap. Fails with `POOL_ERROR_NO_DEVICE`, or
+/// and does not walk the blocks. Fails with `POOL_ERROR_NO_DEVICE`, or
 /// `POOL_ERROR_INVALID_ARGUMENT` if `out` is NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pool_stats(
@@ -64,7 +65,8 @@ pub unsafe extern "C" fn pool_stats(
 /// `options` is NULL, or `options_size` bytes: pass `sizeof *options`. All zeros means
 /// `pool_malloc`. `*out` gets the block, or NULL on failure and for size 0. Fails with
 /// `POOL_ERROR_INVALID_ARGUMENT` for a kind, flag or non-zero field that this version does not
-/// know, an alignment that is no power of two, or a stream of another device than the one named.
+/// know, an alignment that is no power of two, a heap that was released or never given, or a stream
+/// of another device than the one named or the heap's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pool_malloc_ex(
     out: *mut *mut c_void,
@@ -157,6 +159,63 @@ pub extern "C" fn pool_set_limit(device: c_int, bytes: usize) -> pool_status {
     status(|| api::set_limit(device, bytes as u64))
 }
 
+/// Finds the device's heap of this name, or makes it. `*out` gets its handle, or 0 on failure.
+///
+/// A heap keeps its blocks on pages of its own, and has its own statistics and limit. Pass it in
+/// `pool_options_t`; every free takes a block of any heap. Its wholly idle pages pass to another heap
+/// before the device grows, and always before a request fails. It holds no memory until it is used,
+/// and outlasts a device reset. `pool_stats`, `pool_trim` and `pool_set_limit` cover all heaps.
+///
+/// A name is 1 to 63 bytes of UTF-8 with no control character; any other fails with
+/// `POOL_ERROR_INVALID_ARGUMENT`. "default" is the heap that `pool_malloc` uses. It creates no
+/// context. Fails also with `POOL_ERROR_NO_DEVICE`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pool_heap_get(
+    device: c_int,
+    name: *const c_char,
+    out: *mut pool_heap_t,
+) -> pool_status {
+    // SAFETY: the caller gives a C string, and a writable handle.
+    status(|| unsafe {
+        structs::write(out, size_of::<pool_heap_t>(), || {
+            api::heap_get(device, structs::read_heap_name(name)?)
+        })
+    })
+}
+
+/// `pool_stats` for one heap. Fails with `POOL_ERROR_INVALID_ARGUMENT` if the heap was released or
+/// never given, or if `out` is NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pool_heap_stats(
+    heap: pool_heap_t,
+    out: *mut pool_stats_t,
+    out_size: usize,
+) -> pool_status {
+    // SAFETY: the caller gives `out_size` writable bytes.
+    status(|| unsafe { structs::write(out, out_size, || api::heap_stats(heap)) })
+}
+
+/// Sets the most bytes that a heap may hold; `SIZE_MAX` means no limit. The device's limit holds too.
+///
+/// A request that would pass it is out of memory. Memory is held in multiples of 2 MiB. A limit below
+/// the heap's `held_bytes` acts on this heap as `pool_set_limit` does on a device. Fails as that does,
+/// or with `POOL_ERROR_INVALID_ARGUMENT` if the heap was released or never given.
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_heap_set_limit(heap: pool_heap_t, bytes: usize) -> pool_status {
+    status(|| api::heap_set_limit(heap, bytes as u64))
+}
+
+/// Ends a heap's handle and name at once. Its live blocks stay valid, and are freed as before.
+///
+/// This call and those frees give the driver the pages whose work has finished, and wait for no
+/// stream. What is left, and managed or fixed memory that is freed later, goes to other heaps or
+/// to the next trim. Fails with `POOL_ERROR_INVALID_ARGUMENT` for the default heap, and for one that
+/// was released or never given.
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_heap_release(heap: pool_heap_t) -> pool_status {
+    status(|| api::heap_release(heap))
+}
+
 /// Lets `peer` use all of `device`'s blocks, present and future, until `device` is reset.
 ///
 /// `cudaDeviceEnablePeerAccess` does not cover the pool's pages. Calling this twice is harmless,
@@ -197,7 +256,7 @@ pub unsafe extern "C" fn pool_query(
 /// `device` -1 means each device that has been asked for memory. `*length` gets the size needed,
 /// the NUL included. If that is more than `capacity`, or `buffer` is NULL, the call still succeeds,
 /// and gives the empty string where there is room for one: call again with a larger buffer and some
-/// to spare, since the map changes. It walks the heap, but creates no context and waits for no
+/// to spare, since the map changes. It walks the blocks, but creates no context and waits for no
 /// stream. docs/formats.md has the format. Fails with `POOL_ERROR_NO_DEVICE`, or
 /// `POOL_ERROR_INVALID_ARGUMENT` if `length` is NULL.
 #[unsafe(no_mangle)]
@@ -215,7 +274,7 @@ pub unsafe extern "C" fn pool_snapshot(
     })
 }
 
-/// Sets each `peak_*` statistic of a device to its present value. Fails with
+/// Sets each `peak_*` statistic of a device and of its heaps to its present value. Fails with
 /// `POOL_ERROR_NO_DEVICE`.
 #[unsafe(no_mangle)]
 pub extern "C" fn pool_reset_peaks(device: c_int) -> pool_status {

@@ -4,9 +4,9 @@
 use std::ffi::c_int;
 
 use super::boundary::status;
-use super::types::{pool_status, pool_stream_t};
+use crate::abi::{pool_status, pool_stream_t};
 use crate::driver::{Context, Stream};
-use crate::order::{self, CaptureProbe, Named, Route};
+use crate::order::{self, CaptureProbe, ResolvedStream, StreamArg};
 use crate::process;
 
 /// `probe` is asked before each device fence, with no lock held that an allocation takes.
@@ -18,7 +18,7 @@ pub extern "C" fn pool_private_set_capture_probe(probe: CaptureProbe) {
 /// Makes a device fence for the memory that is idle, since none can be made in a capture.
 #[unsafe(no_mangle)]
 pub extern "C" fn pool_private_fence_before_capture(device: c_int) -> pool_status {
-    status(|| process::get()?.pool(device)?.fence_device().map(drop))
+    status(|| process::get()?.device(device)?.fence_device().map(drop))
 }
 
 /// With `change` 1, this thread is about to begin a capture, and the device is not fenced until it
@@ -35,8 +35,8 @@ pub unsafe extern "C" fn pool_private_watch_capture(
     stream: pool_stream_t,
 ) -> pool_status {
     status(|| {
-        process::get()?.pool(device)?;
+        process::get()?.device(device)?;
         let _entered = Context::primary(device)?.enter()?;
-        Route::new(Named::new(Stream::new(stream))?, None)?.watch_capture()
+        ResolvedStream::new(StreamArg::new(Stream::new(stream))?, None)?.watch_capture()
     })
 }

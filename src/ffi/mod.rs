@@ -1,8 +1,11 @@
-//! The C interface: the exports, their types, and the boundary that no panic crosses.
+//! The C interface: the exports, and the boundary that no panic crosses.
+//!
+//! It owns each thread's last failure, and is the only layer that reads or writes a caller's pointers.
+//! Invariant: an export only forwards.
 
 pub mod boundary;
 pub mod exports;
 mod host_captures;
 mod structs;
+mod thread_heap;
 mod torch;
-pub mod types;

@@ -1,8 +1,9 @@
-//! Structs that grow at their end: the caller's may be shorter or longer than ours.
+//! Reading and writing a caller's memory. A struct grows at its end, so the caller's may be shorter or
+//! longer than ours.
 
-use super::types::*;
-use crate::api::{Kind, Options};
+use crate::abi::*;
 use crate::error::{Error, Result};
+use crate::heap::{HeapId, Kind, Options};
 
 /// Fills the caller's struct with what `make` gives. Whatever else it has is zeroed, and all of
 /// it is if `make` fails.
@@ -39,6 +40,18 @@ pub unsafe fn write_text(out: *mut std::ffi::c_char, capacity: usize, text: &str
 }
 
 /// # Safety
+/// `name` is NULL or a C string that outlives the result.
+pub unsafe fn read_heap_name<'a>(name: *const std::ffi::c_char) -> Result<&'a str> {
+    if name.is_null() {
+        return Err(Error::invalid_argument("the heap's name is NULL"));
+    }
+    // SAFETY: by this function's contract.
+    let name = unsafe { std::ffi::CStr::from_ptr(name) };
+    name.to_str()
+        .map_err(|error| Error::invalid_argument(format!("the heap's name is not UTF-8: {error}")))
+}
+
+/// # Safety
 /// `given` is NULL or has `size` readable bytes.
 pub unsafe fn read_options(given: *const pool_options_t, size: usize) -> Result<Options> {
     if given.is_null() {
@@ -58,7 +71,8 @@ pub unsafe fn read_options(given: *const pool_options_t, size: usize) -> Result<
     if raw.flags & !(POOL_FLAG_SYNC | POOL_FLAG_DEVICE | POOL_FLAG_STREAM_BOUND) != 0 {
         return refuse(format!("flags {:#x} has a bit that this version does not know", raw.flags));
     }
-    let [sync, bound] = [POOL_FLAG_SYNC, POOL_FLAG_STREAM_BOUND].map(|flag| raw.flags & flag != 0);
+    let [sync, bound] = [POOL_FLAG_SYNC, POOL_FLAG_STREAM_BOUND]
+        .map(|mark_has_uses| raw.flags & mark_has_uses != 0);
     if sync && bound {
         return refuse("POOL_FLAG_SYNC and POOL_FLAG_STREAM_BOUND exclude each other".into());
     }
@@ -77,7 +91,8 @@ pub unsafe fn read_options(given: *const pool_options_t, size: usize) -> Result<
         kind,
         sync,
         bound,
-        trusts_handle: false,
+        heap: HeapId::from_number(raw.heap),
         device: (raw.flags & POOL_FLAG_DEVICE != 0 || raw.device != 0).then_some(raw.device),
+        ..Options::DEFAULT
     })
 }

@@ -14,15 +14,15 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use super::boundary::{guard, last_message, status};
 use super::exports::pool_trim;
 use super::structs;
-use super::types::*;
-use crate::api::{Kind, Options};
-use crate::driver::{Context, Current, Stream};
+use crate::abi::*;
+use crate::driver::{Context, CurrentContext, Stream};
 use crate::error::{Error, Result};
+use crate::heap::{Kind, Options};
 use crate::log::log;
-use crate::order::{self, Lease, Named};
+use crate::order::{self, StreamArg};
 use crate::{api, process};
 
-const TENSOR: Options = Options { bound: true, trusts_handle: true, ..Options::DEFAULT };
+const TENSOR: Options = Options { bound: true, reuses_in_capture: true, ..Options::DEFAULT };
 
 /// The bits of `garbage_collection_threshold`, which is the whole process's.
 static THRESHOLD: AtomicU64 = AtomicU64::new(0);
@@ -63,9 +63,9 @@ pub unsafe extern "C" fn pool_private_torch_allocate(
     stream: pool_stream_t,
 ) -> pool_status {
     status(|| {
-        process::get()?.pool(device)?;
+        process::get()?.device(device)?;
         meet_peers(device)?;
-        if size > 0 && Current::get()? == Current::NONE {
+        if size > 0 && CurrentContext::get()? == CurrentContext::NONE {
             std::mem::forget(Context::primary(device)?.enter()?);
         }
         let kind = if FIXED.get() > 0 { Kind::Fixed } else { Kind::Device };
@@ -85,16 +85,17 @@ pub unsafe extern "C" fn pool_private_torch_reuse(
 ) -> *mut c_void {
     let hit = || {
         let process = process::get()?;
-        let named = Named { bound: true, ..Named::new(Stream::new(stream))? };
-        let needs_context = named.stream.is_default() && named.current == Current::NONE;
-        if FIXED.get() > 0 || needs_context || process.recorder.is_some() {
+        let arg = StreamArg { bound: true, ..StreamArg::new(Stream::new(stream))? };
+        let needs_context = arg.stream.is_default() && arg.current == CurrentContext::NONE;
+        if FIXED.get() > 0 || needs_context {
             return Ok(None);
         }
-        let lease = Lease::find(named).filter(|lease| lease.context.device == device);
-        Ok(lease.and_then(|lease| {
-            let pool = &process.pools[device as usize];
-            pool.allocate_leased(&lease, size as u64, named.stream, &TENSOR)
-        }))
+        Ok(api::allocate_warm(
+            process,
+            size as u64,
+            arg,
+            &Options { device: Some(device), ..TENSOR },
+        ))
     };
     guard(hit).flatten().unwrap_or(0) as *mut c_void
 }
@@ -167,7 +168,7 @@ pub extern "C-unwind" fn pool_torch_empty_cache() {
 }
 
 fn total_bytes(device: c_int) -> Result<u64> {
-    process::get()?.pool(device)?.total_bytes()
+    process::get()?.device(device)?.total_bytes()
 }
 
 /// It starts no CUDA, and holds from a device's next change of fraction or share.
@@ -204,9 +205,9 @@ pub extern "C" fn pool_private_torch_share(device: c_int, native_bytes: usize) -
     let share = guard(|| {
         let taken = native_bytes as u64;
         api::set_budget(device, |budget| (budget.taken, budget.threshold) = (taken, threshold()))?;
-        let pool = process::get()?.pool(device)?;
+        let pool = process::get()?.device(device)?;
         let Some(budget) = pool.budget().bytes else { return Ok(1.0) };
-        let left = budget.saturating_sub(pool.gauges().held_bytes);
+        let left = budget.saturating_sub(pool.held_bytes());
         Ok(left as f64 / total_bytes(device)? as f64)
     });
     // Whatever failed will fail the adapter's next call too, with its message.
@@ -222,9 +223,7 @@ pub unsafe extern "C" fn pool_private_torch_gauges(
     out_size: usize,
 ) -> pool_status {
     // SAFETY: the caller gives `out_size` writable bytes.
-    status(|| unsafe {
-        structs::write(out, out_size, || Ok(process::get()?.pool(device)?.gauges()))
-    })
+    status(|| unsafe { structs::write(out, out_size, || process::get()?.device(device)?.stats()) })
 }
 
 /// Calls `visit` for each run of mapped addresses, in address order, with no lock held.
@@ -235,7 +234,7 @@ pub unsafe extern "C" fn pool_private_torch_runs(
     user: *mut c_void,
 ) -> pool_status {
     status(|| {
-        for (run, small) in process::get()?.pool(device)?.mapped_runs() {
+        for (run, small) in process::get()?.device(device)?.mapped_runs() {
             // SAFETY: the caller gives a function that takes its own `user`.
             unsafe { visit(run.start, run.end - run.start, small, user) };
         }

@@ -1,39 +1,41 @@
-//! The timelines that live stream-bound blocks will return to.
+//! The timelines that a heap's live stream-bound blocks will return to.
+//!
+//! Invariant: while such a block is live, a reference here keeps its timeline from passing to another
+//! stream. That lets the block's free do without the stream, which may be gone.
 
 use crate::fence::TimelineId;
-use crate::order::{Pinned, Timeline};
+use crate::order::{Timeline, TimelineRef};
 
-struct Home {
-    /// Pinned, so that it cannot pass to another stream while a block is away.
-    timeline: Pinned,
+struct Entry {
+    timeline: TimelineRef,
     live_blocks: u64,
 }
 
 /// By timeline.
 #[derive(Default)]
-pub struct Homes(Vec<Option<Home>>);
+pub struct BoundTimelines(Vec<Option<Entry>>);
 
-impl Homes {
-    pub fn add(&mut self, timeline: Pinned) {
+impl BoundTimelines {
+    pub fn add(&mut self, timeline: TimelineRef) {
         let index = timeline.id as usize;
         if self.0.len() <= index {
             self.0.resize_with(index + 1, || None);
         }
-        self.0[index].get_or_insert(Home { timeline, live_blocks: 0 });
+        self.0[index].get_or_insert(Entry { timeline, live_blocks: 0 });
     }
 
     #[inline(always)]
-    pub fn timeline(&self, id: TimelineId) -> Option<&'static Timeline> {
-        Some(self.0.get(id as usize)?.as_ref()?.timeline.unpinned())
+    pub fn get(&self, id: TimelineId) -> Option<&'static Timeline> {
+        Some(self.0.get(id as usize)?.as_ref()?.timeline.uncounted())
     }
 
     #[inline(always)]
     pub fn live_blocks(&mut self, id: TimelineId) -> &mut u64 {
-        &mut self.0[id as usize].as_mut().expect("a home is added before its blocks").live_blocks
+        &mut self.0[id as usize].as_mut().expect("it is added before its blocks").live_blocks
     }
 
     /// Lets go of those with no live block. Before a device fence they could not be reused anyway.
     pub fn drop_unused(&mut self) {
-        self.0.iter_mut().for_each(|home| drop(home.take_if(|home| home.live_blocks == 0)));
+        self.0.iter_mut().for_each(|entry| drop(entry.take_if(|entry| entry.live_blocks == 0)));
     }
 }

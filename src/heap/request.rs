@@ -1,5 +1,6 @@
-//! What a caller asks for, and the space that serves it.
+//! What a caller asks for, and the space that serves it. These are values: they touch nothing.
 
+use super::id::HeapId;
 use crate::blocks::ALIGNMENT;
 use crate::config::Settings;
 use crate::config::units::{GIB, MIB};
@@ -35,12 +36,18 @@ pub struct Options {
     pub alignment: u64,
     pub tag: u64,
     pub kind: Kind,
+    /// `POOL_FLAG_SYNC`.
     pub sync: bool,
+    /// `POOL_FLAG_STREAM_BOUND`.
     pub bound: bool,
-    /// Whether a handle stands for its stream, as in PyTorch's allocator, where the stream cannot be
-    /// asked who it is. A capture on a full device may then take what its stream freed before it.
-    pub trusts_handle: bool,
+    /// Whether a capture on a full device may take what was freed before it under the same stream
+    /// handle. That is PyTorch's rule: a capturing stream cannot be asked who it is.
+    pub reuses_in_capture: bool,
+    /// Whether PyTorch's statistics count the block.
+    pub is_tensor: bool,
     pub device: Option<i32>,
+    /// `None` is the default heap.
+    pub heap: Option<HeapId>,
 }
 
 impl Options {
@@ -50,13 +57,15 @@ impl Options {
         kind: Kind::Device,
         sync: false,
         bound: false,
-        trusts_handle: false,
+        reuses_in_capture: false,
+        is_tensor: false,
         device: None,
+        heap: None,
     };
     pub const SYNC: Self = Self { sync: true, ..Self::DEFAULT };
 }
 
-/// One of the heap's spaces.
+/// One of a heap's sets of regions, each for one kind and one class of sizes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Space(pub u8);
 
@@ -90,7 +99,7 @@ impl Space {
 
 /// How a block relates to the driver's allocations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cut {
+pub enum Placement {
     /// Cut from pages or slabs that it shares with others.
     Shared,
     /// A whole slab, kept for reuse. An IPC handle names the start of an allocation, so a block
@@ -106,13 +115,15 @@ pub struct Request {
     pub size: u64,
     pub align: u64,
     pub space: Space,
-    pub cut: Cut,
+    pub placement: Placement,
     /// Whose free blocks it may take without a wait, beside the ownerless ones.
     pub owner: TimelineId,
     /// The timeline that a stream-bound block returns to, or `NOBODY`.
     pub bound_to: TimelineId,
     pub stream: Stream,
     pub tag: u64,
+    pub is_tensor: bool,
+    pub heap: Option<HeapId>,
 }
 
 impl Request {
@@ -127,14 +138,27 @@ impl Request {
         let size = requested.min(ABSURD).next_multiple_of(ALIGNMENT);
         let align = options.alignment.min(ABSURD);
         let small = u8::from(size + (align - ALIGNMENT) <= SMALL);
-        let (space, cut) = match options.kind {
-            Kind::Device if !settings.fixed => (Space(Space::LARGE.0 + small), Cut::Shared),
-            Kind::Managed => (Space(Space::MANAGED_LARGE.0 + small), Cut::Shared),
-            _ => (Space::FIXED, Cut::Whole),
+        let (space, placement) = match options.kind {
+            Kind::Device if !settings.fixed => (Space(Space::LARGE.0 + small), Placement::Shared),
+            Kind::Managed => (Space(Space::MANAGED_LARGE.0 + small), Placement::Shared),
+            _ => (Space::FIXED, Placement::Whole),
         };
-        let cut = if settings.sanitize { Cut::Exact } else { cut };
+        let placement = if settings.sanitize { Placement::Exact } else { placement };
         let bound_to = if options.bound { owner } else { NOBODY };
-        Self { requested, size, align, space, cut, owner, bound_to, stream, tag: options.tag }
+        let Options { tag, is_tensor, heap, .. } = *options;
+        Self {
+            requested,
+            size,
+            align,
+            space,
+            placement,
+            owner,
+            bound_to,
+            stream,
+            tag,
+            is_tensor,
+            heap,
+        }
     }
 
     /// Enough for the block wherever it starts.

@@ -1,115 +1,64 @@
-//! What a warm call touches: the heap and its counts.
+//! What a heap's lock guards: its blocks, and what is counted and remembered about them.
+//!
+//! It makes no driver call. Invariant: the counts agree with the nodes whenever the lock is free,
+//! which `check` tests.
 
-use super::ages::Lately;
-use super::bound::Homes;
-use super::limits::Limits;
-use super::parked::Parked;
-use super::request::{Cut, Request};
-use crate::blocks::{Heap, Label, NodeId};
-use crate::config::Settings;
-use crate::driver::{Context, Stream};
-use crate::error::Result;
-use crate::fence::{Fence, NOBODY, TimelineId};
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::bound::BoundTimelines;
+use super::counts::{Counts, Peaks, Usage};
+use super::id::HeapId;
+use super::pending::PendingFrees;
+use super::recent_frees::RecentFrees;
+use super::request::{Placement, Request};
+use super::shared::{Bytes, DeviceShared, ID_BATCH};
+use super::uses::BlockUses;
+use crate::blocks::{Blocks, Label, Merge, NodeId};
+use crate::driver::Context;
+use crate::fence::{NOBODY, TimelineId};
 use crate::hash::{self, Map};
-use crate::order::{Pinned, Route};
+use crate::order::ResolvedStream;
 
-/// A stream from `pool_record_stream`.
-#[derive(Clone)]
-pub struct User {
-    pub stream: Stream,
-    pub context: &'static Context,
-    /// Unknown if the stream was capturing.
-    pub timeline: Option<Pinned>,
-}
+pub struct HeapState {
+    pub id: HeapId,
+    pub name: String,
+    pub shared: &'static DeviceShared,
+    /// The most bytes that it may hold.
+    pub limit: u64,
+    /// Whether it holds more than that, so that frees give memory back.
+    pub is_over_limit: bool,
+    /// Whether another heap has ever taken idle memory from it.
+    pub has_lost_pages: bool,
 
-impl User {
-    /// `None` if it is a peer's default stream, and went with its context.
-    pub fn route(&self) -> Result<Option<Route>> {
-        let lives = !self.stream.is_default() || self.context.is_alive()?;
-        lives
-            .then(|| Route::recorded(self.stream, self.context, self.timeline.as_ref()))
-            .transpose()
-    }
-}
-
-/// What a live block is tied to, beside the stream that will free it. Most have nothing.
-#[derive(Clone, Default)]
-pub struct Ties {
-    pub streams: Vec<User>,
-    /// The captures that use it, and the fences of their graphs.
-    pub graphs: Vec<(u64, Fence)>,
-    pub born_in: Option<u64>,
-}
-
-/// The most bytes used, over the spans that two readers care about.
-#[derive(Default)]
-pub struct Peaks {
-    /// Since `pool_reset_peaks`.
-    pub shown: u64,
-    /// Since the last trim. Growth goes by it, and resetting statistics must not change that.
-    pub policy: u64,
-}
-
-#[derive(Default)]
-pub struct Counts {
-    pub requested: u64,
-    pub used: u64,
-    pub peak_requested: u64,
-    /// Not yet in `peaks`, so that a warm call keeps one figure and not two.
-    unfolded_peak: u64,
-    peaks: Peaks,
-    pub allocations: u64,
-    pub allocated_bytes: u64,
-    pub frees: u64,
-    pub largest_request: u64,
-    pub misses: u64,
-    pub failures: u64,
-    pub moves: u64,
-    pub retiring: u64,
-    pub stream_waits: u64,
-    pub host_stalls: u64,
-}
-
-impl Counts {
-    pub fn peaks(&mut self) -> &mut Peaks {
-        let peak = std::mem::replace(&mut self.unfolded_peak, 0).max(self.used);
-        let Peaks { shown, policy } = self.peaks;
-        self.peaks = Peaks { shown: shown.max(peak), policy: policy.max(peak) };
-        &mut self.peaks
-    }
-}
-
-pub struct State {
-    pub heap: Heap,
+    pub blocks: Blocks,
     /// The context that the blocks belong to, from the first miss until a reset.
     pub context: Option<&'static Context>,
-    pub counts: Counts,
-    pub parked: Parked,
-    pub ties: Map<NodeId, Ties>,
-    pub peers: Vec<i32>,
-    /// Other devices that were current when a block was freed in a capture, and so may use it.
-    pub capturing_devices: Vec<i32>,
-    pub homes: Homes,
+    pub pending: PendingFrees,
+    pub uses: Map<NodeId, BlockUses>,
+    pub bound: BoundTimelines,
     /// Addresses inside slabs at which no block may start: see `pages::stale`.
     pub stale: Map<u64, ()>,
-    pub limits: Limits,
-    /// Freed in captures since the last device fence, which they wait for.
-    pub unfenced_bytes: u64,
-    pub unfenced_allowed: u64,
-    /// What the next allocation outside a capture is to do: see `Pool::do_chores`.
-    pub wants_fence: bool,
-    pub wants_collection: bool,
-    /// A free that leaves more free bytes than this tries to give some back.
-    pub idle_allowed: u64,
-    /// The last timeline to call. When another comes, the heap starts stamping.
+    /// Kept only with an idle timeout.
+    pub recent_frees: Option<RecentFrees>,
+
+    /// Since it last became empty, and before that. The device keeps the sum of its heaps' earlier
+    /// counts, so that its statistics need not visit empty heaps.
+    pub counts: Counts,
+    earlier_counts: Counts,
+    peaks: Peaks,
+    /// The most bytes used since `peaks` was last read, so that a warm call keeps one figure, not two.
+    latest_peak_used: u64,
+    /// How many `pool_reset_peaks` have reached it. An empty heap catches up when it is next needed.
+    pub peak_resets: u64,
+    /// Its part of the device's totals, while those are kept.
+    in_totals: Option<Bytes>,
+    next_block_id: u64,
+
+    /// The last timeline to call. When another comes, the blocks start to be stamped.
     caller: Option<TimelineId>,
     first_stream: Option<TimelineId>,
     /// Whether a second stream has called, so that registered streams' frees need events.
     pub several_streams: bool,
-    /// With an idle timeout: what was freed since the janitor's last round.
-    pub freed_lately: Option<Lately>,
-    /// The device is in the top bits, so that ids are unique in the process.
-    first_id: u64,
 }
 
 /// Coarse, because the precise clock would take as long as the rest of a warm call.
@@ -121,57 +70,140 @@ pub fn now_ns() -> u64 {
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
-impl State {
-    pub fn new(device: i32, settings: &Settings) -> Self {
+impl HeapState {
+    pub(super) fn new(id: HeapId, name: &str, shared: &'static DeviceShared) -> Self {
         Self {
-            heap: Heap::new(),
+            id,
+            name: name.to_owned(),
+            shared,
+            limit: u64::MAX,
+            is_over_limit: false,
+            has_lost_pages: false,
+            blocks: Blocks::new(),
             context: None,
-            counts: Counts::default(),
-            parked: Parked::default(),
-            ties: hash::new(),
-            peers: Vec::new(),
-            capturing_devices: Vec::new(),
-            homes: Homes::default(),
+            pending: PendingFrees::new(&shared.finished_tensors),
+            uses: hash::new(),
+            bound: BoundTimelines::default(),
             stale: hash::new(),
-            limits: Limits::new(),
-            unfenced_bytes: 0,
-            unfenced_allowed: u64::MAX,
-            wants_fence: false,
-            wants_collection: false,
-            idle_allowed: u64::MAX,
+            recent_frees: shared.settings.idle_timeout.map(|_| RecentFrees::default()),
+            counts: Counts::default(),
+            earlier_counts: Counts::default(),
+            peaks: Peaks::default(),
+            latest_peak_used: 0,
+            peak_resets: 0,
+            in_totals: None,
+            next_block_id: 0,
             caller: None,
             first_stream: None,
             several_streams: false,
-            freed_lately: settings.idle_timeout.map(|_| Lately::new()),
-            first_id: ((device as u64) << 54) + 1,
         }
     }
 
-    /// After a reset. The blocks count as freed.
-    pub fn forget(&mut self, settings: &Settings) {
-        let mut counts = std::mem::take(&mut self.counts);
-        counts.peaks().policy = 0;
-        (counts.requested, counts.used, counts.retiring, counts.frees) =
-            (0, 0, 0, counts.allocations);
-        let limits = std::mem::replace(&mut self.limits, Limits::new());
-        *self = Self { counts, limits, first_id: self.first_id, ..Self::new(0, settings) };
+    /// Drops all blocks and regions, as after a reset. Live blocks count as freed.
+    pub fn forget_blocks(&mut self) {
+        for (address, label) in self.pending.tensors(&self.blocks) {
+            self.shared.finished_tensors.add(address, label);
+        }
+        let frees = self.counts.allocations;
+        *self = Self {
+            counts: Counts { requested: 0, used: 0, retiring: 0, frees, ..self.counts },
+            peaks: Peaks { used_since_trim: 0, ..*self.peaks() },
+            limit: self.limit,
+            has_lost_pages: self.has_lost_pages,
+            earlier_counts: self.earlier_counts,
+            peak_resets: self.peak_resets,
+            in_totals: self.in_totals,
+            next_block_id: self.next_block_id,
+            ..Self::new(self.id, &self.name, self.shared)
+        };
     }
 
-    /// The other devices whose work a device fence must cover.
-    pub fn fenced_devices(&self) -> Vec<i32> {
-        let others = self.capturing_devices.iter().filter(|device| !self.peers.contains(device));
-        self.peers.iter().chain(others).copied().collect()
+    /// Of an empty heap: makes its counts earlier ones, and gives them.
+    pub fn close_counts(&mut self) -> Counts {
+        self.earlier_counts = self.earlier_counts.plus(self.counts);
+        std::mem::take(&mut self.counts)
     }
 
-    /// Whether an allocation of `size` has more to do than to find its block.
+    pub fn peaks(&mut self) -> &mut Peaks {
+        let used = std::mem::take(&mut self.latest_peak_used).max(self.counts.used);
+        self.peaks = self.peaks.max(Peaks { requested: 0, used, used_since_trim: used });
+        &mut self.peaks
+    }
+
+    pub fn reset_peaks(&mut self) {
+        let Counts { requested, used, .. } = self.counts;
+        let peaks = self.peaks();
+        (peaks.requested, peaks.used) = (requested, used);
+    }
+
+    /// Without its earlier counts.
+    pub fn usage(&mut self) -> Usage {
+        Usage {
+            counts: self.counts,
+            peaks: *self.peaks(),
+            free_bytes: self.blocks.free_bytes(),
+            free_blocks: self.blocks.free_blocks(),
+            largest_free: self.blocks.largest_free(),
+            pending_bytes: self.pending.bytes,
+        }
+    }
+
+    pub fn lifetime_usage(&mut self) -> Usage {
+        self.usage().plus(Usage { counts: self.earlier_counts, ..Usage::default() })
+    }
+
+    fn bytes(&self) -> Bytes {
+        let Counts { requested, used, .. } = self.counts;
+        Bytes { requested, used, free: self.blocks.free_bytes() }
+    }
+
+    /// The whole device's. It is right for the default heap, and for any other that has memory.
+    pub fn device_bytes(&self) -> Bytes {
+        self.in_totals.map_or(self.bytes(), |part| self.shared.totals.after(part, self.bytes()))
+    }
+
+    /// Starts or stops adding to the device's totals.
+    pub fn keep_totals(&mut self, keep: bool) {
+        match (self.in_totals, keep) {
+            (None, true) => self.in_totals = Some(Bytes::default()),
+            (Some(part), false) => {
+                self.shared.totals.change(part, Bytes::default());
+                self.in_totals = None;
+            }
+            _ => {}
+        }
+    }
+
     #[inline(always)]
-    pub fn has_chores(&mut self, size: u64) -> bool {
-        let (idle, used) = (self.heap.free_bytes(), self.counts.used);
-        if used + idle > self.limits.collect_above && !self.wants_collection {
-            self.wants_collection =
-                self.limits.is_time_to_collect(used + idle, idle.saturating_sub(size));
+    pub(super) fn update_totals(&mut self) {
+        if self.in_totals.is_some() {
+            self.add_to_totals();
         }
-        self.wants_fence | self.wants_collection
+    }
+
+    #[inline(never)]
+    fn add_to_totals(&mut self) {
+        let now = self.bytes();
+        self.shared.totals.change(self.in_totals.replace(now).unwrap_or_default(), now);
+    }
+
+    /// Whether the device wants a fence or a trim from an allocation of `size`.
+    #[inline(always)]
+    pub(super) fn device_wants_upkeep(&self, size: u64) -> bool {
+        let DeviceShared { collection, wants_fence, .. } = self.shared;
+        wants_fence.load(Relaxed)
+            || (collection.threshold.load(Relaxed) != u64::MAX && self.wants_collection(size))
+    }
+
+    #[inline(never)]
+    fn wants_collection(&self, size: u64) -> bool {
+        let (collection, Bytes { used, free, .. }) = (&self.shared.collection, self.device_bytes());
+        let is_wanted = collection.is_wanted.load(Relaxed);
+        if !is_wanted && collection.is_due(used + free, free.saturating_sub(size)) {
+            collection.is_wanted.store(true, Relaxed);
+            return true;
+        }
+        is_wanted
     }
 
     #[inline(always)]
@@ -189,7 +221,7 @@ impl State {
     #[cold]
     fn change_caller(&mut self, timeline: TimelineId) {
         if self.caller.replace(timeline).is_some() {
-            self.heap.start_stamping();
+            self.blocks.start_stamping();
         }
         self.several_streams =
             timeline != NOBODY && *self.first_stream.get_or_insert(timeline) != timeline;
@@ -200,78 +232,103 @@ impl State {
     pub fn take(&mut self, request: &Request) -> Option<NodeId> {
         let Request { space, owner, size, align, .. } = *request;
         // A limit that was set below what is held leaves cached blocks that are larger than it.
-        if size > self.limits.lowest {
+        if size > self.limit.min(self.shared.largest_block.load(Relaxed)) {
             return None;
         }
-        match request.cut {
-            Cut::Shared if self.stale.is_empty() => self.heap.take(space.0, owner, size, align),
-            Cut::Shared => self.take_off_stale_addresses(request),
-            Cut::Whole => {
-                let sizes = (size, request.largest_whole());
-                let slab = self.heap.best_uncut(space.0, &[owner, NOBODY], sizes, align)?;
-                Some(self.heap.carve(slab, self.heap[slab].range()))
+        match request.placement {
+            Placement::Shared if self.stale.is_empty() => {
+                self.blocks.take(space.0, owner, size, align)
             }
-            Cut::Exact => None,
+            Placement::Shared => self.take_off_stale_addresses(request),
+            Placement::Whole => {
+                let sizes = (size, request.largest_whole());
+                let slab = self.blocks.best_uncut(space.0, &[owner, NOBODY], sizes, align)?;
+                Some(self.blocks.carve(slab, self.blocks[slab].range()))
+            }
+            Placement::Exact => None,
+        }
+    }
+
+    /// Takes ever more than the request until a part of it starts at an address that is not stale.
+    #[cold]
+    fn take_off_stale_addresses(&mut self, request: &Request) -> Option<NodeId> {
+        let Request { space, owner, size, align, .. } = *request;
+        let mut spare = 0;
+        loop {
+            let node = self.blocks.take(space.0, owner, size + spare, align)?;
+            let (first, fence) = (self.blocks[node].address, self.blocks[node].fence());
+            let mut starts = (first..=first + spare).step_by(align as usize);
+            let start = starts.find(|start| !self.stale.contains_key(start));
+            let run = self.blocks.free(node, fence, Merge::Equals);
+            if let Some(start) = start {
+                return Some(self.blocks.carve(run, start..start + size));
+            }
+            spare = (2 * spare).max(align);
         }
     }
 
     /// Makes a claimed node the caller's block, for a stream that may be capturing.
-    pub fn occupy_on(&mut self, node: NodeId, request: &Request, route: &Route) -> u64 {
-        if route.bound {
-            // In a capture its home is the graph's own timeline, so it needs no other tie.
-            let home = route.home();
-            let request = Request { bound_to: home.id, ..*request };
-            self.homes.add(home);
+    pub fn occupy_on(&mut self, node: NodeId, request: &Request, stream: &ResolvedStream) -> u64 {
+        if stream.bound {
+            // In a capture it is bound to the graph's own timeline, so the graph need not be listed.
+            let timeline = stream.bound_timeline();
+            let request = Request { bound_to: timeline.id, ..*request };
+            self.bound.add(timeline);
             return self.occupy(node, &request);
         }
         let address = self.occupy(node, request);
-        if let Some((capture, fence)) = route.graph() {
-            let ties = self.ties_of(node);
-            (ties.born_in, ties.graphs) = (Some(capture), vec![(capture, fence)]);
+        if let Some((capture, fence)) = stream.graph() {
+            let uses = self.uses_of(node);
+            (uses.allocated_in, uses.graphs) = (Some(capture), vec![(capture, fence)]);
         }
         address
     }
 
-    /// The same outside a capture. A stream-bound block's home must have been added.
+    /// The same outside a capture. A stream-bound block's timeline must be in `bound`.
     #[inline(always)]
-    pub fn occupy(&mut self, node: NodeId, request: &Request) -> u64 {
-        let Request { requested, tag, stream, bound_to, .. } = *request;
-        let (id, stream) = (self.first_id + self.counts.allocations, stream.number());
-        self.heap.occupy(node, Label { id, requested, stream, tag, born_ns: now_ns(), bound_to });
+    pub(super) fn occupy(&mut self, node: NodeId, request: &Request) -> u64 {
+        let Request { requested, tag, stream, bound_to, is_tensor, .. } = *request;
+        if self.next_block_id.is_multiple_of(ID_BATCH) {
+            self.next_block_id = self.shared.take_ids();
+        }
+        let (id, stream, born_ns) = (self.next_block_id, stream.number(), now_ns());
+        self.next_block_id += 1;
+        self.blocks
+            .occupy(node, Label { id, requested, stream, tag, born_ns, bound_to, is_tensor });
         if bound_to != NOBODY {
-            *self.homes.live_blocks(bound_to) += 1;
+            *self.bound.live_blocks(bound_to) += 1;
         }
         let counts = &mut self.counts;
         counts.requested += requested;
-        counts.used += self.heap[node].size;
-        counts.peak_requested = counts.peak_requested.max(counts.requested);
-        counts.unfolded_peak = counts.unfolded_peak.max(counts.used);
+        counts.used += self.blocks[node].size;
         counts.allocations += 1;
         counts.allocated_bytes = counts.allocated_bytes.wrapping_add(requested);
         counts.largest_request = counts.largest_request.max(requested);
+        self.peaks.requested = self.peaks.requested.max(counts.requested);
+        self.latest_peak_used = self.latest_peak_used.max(counts.used);
         self.check();
-        self.heap[node].address
+        self.blocks[node].address
     }
 
-    pub fn ties_of(&mut self, node: NodeId) -> &mut Ties {
-        self.heap.flag(node);
-        self.ties.entry(node).or_default()
+    pub(super) fn uses_of(&mut self, node: NodeId) -> &mut BlockUses {
+        self.blocks.mark_has_uses(node);
+        self.uses.entry(node).or_default()
     }
 
     /// Takes a block from its caller, and leaves its node claimed.
     #[inline(always)]
-    pub fn vacate(&mut self, node: NodeId) {
-        let Label { requested, bound_to, .. } = self.heap[node].label();
+    pub(super) fn vacate(&mut self, node: NodeId) {
+        let Label { requested, bound_to, .. } = self.blocks[node].label();
         if bound_to != NOBODY {
-            *self.homes.live_blocks(bound_to) -= 1;
+            *self.bound.live_blocks(bound_to) -= 1;
         }
         self.counts.requested -= requested;
-        self.counts.used -= self.heap[node].size;
+        self.counts.used -= self.blocks[node].size;
         self.counts.frees += 1;
-        if let Some(freed) = &mut self.freed_lately {
-            freed.note(self.heap[node].range());
+        if let Some(recent) = &mut self.recent_frees {
+            recent.note(self.blocks[node].range());
         }
-        self.heap.vacate(node);
+        self.blocks.vacate(node);
     }
 
     #[cfg(not(feature = "check"))]
@@ -280,15 +337,15 @@ impl State {
 
     #[cfg(feature = "check")]
     pub fn check(&self) {
-        use crate::blocks::State::{Live, Parked, Retiring};
-        self.heap.check();
-        let of = |state| self.heap.walk().filter(move |node| node.state == state);
+        use crate::blocks::State::{Live, Pending, Retiring};
+        self.blocks.check();
+        let of = |state| self.blocks.walk().filter(move |node| node.state == state);
         let bytes = |state| of(state).map(|node| node.size).sum::<u64>();
         assert_eq!(bytes(Live), self.counts.used);
-        assert_eq!(bytes(Parked), self.parked.bytes);
+        assert_eq!(bytes(Pending), self.pending.bytes);
         assert_eq!(bytes(Retiring), self.counts.retiring);
         assert_eq!(of(Live).map(|node| node.label().requested).sum::<u64>(), self.counts.requested);
         assert_eq!(of(Live).count() as u64, self.counts.allocations - self.counts.frees);
-        assert_eq!(of(Live).filter(|node| node.flagged).count(), self.ties.len());
+        assert_eq!(of(Live).filter(|node| node.has_uses).count(), self.uses.len());
     }
 }

@@ -2,21 +2,22 @@
 //!
 //! CUDA cannot be asked whether a context has an open capture, and a caller's stream cannot be asked
 //! later, as it may have been destroyed. So the pool forks a stream of its own into each capture that
-//! it meets, and joins it back with no work. That *witness* captures for exactly as long.
+//! it meets, and joins it back with no work. That *watcher* captures for exactly as long.
+//! This module owns the watchers. Invariant: a watcher adds no node to a graph.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use once_cell::sync::OnceCell;
 
 use super::timeline::Timeline;
-use super::{marks, table};
+use super::{events, table};
 use crate::driver::{Capture, Context, Relaxed, Stream};
 use crate::error::Result;
 use crate::fence::Fence;
 use crate::sync::{Lock, this_thread};
 
 #[derive(Clone, Copy)]
-struct Witness {
+struct Watcher {
     stream: Stream,
     context: &'static Context,
     /// The last capture that it was in, and the fence of that capture's graph.
@@ -25,9 +26,9 @@ struct Witness {
     thread: usize,
 }
 
-static WITNESSES: Lock<Vec<Witness>> = Lock::new(Vec::new());
+static WATCHERS: Lock<Vec<Watcher>> = Lock::new(Vec::new());
 
-/// Captures that could be given no witness, as their device is unknown, each with its stream and
+/// Captures that could be given no watcher, as their device is unknown, each with its stream and
 /// its graph's fence. They count as open until the graph is gone or the stream is seen to run.
 static UNWATCHED: Lock<Vec<(Stream, (u64, Fence))>> = Lock::new(Vec::new());
 static ANY_UNWATCHED: AtomicBool = AtomicBool::new(false);
@@ -44,8 +45,8 @@ fn any_unwatched(is_over: impl Fn(Stream, u64) -> bool) -> bool {
 }
 
 pub(super) fn note_unwatched(stream: Stream, graph: (u64, Fence)) {
-    let witnesses = WITNESSES.lock();
-    if !witnesses.iter().any(|witness| witness.has_been_in(graph.0)) {
+    let watchers = WATCHERS.lock();
+    if !watchers.iter().any(|watcher| watcher.has_been_in(graph.0)) {
         // A stream is in one capture at a time.
         any_unwatched(|earlier, _| earlier == stream);
         let mut unwatched = UNWATCHED.lock();
@@ -59,7 +60,7 @@ pub(super) fn note_not_capturing(stream: Stream) {
     any_unwatched(|noted, _| noted == stream);
 }
 
-impl Witness {
+impl Watcher {
     fn has_been_in(&self, capture: u64) -> bool {
         self.graph.is_some_and(|(id, _)| id == capture)
     }
@@ -75,46 +76,46 @@ pub fn set_capture_probe(probe: CaptureProbe) {
     let _ = HOST_PROBE.set(probe);
 }
 
-/// Puts a witness in the capture of `stream`, which belongs to `context`, unless it has one.
+/// Puts a watcher in the capture of `stream`, which belongs to `context`, unless it has one.
 pub(super) fn watch(stream: Stream, context: &'static Context, graph: (u64, Fence)) -> Result<()> {
-    let mut witnesses = WITNESSES.lock();
-    if witnesses.iter().any(|witness| witness.has_been_in(graph.0)) {
+    let mut watchers = WATCHERS.lock();
+    if watchers.iter().any(|watcher| watcher.has_been_in(graph.0)) {
         return Ok(());
     }
     let (entered, relaxed) = (context.enter()?, Relaxed::enter()?);
     let mut idle = None;
-    for (index, witness) in witnesses.iter().enumerate() {
-        if witness.context.is(context) && witness.stream.capture()? == Capture::None {
+    for (index, watcher) in watchers.iter().enumerate() {
+        if watcher.context.is(context) && watcher.stream.capture()? == Capture::None {
             idle = Some(index);
         }
     }
     if idle.is_none() {
-        witnesses.push(Witness {
+        watchers.push(Watcher {
             stream: Stream::create(&entered, &relaxed)?,
             context,
             graph: None,
             thread: 0,
         });
     }
-    let index = idle.unwrap_or(witnesses.len() - 1);
-    let witness = &mut witnesses[index];
-    marks::with_spare_event(context, |event| {
+    let index = idle.unwrap_or(watchers.len() - 1);
+    let watcher = &mut watchers[index];
+    events::with_spare_event(context, |event| {
         event.record(stream)?;
-        witness.stream.wait(event)?;
-        event.record(witness.stream)?;
+        watcher.stream.wait(event)?;
+        event.record(watcher.stream)?;
         stream.wait(event)
     })?;
-    (witness.graph, witness.thread) = (Some(graph), this_thread());
+    (watcher.graph, watcher.thread) = (Some(graph), this_thread());
     any_unwatched(|noted, id| noted == stream || id == graph.0);
     Ok(())
 }
 
-/// The witnesses that are in an open capture in a context.
-fn open(context: &Context) -> Result<Vec<Witness>> {
+/// The watchers that are in an open capture in a context.
+fn open(context: &Context) -> Result<Vec<Watcher>> {
     let mut open = Vec::new();
-    for witness in WITNESSES.lock().iter().filter(|witness| witness.context.is(context)) {
-        if witness.stream.capture()? != Capture::None {
-            open.push(*witness);
+    for watcher in WATCHERS.lock().iter().filter(|watcher| watcher.context.is(context)) {
+        if watcher.stream.capture()? != Capture::None {
+            open.push(*watcher);
         }
     }
     Ok(open)
@@ -122,7 +123,7 @@ fn open(context: &Context) -> Result<Vec<Witness>> {
 
 /// A fence of each graph that is being captured in a context, but for the one that `except` is in.
 pub fn open_graphs(context: &Context, except: Option<&Timeline>) -> Result<Vec<Fence>> {
-    let graphs = open(context)?.into_iter().filter_map(|witness| witness.graph);
+    let graphs = open(context)?.into_iter().filter_map(|watcher| watcher.graph);
     let except = except.map(Timeline::capture);
     Ok(graphs.filter(|&(id, _)| Some(id) != except).map(|(_, fence)| fence).collect())
 }
@@ -142,5 +143,5 @@ pub(super) fn any_open(context: &Context) -> Result<bool> {
 }
 
 pub(super) fn forget_context(context: &Context) {
-    WITNESSES.lock().retain(|witness| !witness.context.is(context));
+    WATCHERS.lock().retain(|watcher| !watcher.context.is(context));
 }

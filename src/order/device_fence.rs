@@ -6,8 +6,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::table::{self, Key, Pinned};
-use super::{captures, marks};
+use super::table::{self, Key, TimelineRef};
+use super::{captures, events};
 use crate::driver::{Context, Event, Relaxed, Stream, code};
 use crate::error::Result;
 use crate::hash::{self, Map};
@@ -15,13 +15,14 @@ use crate::sync::Lock;
 
 struct Fencing {
     /// By a context's id: the stream on which it waits for its peers.
-    joiners: Map<u64, Stream>,
+    peer_waiting_streams: Map<u64, Stream>,
     /// By device: the threads that are about to begin a capture.
     holders: Map<i32, isize>,
 }
 
 /// Held from the look for open captures until the fence is made.
-static FENCING: Lock<Fencing> = Lock::new(Fencing { joiners: hash::new(), holders: hash::new() });
+static FENCING: Lock<Fencing> =
+    Lock::new(Fencing { peer_waiting_streams: hash::new(), holders: hash::new() });
 
 /// A capture may itself be waiting for this thread, so the wait for it has an end.
 const CAPTURE_PATIENCE: Duration = Duration::from_millis(250);
@@ -38,12 +39,12 @@ pub fn hold_fences(device: i32, change: isize) {
     *FENCING.lock().holders.entry(device).or_default() += change;
 }
 
-/// Waits while captures forbid a fence that is owed, unless one is known to be this thread's.
+/// Waits while captures forbid a fence that is needed, unless one is known to be this thread's.
 /// Nothing reports a capture's end, so this asks ever less often. Says whether it gave up.
 pub fn wait_for_captures(context: &Context) -> Result<bool> {
     let began = Instant::now();
-    let is_owed = !table::owing_device_fence(context).is_empty();
-    while is_owed && FENCING.lock().is_forbidden(context)? {
+    let is_needed = !table::lacking_device_fence(context).is_empty();
+    while is_needed && FENCING.lock().is_forbidden(context)? {
         if began.elapsed() > CAPTURE_PATIENCE || captures::is_this_thread_capturing(context)? {
             return Ok(true);
         }
@@ -53,7 +54,7 @@ pub fn wait_for_captures(context: &Context) -> Result<bool> {
 }
 
 /// The timeline of memory that waits for a device fence, and belongs to no stream.
-pub fn device_timeline(context: &'static Context) -> Pinned {
+pub fn device_timeline(context: &'static Context) -> TimelineRef {
     table::find_or_add(Key::Device(context.id), None, context)
 }
 
@@ -69,12 +70,12 @@ fn unless_capturing(result: Result<()>) -> Result<bool> {
     }
 }
 
-/// Makes a device fence, with `peers`' work too, for each of the context's timelines that owes one.
-/// It blocks only on a driver before CUDA 12.5. False if none owes one, or a capture forbids it.
+/// Makes a device fence, with `peers`' work too, for each of the context's timelines that lacks one.
+/// It blocks only on a driver before CUDA 12.5. False if none lacks one, or a capture forbids it.
 pub fn fence_device(context: &'static Context, peers: &[i32]) -> Result<bool> {
     let mut fencing = FENCING.lock();
-    let mut owing = table::owing_device_fence(context);
-    if owing.is_empty() || fencing.is_forbidden(context)? {
+    let mut unfenced = table::lacking_device_fence(context);
+    if unfenced.is_empty() || fencing.is_forbidden(context)? {
         return Ok(false);
     }
     let mut free_peers = Vec::new();
@@ -83,12 +84,12 @@ pub fn fence_device(context: &'static Context, peers: &[i32]) -> Result<bool> {
             // A stream-bound block is promised only its own device's streams, so a peer's capture
             // need not keep it. A block that was freed in a capture may be in use on that peer.
             let device = device_timeline(context).id;
-            owing.retain(|timeline| timeline.id != device);
+            unfenced.retain(|timeline| timeline.id != device);
         } else {
             free_peers.push(peer);
         }
     }
-    let closed: Vec<_> = owing.iter().filter_map(|t| Some((t, t.close(context)?))).collect();
+    let closed: Vec<_> = unfenced.iter().filter_map(|t| Some((t, t.close(context)?))).collect();
     if !Context::can_record() {
         let mut all = free_peers.into_iter().chain([context]);
         let waited = unless_capturing(all.try_for_each(Context::synchronize))?;
@@ -96,10 +97,11 @@ pub fn fence_device(context: &'static Context, peers: &[i32]) -> Result<bool> {
         return Ok(waited);
     }
     let _entered = context.enter()?;
-    let event = marks::spare_event(context)?;
-    let recorded = unless_capturing(record(&event, context, &free_peers, &mut fencing.joiners))?;
+    let event = events::spare_event(context)?;
+    let recorded =
+        unless_capturing(record(&event, context, &free_peers, &mut fencing.peer_waiting_streams))?;
     for (timeline, sequence) in closed.into_iter().filter(|_| recorded) {
-        timeline.add_mark(sequence, Arc::clone(&event));
+        timeline.add_event(sequence, Arc::clone(&event));
     }
     Ok(recorded)
 }
@@ -109,19 +111,20 @@ fn record(
     event: &Event,
     context: &'static Context,
     peers: &[&'static Context],
-    joiners: &mut Map<u64, Stream>,
+    peer_waiting_streams: &mut Map<u64, Stream>,
 ) -> Result<()> {
-    if !peers.is_empty() && !joiners.contains_key(&context.id) {
-        joiners.insert(context.id, Stream::create(&context.enter()?, &Relaxed::enter()?)?);
+    if !peers.is_empty() && !peer_waiting_streams.contains_key(&context.id) {
+        peer_waiting_streams
+            .insert(context.id, Stream::create(&context.enter()?, &Relaxed::enter()?)?);
     }
     for &peer in peers {
         let _entered = peer.enter()?;
-        marks::with_spare_event(peer, |theirs| {
-            peer.record(theirs)?;
-            joiners[&context.id].wait(theirs)
+        events::with_spare_event(peer, |theirs| {
+            theirs.record_context()?;
+            peer_waiting_streams[&context.id].wait(theirs)
         })?;
     }
-    context.record(event)
+    event.record_context()
 }
 
 /// Blocks until these devices' work so far has finished. False if a capture forbids it.
@@ -138,7 +141,8 @@ pub fn wait_for_devices(devices: &[i32]) -> Result<bool> {
 /// Waits for all work of a context and of `peers`, whether or not a capture is open. That completes
 /// every fence of the context's streams.
 pub fn synchronize(context: &'static Context, peers: &[i32]) -> Result<()> {
-    // Not pinned, or none could be reused during the wait. One that is starts past its sequence.
+    // These are not counted references, or no timeline could be reused during the wait. One that is
+    // reused starts past the sequence taken here, so completing that does no harm.
     let timelines = table::all();
     let closed: Vec<_> = timelines.iter().filter_map(|t| Some((t, t.close(context)?))).collect();
     context.synchronize()?;

@@ -1,4 +1,6 @@
-//! Tells each device's pool which graphs have ended, so that none has to look at the living ones.
+//! Tells each device which graphs have ended, so that none has to look at the living ones.
+//!
+//! It owns the sets of ended graphs, which a driver thread writes. That thread may call no CUDA function.
 
 use std::ffi::c_void;
 use std::sync::{Mutex, PoisonError};

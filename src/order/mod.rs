@@ -1,24 +1,38 @@
 //! Streams, fences and captures: when memory that a stream has used may be used again.
 //!
-//! Each stream, and each branch of a capture, has a [`Timeline`]. Events on the stream complete its
-//! fences. Stream-bound blocks have timelines of their own, whose fences only a device fence
-//! completes. This module knows nothing of blocks or pages.
+//! It owns the process's timelines. Each stream, and each branch of a capture, has one, and events
+//! on the stream complete its fences. Stream-bound blocks have timelines of their own, whose fences
+//! only a device fence completes. It calls the driver, and knows nothing of blocks or pages.
+//!
+//! Invariant: a fence reads as complete only after the work before it has finished.
 
 mod captures;
-mod device;
+mod device_fence;
+mod events;
 mod graph_ends;
-mod marks;
 mod registered;
-mod route;
+mod registering;
+mod resolved;
 mod table;
 mod timeline;
 
 pub use captures::{CaptureProbe, open_graphs, set_capture_probe};
-pub use device::{
+pub use device_fence::{
     device_timeline, fence_device, hold_fences, synchronize, wait_for_captures, wait_for_devices,
 };
 pub use graph_ends::take_ended_graphs;
-pub use registered::{Lease, Named, register, register_for_bound_blocks, unregister};
-pub use route::{Route, Target};
-pub use table::{Pinned, forget_context, is_complete, lacks_device_fence, timeline};
-pub use timeline::{Freed, Timeline};
+pub use registered::{RegisteredStream, StreamArg};
+pub use registering::{register, register_for_bound_blocks, unregister};
+pub use resolved::{ResolvedStream, StreamState};
+pub use table::{TimelineRef, is_complete, lacks_device_fence, timeline};
+pub use timeline::{FreedBytes, Timeline};
+
+use crate::driver::Context;
+
+/// Drops what belonged to a context that has been reset.
+pub fn forget_context(context: &Context) {
+    registering::forget_context(context);
+    table::forget_context(context);
+    captures::forget_context(context);
+    events::forget_context(context);
+}

@@ -1,73 +1,81 @@
-//! Registered streams, and finding one without a lock or a driver call.
+//! Finding a registered stream's timeline, without a lock or a driver call.
+//!
+//! It owns the published list of registrations, which `registering` writes, and each thread's cache
+//! of it. Invariant: the epoch rises after every change, so an answer holds for as long as its epoch.
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use super::route::Route;
-use super::table::{Pinned, TABLE};
+use super::table::{Slot, TimelineRef};
 use super::timeline::Timeline;
-use crate::driver::{Context, Current, Stream};
-use crate::error::{Error, Result};
+use crate::driver::{Context, CurrentContext, Stream};
+use crate::error::Result;
 use crate::fence::Fence;
-use crate::hash::{self, Map};
-use crate::sync::Lock;
+use crate::hash;
+use crate::lock_free::SortedMap;
 
 const CACHED: usize = 64;
 
-/// A stream as a call names it: a default one goes with the context that is current.
+/// A call's stream argument. A default stream goes with the context that is current.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Named {
+pub struct StreamArg {
     pub stream: Stream,
-    /// `Current::NONE` unless the stream is a default one.
-    pub current: Current,
+    /// `CurrentContext::NONE` unless the stream is a default one.
+    pub current: CurrentContext,
     /// Whether the call asks for a stream-bound block.
     pub bound: bool,
 }
 
-impl Named {
+impl StreamArg {
     #[inline]
     pub fn new(stream: Stream) -> Result<Self> {
-        let current = if stream.is_default() { Current::get()? } else { Current::NONE };
+        let current =
+            if stream.is_default() { CurrentContext::get()? } else { CurrentContext::NONE };
         Ok(Self { stream, current, bound: false })
     }
 }
 
-/// A stream; for the legacy one its device; and whether it is for stream-bound blocks.
-type Key = (Stream, Option<i32>, bool);
+/// What is registered: a stream or a device's legacy stream, for stream-bound blocks or the others.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Key(u64);
 
-pub struct Registration {
-    timeline: Pinned,
-    /// 0 while the last unregistration is under way.
-    count: u64,
+impl Key {
+    /// `device` matters only for the legacy stream. No handle is as large as 2^62.
+    pub fn new(stream: Stream, device: i32, bound: bool) -> Self {
+        let number =
+            if stream == Stream::LEGACY { 1 << 62 | device as u64 } else { stream.number() };
+        Self(number << 1 | u64::from(bound))
+    }
 }
 
-pub type Registrations = Map<Key, Registration>;
-
-/// Rises whenever a stream becomes registered or stops being so.
+static PUBLISHED: SortedMap<Slot> = SortedMap::new();
 static EPOCH: AtomicU64 = AtomicU64::new(1);
 
-/// Keeps registering and unregistering apart, as they call the driver between their steps.
-static CHANGING: Lock<()> = Lock::new(());
+/// Makes a stream registered, or no longer so. The caller keeps `timeline` until it is withdrawn.
+pub(super) fn publish(key: Key, timeline: Option<&TimelineRef>) {
+    PUBLISHED.set(key.0, timeline.map(TimelineRef::slot));
+    EPOCH.fetch_add(1, SeqCst);
+}
 
-/// Word that a stream was registered at some epoch. It pins nothing, so it must be checked with
-/// the pool's state locked: by then the timeline may have passed to another stream.
+/// A stream that was registered a moment ago. This does not keep its timeline from passing to
+/// another stream, so `is_current` must be asked with the heap locked.
 #[derive(Clone, Copy)]
-pub struct Lease {
-    pub timeline: &'static Timeline,
+pub struct RegisteredStream {
+    slot: &'static Slot,
     pub context: &'static Context,
     epoch: u64,
 }
 
 #[derive(Clone, Copy)]
 struct Cached {
-    named: Named,
+    arg: StreamArg,
     epoch: u64,
-    found: Option<(&'static Timeline, &'static Context)>,
+    found: Option<(&'static Slot, &'static Context)>,
 }
 
 impl Cached {
     const EMPTY: Self = Self {
-        named: Named { stream: Stream::LEGACY, current: Current::NONE, bound: false },
+        arg: StreamArg { stream: Stream::LEGACY, current: CurrentContext::NONE, bound: false },
         epoch: 0,
         found: None,
     };
@@ -78,39 +86,59 @@ thread_local! {
     static CACHE: [Cell<Cached>; CACHED] = const { [const { Cell::new(Cached::EMPTY) }; CACHED] };
 }
 
-impl Lease {
+impl RegisteredStream {
     #[inline]
-    pub fn find(named: Named) -> Option<Self> {
-        let number = named.stream.number() ^ named.current.number() as u64;
-        let slot = hash::spread(number, CACHED) ^ usize::from(named.bound);
+    pub fn find(arg: StreamArg) -> Option<Self> {
+        let number = arg.stream.number() ^ arg.current.number() as u64;
+        let index = hash::spread(number, CACHED) ^ usize::from(arg.bound);
         let epoch = EPOCH.load(SeqCst);
-        let mut cached = CACHE.with(|cache| cache[slot].get());
-        if cached.epoch != epoch || cached.named != named {
-            cached = Self::look_up(named, epoch, slot);
+        let mut cached = CACHE.with(|cache| cache[index].get());
+        if cached.epoch != epoch || cached.arg != arg {
+            cached = Self::look_up(arg, epoch, index);
         }
-        cached.found.map(|(timeline, context)| Self { timeline, context, epoch })
+        cached.found.map(|(slot, context)| Self { slot, context, epoch })
     }
 
     #[cold]
-    fn look_up(named: Named, epoch: u64, slot: usize) -> Cached {
-        let table = TABLE.lock();
-        let registration = if named.stream.is_default() {
-            (0..Context::devices())
-                .filter_map(|device| {
-                    table.registered.get(&(named.stream, Some(device), named.bound))
-                })
-                .find(|found| named.current.selects(found.timeline.context))
-        } else {
-            table.registered.get(&(named.stream, None, named.bound))
+    fn look_up(arg: StreamArg, epoch: u64, index: usize) -> Cached {
+        let on = |device| {
+            let slot = PUBLISHED.get(Key::new(arg.stream, device, arg.bound).0)?;
+            Some((slot, slot.context()))
         };
-        let timeline = registration.filter(|found| found.count > 0).map(|found| &found.timeline);
-        let cached = Cached { named, epoch, found: timeline.map(|t| (t.unpinned(), t.context)) };
-        CACHE.with(|cache| cache[slot].set(cached));
+        let found = match arg.stream {
+            Stream::LEGACY => (0..Context::devices())
+                .filter_map(on)
+                .find(|&(_, context)| arg.current.selects(context)),
+            _ => on(0),
+        };
+        let cached = Cached { arg, epoch, found };
+        CACHE.with(|cache| cache[index].set(cached));
         cached
     }
 
+    /// The same with a reference that keeps the timeline. A default stream is that of `context`.
+    pub(super) fn find_and_keep(
+        arg: StreamArg,
+        context: Option<&Context>,
+    ) -> Option<(Self, TimelineRef)> {
+        let arg = StreamArg { current: context.map_or(arg.current, CurrentContext::of), ..arg };
+        loop {
+            let found = Self::find(arg)?;
+            if let Some(timeline) = TimelineRef::new_if(found.slot, || found.is_current()) {
+                let is_this_life = context.is_none_or(|context| context.is(found.context));
+                return is_this_life.then_some((found, timeline));
+            }
+        }
+    }
+
     #[inline]
-    pub fn holds(&self) -> bool {
+    pub fn timeline(&self) -> &'static Timeline {
+        &self.slot.timeline
+    }
+
+    /// Whether no registration has changed since this one was found.
+    #[inline]
+    pub fn is_current(&self) -> bool {
         EPOCH.load(SeqCst) == self.epoch
     }
 
@@ -118,97 +146,6 @@ impl Lease {
     /// unregistration that comes later than the check then records an event that covers it.
     #[inline]
     pub fn stamp(&self) -> Option<Fence> {
-        Some(self.timeline.stamp()).filter(|_| self.holds())
+        Some(self.timeline().stamp()).filter(|_| self.is_current())
     }
-}
-
-/// The timeline of a registered stream, pinned. `context` matters for a default stream only.
-pub(super) fn find(named: Named, context: Option<&Context>) -> Option<(Pinned, Lease)> {
-    let table = TABLE.lock();
-    let key = (named.stream, context.map(|context| context.device), named.bound);
-    let found = table.registered.get(&key)?;
-    let (timeline, epoch) = (found.timeline.clone(), EPOCH.load(SeqCst));
-    let lease = Lease { timeline: timeline.unpinned(), context: timeline.context, epoch };
-    let living = context.is_none_or(|context| context.is(lease.context));
-    (found.count > 0 && living).then_some((timeline, lease))
-}
-
-pub fn register(stream: Stream) -> Result<()> {
-    add(stream, &[false, true])
-}
-
-/// For a stream that lives for ever but may be captured. That is promise enough for stream-bound
-/// blocks, as no event is ever recorded on their stream.
-pub fn register_for_bound_blocks(stream: Stream) -> Result<()> {
-    add(stream, &[true])
-}
-
-fn add(stream: Stream, bounds: &[bool]) -> Result<()> {
-    if stream == Stream::PER_THREAD {
-        return Err(Error::invalid_argument("the per-thread default stream cannot be registered"));
-    }
-    let _changing = CHANGING.lock();
-    let (named, mut timelines) = (Named::new(stream)?, Vec::new());
-    for &bound in bounds {
-        // The driver is asked, since a registration from before a reset may hold this same handle.
-        let timeline = Route::ask_driver(Named { bound, ..named }, None)?.timeline();
-        let refusal = || Error::invalid_argument("a capturing stream cannot be registered");
-        timelines.push((bound, timeline.ok_or_else(refusal)?));
-    }
-    for (bound, timeline) in timelines {
-        if !bound {
-            timeline.keep_stream(stream);
-        }
-        let key = (stream, stream.is_default().then_some(timeline.context.device), bound);
-        let mut table = TABLE.lock();
-        let fresh = || Registration { timeline: timeline.clone(), count: 0 };
-        let registration = table.registered.entry(key).or_insert_with(fresh);
-        if registration.timeline.id != timeline.id {
-            *registration = fresh();
-        }
-        registration.count += 1;
-        if registration.count == 1 {
-            EPOCH.fetch_add(1, SeqCst);
-        }
-    }
-    Ok(())
-}
-
-pub fn unregister(stream: Stream) -> Result<()> {
-    let _changing = CHANGING.lock();
-    let context = stream.is_default().then(|| Current::get()?.or_first()).transpose()?;
-    let device = context.map(|context| context.device);
-    remove((stream, device, false))?;
-    remove((stream, device, true))
-}
-
-fn remove(key: Key) -> Result<()> {
-    let (stream, _, bound) = key;
-    let timeline = {
-        let mut table = TABLE.lock();
-        let registration = table.registered.get_mut(&key).ok_or_else(|| {
-            Error::invalid_argument(format!("stream {:#x} is not registered", stream.number()))
-        })?;
-        registration.count -= 1;
-        if registration.count > 0 {
-            return Ok(());
-        }
-        EPOCH.fetch_add(1, SeqCst);
-        registration.timeline.clone()
-    };
-    let fenced = if bound { Ok(()) } else { timeline.let_stream_go() };
-    let mut table = TABLE.lock();
-    if fenced.is_ok() {
-        table.registered.remove(&key);
-    } else if let Some(registration) = table.registered.get_mut(&key) {
-        registration.count = 1;
-        EPOCH.fetch_add(1, SeqCst);
-    }
-    fenced
-}
-
-pub(super) fn forget_context(context: &Context) {
-    let mut table = TABLE.lock();
-    table.registered.retain(|_, registration| !registration.timeline.context.is(context));
-    EPOCH.fetch_add(1, SeqCst);
 }

@@ -1,40 +1,43 @@
 //! What a caller's stream is at this moment, and how to fence its work.
+//!
+//! It owns nothing beyond one call, and asks the driver about the stream. Invariant: a capturing stream
+//! is asked only what CUDA allows in a capture.
 
-use super::registered::{self, Lease, Named};
-use super::table::{self, Key, Pinned, Place};
-use super::timeline::{Freed, Timeline};
-use super::{captures, device, graph_ends};
-use crate::driver::{Capture, Context, Current, Entered, Graph, Stream};
+use super::registered::{RegisteredStream, StreamArg};
+use super::table::{self, Key, StreamHandle, TimelineRef};
+use super::timeline::{FreedBytes, Timeline};
+use super::{captures, device_fence, graph_ends};
+use crate::driver::{Capture, Context, ContextGuard, CurrentContext, Graph, Stream};
 use crate::error::Result;
 use crate::fence::{Fence, NOBODY, TimelineId};
 
-pub enum Target {
+pub enum StreamState {
     /// A stream that runs its work.
-    Stream(Pinned),
+    Running(TimelineRef),
     /// A stream that captures. Its fences do not complete before the graph is gone.
-    Branch { timeline: Pinned, capture: u64 },
+    Capturing { timeline: TimelineRef, capture: u64 },
     /// A stream in an invalidated capture.
     Invalidated,
 }
 
 /// A stream, resolved for the length of one call.
-pub struct Route {
+pub struct ResolvedStream {
     pub stream: Stream,
     pub context: &'static Context,
-    pub target: Target,
-    /// Whether the target is the timeline of the stream's stream-bound blocks.
+    pub state: StreamState,
+    /// Whether the timeline is that of the stream's stream-bound blocks.
     pub bound: bool,
-    lease: Option<Lease>,
+    registered: Option<RegisteredStream>,
     /// A default stream means nothing without its context, which therefore stays current.
-    entered: Option<Entered>,
+    entered: Option<ContextGuard>,
     /// Whether it is a block's recorded stream, which this call did not name.
     recorded: bool,
 }
 
-impl Route {
+impl ResolvedStream {
     /// A default stream is that of `context` if one is given, else that of the current one.
-    pub fn new(named: Named, context: Option<&'static Context>) -> Result<Self> {
-        Self::if_registered(named, context)?.map_or_else(|| Self::ask_driver(named, context), Ok)
+    pub fn new(arg: StreamArg, context: Option<&'static Context>) -> Result<Self> {
+        Self::if_registered(arg, context)?.map_or_else(|| Self::ask_driver(arg, context), Ok)
     }
 
     /// A block's recorded stream, of `context`. Another thread may begin to capture it at any
@@ -43,109 +46,112 @@ impl Route {
     pub fn recorded(
         stream: Stream,
         context: &'static Context,
-        known: Option<&Pinned>,
+        known: Option<&TimelineRef>,
     ) -> Result<Self> {
-        let (named, recorded) = (Named::new(stream)?, true);
+        let (arg, recorded) = (StreamArg::new(stream)?, true);
         if stream.is_default() {
-            return Ok(Self { recorded, ..Self::new(named, Some(context))? });
+            return Ok(Self { recorded, ..Self::new(arg, Some(context))? });
         }
-        if let Some(route) = Self::if_registered(named, None)? {
-            return Ok(Self { recorded, ..route });
+        if let Some(resolved) = Self::if_registered(arg, None)? {
+            return Ok(Self { recorded, ..resolved });
         }
-        let target = match (stream.capture()?, known) {
-            (Capture::None, Some(timeline)) => Target::Stream(timeline.clone()),
-            (Capture::None, None) => Target::Stream(ordinary(named, Some(context))?),
+        let state = match (stream.capture()?, known) {
+            (Capture::None, Some(timeline)) => StreamState::Running(timeline.clone()),
+            (Capture::None, None) => StreamState::Running(ordinary(arg, Some(context))?),
             // The block is not reused on this branch, so any timeline of its graph will do.
-            (Capture::Active, _) => branch(named, context, |_, _| Ok(true))?,
-            (Capture::Barred, _) => Target::Invalidated,
+            (Capture::Active, _) => branch(arg, context, |_, _| Ok(true))?,
+            (Capture::Blocked, _) => StreamState::Invalidated,
         };
-        Ok(Self { stream, context, target, bound: false, lease: None, entered: None, recorded })
+        Ok(Self { stream, context, state, bound: false, registered: None, entered: None, recorded })
     }
 
-    fn if_registered(named: Named, context: Option<&'static Context>) -> Result<Option<Self>> {
-        let Named { stream, current, bound } = named;
-        // The thread's cache spares an ordinary stream the table's lock.
+    fn if_registered(arg: StreamArg, context: Option<&'static Context>) -> Result<Option<Self>> {
+        let StreamArg { stream, current, bound } = arg;
+        // The cache is asked first, since finding a default stream's context takes a driver call.
         let elsewhere = stream.is_default() && context.is_some_and(|c| !current.selects(c));
-        if elsewhere || Lease::find(named).is_some() {
-            let context = Self::default_context(named, context)?;
-            if let Some((timeline, lease)) = registered::find(named, context) {
-                let entered = context.map(|context| context.enter_from(current)).transpose()?;
-                let (context, target) = (timeline.context, Target::Stream(timeline));
-                let (lease, recorded) = (Some(lease), false);
-                return Ok(Some(Self { stream, context, target, bound, lease, entered, recorded }));
-            }
+        if !elsewhere && RegisteredStream::find(arg).is_none() {
+            return Ok(None);
         }
-        Ok(None)
+        let context = Self::default_context(arg, context)?;
+        let Some((found, timeline)) = RegisteredStream::find_and_keep(arg, context) else {
+            return Ok(None);
+        };
+        let entered = context.map(|context| context.enter_from(current)).transpose()?;
+        let (context, state) = (timeline.context, StreamState::Running(timeline));
+        let (registered, recorded) = (Some(found), false);
+        Ok(Some(Self { stream, context, state, bound, registered, entered, recorded }))
     }
 
     fn default_context(
-        named: Named,
+        arg: StreamArg,
         given: Option<&'static Context>,
     ) -> Result<Option<&'static Context>> {
-        let find = || given.map_or_else(|| named.current.or_first(), Ok);
-        named.stream.is_default().then(find).transpose()
+        let find = || given.map_or_else(|| arg.current.or_first(), Ok);
+        arg.stream.is_default().then(find).transpose()
     }
 
-    pub(super) fn ask_driver(named: Named, context: Option<&'static Context>) -> Result<Self> {
-        let Named { stream, current, bound } = named;
-        let known = Self::default_context(named, context)?;
+    pub(super) fn ask_driver(arg: StreamArg, context: Option<&'static Context>) -> Result<Self> {
+        let StreamArg { stream, current, bound } = arg;
+        let known = Self::default_context(arg, context)?;
         let entered = known.map(|context| context.enter_from(current)).transpose()?;
-        let (context, target) = match known {
+        let (context, state) = match known {
             // It cannot be captured, and lives as long as its context: nothing to ask.
             Some(context) if stream == Stream::LEGACY => {
                 let key = Key::Legacy { context: context.id, bound };
-                (context, Target::Stream(table::find_or_add(key, None, context)))
+                (context, StreamState::Running(table::find_or_add(key, None, context)))
             }
             _ => match stream.capture()? {
                 Capture::None => {
-                    let timeline = ordinary(named, known)?;
-                    (timeline.context, Target::Stream(timeline))
+                    let timeline = ordinary(arg, known)?;
+                    (timeline.context, StreamState::Running(timeline))
                 }
                 // A capturing stream cannot be asked for its context.
                 capture => {
-                    let context = known.map_or_else(|| Current::get()?.or_first(), Ok)?;
+                    let context = known.map_or_else(|| CurrentContext::get()?.or_first(), Ok)?;
                     match capture {
                         Capture::Active => {
-                            (context, branch(named, context, Timeline::continue_branch)?)
+                            (context, branch(arg, context, Timeline::continue_branch)?)
                         }
-                        _ => (context, Target::Invalidated),
+                        _ => (context, StreamState::Invalidated),
                     }
                 }
             },
         };
-        Ok(Self { stream, context, target, bound, lease: None, entered, recorded: false })
+        Ok(Self { stream, context, state, bound, registered: None, entered, recorded: false })
     }
 
     /// The timeline whose free blocks this stream may take without a wait.
     pub fn owner(&self) -> TimelineId {
-        match &self.target {
-            Target::Stream(timeline) | Target::Branch { timeline, .. } => timeline.id,
-            Target::Invalidated => NOBODY,
+        match &self.state {
+            StreamState::Running(timeline) | StreamState::Capturing { timeline, .. } => timeline.id,
+            StreamState::Invalidated => NOBODY,
         }
     }
 
     pub fn is_registered(&self) -> bool {
-        self.lease.is_some()
+        self.registered.is_some()
     }
 
     /// In a capture: the timeline of the stream-bound blocks last allocated at its stream's handle.
-    pub fn before_capture(&self) -> Option<Pinned> {
-        let timeline = table::last_at(Place::of(self.stream, true, self.context));
+    pub fn before_capture(&self) -> Option<TimelineRef> {
+        let timeline = table::last_at(StreamHandle::of(self.stream, true, self.context));
         timeline.filter(|timeline| self.graph().is_some() && timeline.context.is(self.context))
     }
 
     /// The timeline that a stream-bound block returns to.
-    pub fn home(&self) -> Pinned {
-        match &self.target {
-            Target::Stream(timeline) | Target::Branch { timeline, .. } => timeline.clone(),
-            Target::Invalidated => device::device_timeline(self.context),
+    pub fn bound_timeline(&self) -> TimelineRef {
+        match &self.state {
+            StreamState::Running(timeline) | StreamState::Capturing { timeline, .. } => {
+                timeline.clone()
+            }
+            StreamState::Invalidated => device_fence::device_timeline(self.context),
         }
     }
 
     /// The capture's id, and a fence that does not complete before its graph is gone.
     pub fn graph(&self) -> Option<(u64, Fence)> {
-        match &self.target {
-            Target::Branch { timeline, capture } => Some((*capture, timeline.stamp())),
+        match &self.state {
+            StreamState::Capturing { timeline, capture } => Some((*capture, timeline.stamp())),
             _ => None,
         }
     }
@@ -158,11 +164,11 @@ impl Route {
 
     /// The same where any device may be current. A capturing stream cannot be asked for its own,
     /// so that must be the only one at work, or the one that its handle was last seen on.
-    pub fn note_capture(&self) -> Result<()> {
+    pub fn watch_capture_on_any_device(&self) -> Result<()> {
         let Some(graph) = self.graph() else { return Ok(()) };
         let Self { stream, context, .. } = *self;
         let last_seen =
-            [false, true].map(|bound| table::last_at(Place::of(stream, bound, context)));
+            [false, true].map(|bound| table::last_at(StreamHandle::of(stream, bound, context)));
         let mut last_seen = last_seen.iter().flatten().peekable();
         let was_seen_here =
             last_seen.peek().is_some() && last_seen.all(|at| at.context.is(context));
@@ -176,17 +182,17 @@ impl Route {
     /// Whether the stream can take an event or a wait now.
     pub fn runs(&self) -> Result<bool> {
         let unasked = self.stream == Stream::LEGACY || (self.bound && self.is_registered());
-        Ok(matches!(self.target, Target::Stream(_))
+        Ok(matches!(self.state, StreamState::Running(_))
             && (!unasked || self.stream.capture()? == Capture::None))
     }
 
     /// A fence for the stream's work so far, or `None` if it cannot take one now.
-    pub fn fence(&self, freed: Option<Freed>) -> Result<Option<Fence>> {
-        let Target::Stream(timeline) = &self.target else { return Ok(None) };
+    pub fn fence(&self, freed: Option<FreedBytes>) -> Result<Option<Fence>> {
+        let StreamState::Running(timeline) = &self.state else { return Ok(None) };
         if self.bound {
             return Ok(Some(timeline.defer()));
         }
-        if let Some(fence) = self.lease.and_then(|lease| lease.stamp()) {
+        if let Some(fence) = self.registered.and_then(|registered| registered.stamp()) {
             if freed.is_some_and(|freed| timeline.count_freed(freed)) {
                 timeline.fence_stamps();
             }
@@ -195,55 +201,55 @@ impl Route {
         if !self.runs()? {
             return Ok(None);
         }
-        let record = |entered: &Entered| match self.recorded {
-            true => timeline.record_warily(self.stream, entered),
+        let record = |entered: &ContextGuard| match self.recorded {
+            true => timeline.record_unless_captured(self.stream, entered),
             false => timeline.record(self.stream, entered).map(Some),
         };
         self.entered.as_ref().map_or_else(|| record(&self.context.enter()?), record)
     }
 
     /// The timeline of a stream that runs its work.
-    pub fn timeline(&self) -> Option<Pinned> {
-        match &self.target {
-            Target::Stream(timeline) => Some(timeline.clone()),
+    pub fn timeline(&self) -> Option<TimelineRef> {
+        match &self.state {
+            StreamState::Running(timeline) => Some(timeline.clone()),
             _ => None,
         }
     }
 }
 
-fn ordinary(named: Named, known: Option<&'static Context>) -> Result<Pinned> {
-    let Named { stream, bound, .. } = named;
+fn ordinary(arg: StreamArg, known: Option<&'static Context>) -> Result<TimelineRef> {
+    let StreamArg { stream, bound, .. } = arg;
     let key = Key::Stream { id: stream.id()?, bound };
     captures::note_not_capturing(stream);
     if let Some(timeline) = table::find(key) {
         return Ok(timeline);
     }
     let context = known.map_or_else(|| stream.context(), Ok)?;
-    Ok(table::find_or_add(key, Some(Place::of(stream, bound, context)), context))
+    Ok(table::find_or_add(key, Some(StreamHandle::of(stream, bound, context)), context))
 }
 
 /// The stream's branch, which is a new one unless it `continues` the last at this handle.
 fn branch(
-    named: Named,
+    arg: StreamArg,
     context: &'static Context,
     continues: fn(&Timeline, &Graph) -> Result<bool>,
-) -> Result<Target> {
-    let Named { stream, bound, .. } = named;
-    let Some(graph) = Graph::of(stream)? else { return Ok(Target::Invalidated) };
+) -> Result<StreamState> {
+    let StreamArg { stream, bound, .. } = arg;
+    let Some(graph) = Graph::of(stream)? else { return Ok(StreamState::Invalidated) };
     let capture = graph.capture;
-    let key = Key::Branch(capture, Place::of(stream, bound, context));
+    let key = Key::Branch(capture, StreamHandle::of(stream, bound, context));
     let _entered = context.enter()?;
     if let Some(timeline) = table::find(key) {
         if continues(&timeline, &graph)? {
-            return Ok(Target::Branch { timeline, capture });
+            return Ok(StreamState::Capturing { timeline, capture });
         }
-        table::dismiss(&timeline);
+        table::retire(&timeline);
     }
-    let timeline = table::vacant(context);
+    let timeline = table::take_unused(context);
     timeline.assign(bound.then_some(context), true);
     timeline.continue_branch(&graph)?;
     timeline.defer();
     // After a failure the end may still be reported, so that timeline is never given a name.
-    graph_ends::report_end(&graph, timeline.unpinned())?;
-    Ok(Target::Branch { timeline: table::name(timeline, key, None), capture })
+    graph_ends::report_end(&graph, timeline.uncounted())?;
+    Ok(StreamState::Capturing { timeline: table::name(timeline, key, None), capture })
 }

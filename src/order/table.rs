@@ -1,21 +1,25 @@
 //! The process's timelines: whose each is, and reusing those of streams and graphs that are gone.
+//!
+//! Finding a timeline by its number or by a known stream takes no lock. The table's lock is for new
+//! streams and for captures. Invariant: a timeline passes to another owner only while it is idle and
+//! no `TimelineRef` to it exists.
 
 use std::collections::VecDeque;
 use std::ops::Deref;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use super::timeline::Timeline;
-use super::{captures, marks, registered};
 use crate::driver::{Context, Stream};
 use crate::fence::{Fence, TimelineId};
 use crate::hash::{self, Map};
+use crate::lock_free::{AtomicRef, GrowingArray, SortedMap};
 use crate::sync::{Lock, this_thread};
 
 /// Nothing says when a stream is destroyed, unless its handle comes back. Past this many
 /// timelines, an idle one is taken from a stream that may still live, which costs it one miss.
 const MANY: usize = 2048;
-/// Candidates for reuse looked at for each new timeline. Above one, so that they cannot pile up.
-const LOOKS: usize = 4;
+/// Candidates for reuse tried for each new timeline. Above one, so that they cannot pile up.
+const CANDIDATES: usize = 4;
 
 /// Whose a timeline is. A stream has a second one for its stream-bound blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -27,55 +31,95 @@ pub enum Key {
     /// No stream's, by the context's id.
     Device(u64),
     /// A stream's branch of a capture, by the capture's id.
-    Branch(u64, Place),
+    Branch(u64, StreamHandle),
 }
 
-/// Where a stream was met. Another stream may be at the same place later.
+impl Key {
+    /// Its key in `BY_STREAM`. The drivers' ids are counters, far below 2^62.
+    #[inline]
+    fn of_stream(self) -> Option<u64> {
+        let (id, is_legacy, bound) = match self {
+            Self::Stream { id, bound } => (id, false, bound),
+            Self::Legacy { context, bound } => (context, true, bound),
+            Self::Device(_) | Self::Branch(..) => return None,
+        };
+        Some(id.checked_mul(4)? | u64::from(is_legacy) << 1 | u64::from(bound))
+    }
+}
+
+/// The handle under which a stream was met. Another stream may have the same one later.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Place {
+pub struct StreamHandle {
     stream: Stream,
     bound: bool,
     thread_and_device: Option<(usize, i32)>,
 }
 
-impl Place {
+impl StreamHandle {
     pub fn of(stream: Stream, bound: bool, context: &Context) -> Self {
         let thread = || (this_thread(), context.device);
         Self { stream, bound, thread_and_device: (stream == Stream::PER_THREAD).then(thread) }
     }
 }
 
-/// A timeline that cannot pass to another stream or graph while this lives.
-pub struct Pinned {
+/// A timeline's place in memory, which outlasts its owners.
+pub(super) struct Slot {
+    pub timeline: Timeline,
+    context: AtomicRef<Context>,
+    references: AtomicUsize,
+}
+
+impl Slot {
+    pub fn context(&self) -> &'static Context {
+        self.context.get().expect("a slot is made with a context")
+    }
+
+    /// References are read first: once there are none, nobody can hand out another fence.
+    fn is_reusable(&self) -> bool {
+        self.references.load(SeqCst) == 0 && self.timeline.is_idle()
+    }
+}
+
+/// A counted reference, which keeps a timeline from passing to another stream or graph.
+pub struct TimelineRef {
     slot: &'static Slot,
     /// The stream's context; for a branch, the one that was current.
     pub context: &'static Context,
 }
 
-struct Slot {
-    timeline: Timeline,
-    /// Only raised with the table's lock held.
-    pins: AtomicUsize,
-}
-
-impl Pinned {
-    fn new(slot: &'static Slot, context: &'static Context) -> Self {
-        slot.pins.fetch_add(1, Ordering::Relaxed);
-        Self { slot, context }
+impl TimelineRef {
+    /// The caller holds the table's lock, or another reference.
+    fn new(slot: &'static Slot) -> Self {
+        slot.references.fetch_add(1, SeqCst);
+        Self { slot, context: slot.context() }
     }
 
-    pub fn unpinned(&self) -> &'static Timeline {
+    /// A reference to a slot that was found with no lock, if it `is_still_the_one` once counted.
+    #[inline]
+    pub(super) fn new_if(slot: &'static Slot, is_still_the_one: impl Fn() -> bool) -> Option<Self> {
+        let mut counted = Self::new(slot);
+        is_still_the_one().then(|| {
+            counted.context = slot.context();
+            counted
+        })
+    }
+
+    pub(super) fn slot(&self) -> &'static Slot {
+        self.slot
+    }
+
+    pub fn uncounted(&self) -> &'static Timeline {
         &self.slot.timeline
     }
 }
 
-impl Clone for Pinned {
+impl Clone for TimelineRef {
     fn clone(&self) -> Self {
-        Self::new(self.slot, self.context)
+        Self::new(self.slot)
     }
 }
 
-impl Deref for Pinned {
+impl Deref for TimelineRef {
     type Target = Timeline;
 
     fn deref(&self) -> &Timeline {
@@ -83,122 +127,146 @@ impl Deref for Pinned {
     }
 }
 
-impl Drop for Pinned {
+impl Drop for TimelineRef {
     fn drop(&mut self) {
-        self.slot.pins.fetch_sub(1, Ordering::Release);
+        self.slot.references.fetch_sub(1, SeqCst);
     }
 }
 
 struct Entry {
     slot: &'static Slot,
-    context: &'static Context,
     key: Option<Key>,
-    place: Option<Place>,
-    /// Whether it is in `leaving`.
-    leaving: bool,
+    handle: Option<StreamHandle>,
+    is_queued_for_reuse: bool,
 }
 
-pub(super) struct Table {
+struct Table {
     /// Timeline `n` is at `n - 1`.
     entries: Vec<Entry>,
     by_key: Map<Key, usize>,
-    by_place: Map<Place, usize>,
+    by_handle: Map<StreamHandle, usize>,
     /// Entries to reuse once they are idle.
-    leaving: VecDeque<usize>,
+    reuse_queue: VecDeque<usize>,
     clock_hand: usize,
-    pub registered: registered::Registrations,
 }
 
-pub(super) static TABLE: Lock<Table> = Lock::new(Table {
+static TABLE: Lock<Table> = Lock::new(Table {
     entries: Vec::new(),
     by_key: hash::new(),
-    by_place: hash::new(),
-    leaving: VecDeque::new(),
+    by_handle: hash::new(),
+    reuse_queue: VecDeque::new(),
     clock_hand: 0,
-    registered: hash::new(),
 });
 
+// Copies of the table's parts for readers with no lock. They are written with the table locked.
+static BY_NUMBER: GrowingArray<Slot> = GrowingArray::new();
+static BY_STREAM: SortedMap<Slot> = SortedMap::new();
+
 impl Table {
-    fn pin(&self, index: usize) -> Pinned {
-        Pinned::new(self.entries[index].slot, self.entries[index].context)
+    fn find(&self, key: Key) -> Option<TimelineRef> {
+        self.by_key.get(&key).map(|&index| TimelineRef::new(self.entries[index].slot))
     }
 
-    fn find(&self, key: Key) -> Option<Pinned> {
-        self.by_key.get(&key).map(|&index| self.pin(index))
-    }
-
-    fn leave(&mut self, index: usize) {
-        if !std::mem::replace(&mut self.entries[index].leaving, true) {
-            self.leaving.push_back(index);
+    fn queue_for_reuse(&mut self, index: usize) {
+        if !std::mem::replace(&mut self.entries[index].is_queued_for_reuse, true) {
+            self.reuse_queue.push_back(index);
         }
     }
 
-    fn unname(&mut self, index: usize) {
+    /// Shows an entry to the readers that take no lock, or hides it from them.
+    fn publish(&self, index: usize, shown: bool) {
+        let Entry { slot, key, .. } = self.entries[index];
+        if let Some(key) = key.and_then(Key::of_stream) {
+            BY_STREAM.set(key, shown.then_some(slot));
+        }
+    }
+
+    fn remove_name(&mut self, index: usize) {
+        self.publish(index, false);
         let entry = &mut self.entries[index];
         if let Some(key) = entry.key.take() {
             self.by_key.remove(&key);
         }
-        if let Some(place) = entry.place.take() {
-            self.by_place.remove(&place);
+        if let Some(handle) = entry.handle.take() {
+            self.by_handle.remove(&handle);
         }
     }
 
-    /// Takes the first leaving entry if it is idle, and otherwise sends it to the back.
-    fn reuse_first(&mut self, context: &'static Context) -> Option<Pinned> {
-        let index = self.leaving.pop_front()?;
-        let entry = &mut self.entries[index];
-        // Pins first: once there are none, nobody can hand out another fence.
-        if entry.slot.pins.load(Ordering::Acquire) > 0 || !entry.slot.timeline.is_idle() {
-            self.leaving.push_back(index);
-            return None;
+    /// Takes the first queued entry if it is idle, and otherwise sends it to the back.
+    fn reuse_first(&mut self, context: &'static Context) -> Option<TimelineRef> {
+        let index = self.reuse_queue.pop_front()?;
+        let slot = self.entries[index].slot;
+        if slot.is_reusable() {
+            // A reader may have counted itself meanwhile. Once the entry is hidden, no new one can.
+            self.publish(index, false);
+            if slot.is_reusable() {
+                self.entries[index].is_queued_for_reuse = false;
+                self.remove_name(index);
+                slot.context.set(Some(context));
+                return Some(TimelineRef::new(slot));
+            }
+            self.publish(index, true);
         }
-        (entry.leaving, entry.context) = (false, context);
-        self.unname(index);
-        Some(self.pin(index))
+        self.reuse_queue.push_back(index);
+        None
     }
 
-    /// How many leaving entries to try before the table grows. A few in a row may all be busy, as
+    /// How many queued entries to try before the table grows. A few in a row may all be busy, as
     /// living graphs are, so it doubles only after all have been tried.
-    fn looks(&self) -> usize {
-        if self.entries.len().is_power_of_two() { self.leaving.len().max(LOOKS) } else { LOOKS }
+    fn candidates(&self) -> usize {
+        let is_full = self.entries.len().is_power_of_two();
+        if is_full { self.reuse_queue.len().max(CANDIDATES) } else { CANDIDATES }
     }
 
-    fn add(&mut self, context: &'static Context) -> Pinned {
+    fn add(&mut self, context: &'static Context) -> TimelineRef {
         let timeline = Timeline::new(self.entries.len() as TimelineId + 1);
-        let slot = Box::leak(Box::new(Slot { timeline, pins: 0.into() }));
-        self.entries.push(Entry { slot, context, key: None, place: None, leaving: false });
-        Pinned::new(slot, context)
+        let slot = Slot { timeline, context: AtomicRef::none(), references: 0.into() };
+        let slot = &*Box::leak(Box::new(slot));
+        slot.context.set(Some(context));
+        BY_NUMBER.set(slot.timeline.id, slot);
+        self.entries.push(Entry { slot, key: None, handle: None, is_queued_for_reuse: false });
+        TimelineRef::new(slot)
     }
 }
 
-pub fn find(key: Key) -> Option<Pinned> {
-    TABLE.lock().find(key)
+#[inline]
+pub fn find(key: Key) -> Option<TimelineRef> {
+    let published = key.of_stream().and_then(|key| {
+        let slot = BY_STREAM.get(key)?;
+        TimelineRef::new_if(slot, || BY_STREAM.get(key).is_some_and(|now| std::ptr::eq(now, slot)))
+    });
+    published.or_else(|| TABLE.lock().find(key))
 }
 
-/// The timeline of the last stream met at `place`.
-pub fn last_at(place: Place) -> Option<Pinned> {
+/// The timeline of the last stream that was met under a handle.
+pub fn last_at(handle: StreamHandle) -> Option<TimelineRef> {
     let table = TABLE.lock();
-    table.by_place.get(&place).map(|&index| table.pin(index))
+    table.by_handle.get(&handle).map(|&index| TimelineRef::new(table.entries[index].slot))
 }
 
-/// The timeline of a key that is no branch's. `place` matters only if it is new.
-pub fn find_or_add(key: Key, place: Option<Place>, context: &'static Context) -> Pinned {
+/// The timeline of a key that is no branch's. `handle` matters only if it is new.
+pub fn find_or_add(
+    key: Key,
+    handle: Option<StreamHandle>,
+    context: &'static Context,
+) -> TimelineRef {
     find(key).unwrap_or_else(|| {
-        let timeline = vacant(context);
+        let timeline = take_unused(context);
         timeline.assign(Some(context), false);
-        name(timeline, key, place)
+        name(timeline, key, handle)
     })
 }
 
 /// Takes a timeline's name, and lets it be reused once its fences are complete.
-pub fn dismiss(timeline: &Pinned) {
+pub fn retire(timeline: &TimelineRef) {
     let (mut table, index) = (TABLE.lock(), timeline.id as usize - 1);
-    table.unname(index);
-    table.leave(index);
+    table.remove_name(index);
+    table.queue_for_reuse(index);
 }
 
+#[inline]
 pub fn timeline(id: TimelineId) -> &'static Timeline {
-    &TABLE.lock().entries[id as usize - 1].slot.timeline
+    &BY_NUMBER.get(id).expect("a fence names a timeline").timeline
 }
 
 /// Whether the host has seen the fence complete. It calls no driver function.
@@ -211,17 +279,17 @@ pub fn lacks_device_fence(id: TimelineId) -> bool {
 }
 
 /// An idle timeline with no name. The caller assigns it, then names it.
-pub fn vacant(context: &'static Context) -> Pinned {
-    let looks = TABLE.lock().looks();
-    for _ in 0..looks {
+pub fn take_unused(context: &'static Context) -> TimelineRef {
+    let candidates = TABLE.lock().candidates();
+    for _ in 0..candidates {
         let first = {
             let mut table = TABLE.lock();
             if table.entries.len() >= MANY {
                 table.clock_hand = (table.clock_hand + 1) % table.entries.len();
                 let index = table.clock_hand;
-                table.leave(index);
+                table.queue_for_reuse(index);
             }
-            table.leaving.front().map(|&index| table.entries[index].slot)
+            table.reuse_queue.front().map(|&index| table.entries[index].slot)
         };
         let Some(slot) = first else { break };
         // One that cannot be polled is not idle, and is passed over.
@@ -233,36 +301,37 @@ pub fn vacant(context: &'static Context) -> Pinned {
     TABLE.lock().add(context)
 }
 
-/// Gives a vacant timeline its name, or gives the one that another thread has named so first.
-pub fn name(timeline: Pinned, key: Key, place: Option<Place>) -> Pinned {
+/// Gives an unused timeline its name, or gives the one that another thread has named so first.
+pub fn name(timeline: TimelineRef, key: Key, handle: Option<StreamHandle>) -> TimelineRef {
     let mut table = TABLE.lock();
     let index = timeline.id as usize - 1;
     if let Some(first) = table.find(key) {
-        table.leave(index);
+        table.queue_for_reuse(index);
         return first;
     }
     table.by_key.insert(key, index);
-    (table.entries[index].key, table.entries[index].place) = (Some(key), place);
-    if let Some(earlier) = place.and_then(|place| table.by_place.insert(place, index)) {
+    (table.entries[index].key, table.entries[index].handle) = (Some(key), handle);
+    table.publish(index, true);
+    if let Some(earlier) = handle.and_then(|handle| table.by_handle.insert(handle, index)) {
         // Its handle has come back, so that stream is destroyed.
-        table.entries[earlier].place = None;
-        table.leave(earlier);
+        table.entries[earlier].handle = None;
+        table.queue_for_reuse(earlier);
     }
     if let Key::Branch(..) = key {
-        table.leave(index);
+        table.queue_for_reuse(index);
     }
     timeline
 }
 
-fn of_context(context: &Context, wanted: impl Fn(&Timeline) -> bool) -> Vec<Pinned> {
+fn of_context(context: &Context, wanted: impl Fn(&Timeline) -> bool) -> Vec<TimelineRef> {
     let table = TABLE.lock();
-    let entries = table.entries.iter();
-    let found = entries.filter(|entry| entry.context.is(context) && wanted(&entry.slot.timeline));
-    found.map(|entry| Pinned::new(entry.slot, entry.context)).collect()
+    let slots = table.entries.iter().map(|entry| entry.slot);
+    let found = slots.filter(|slot| slot.context().is(context) && wanted(&slot.timeline));
+    found.map(TimelineRef::new).collect()
 }
 
 /// The context's timelines that lack a device fence. The others stay free to be reused.
-pub fn owing_device_fence(context: &Context) -> Vec<Pinned> {
+pub fn lacking_device_fence(context: &Context) -> Vec<TimelineRef> {
     of_context(context, Timeline::lacks_device_fence)
 }
 
@@ -270,13 +339,9 @@ pub fn all() -> Vec<&'static Timeline> {
     TABLE.lock().entries.iter().map(|entry| &entry.slot.timeline).collect()
 }
 
-/// Drops what belonged to a context that has been reset.
-pub fn forget_context(context: &Context) {
-    registered::forget_context(context);
+pub(super) fn forget_context(context: &Context) {
     for timeline in of_context(context, |_| true) {
         timeline.end(context);
-        dismiss(&timeline);
+        retire(&timeline);
     }
-    captures::forget_context(context);
-    marks::forget_context(context);
 }

@@ -1,10 +1,13 @@
 //! One timeline: handing out its fences, and learning which are complete.
+//!
+//! It owns its events, which it records, queries and waits for. A *stamp* is a fence that is handed out
+//! before its event is recorded. Invariant: `completed` only rises, and never passes unfinished work.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed as Loose, Ordering::SeqCst};
 
-use super::marks::{Mark, Marks};
-use crate::driver::{Capture, Context, Entered, Event, Graph, Node, Relaxed, Stream, code};
+use super::events::{EventLog, RecordedEvent};
+use crate::driver::{Capture, Context, ContextGuard, Event, Graph, Node, Relaxed, Stream, code};
 use crate::error::Result;
 use crate::fence::{Fence, TimelineId};
 use crate::sync::Lock;
@@ -12,7 +15,7 @@ use crate::sync::Lock;
 /// A free on a registered stream, and the bytes of such frees that earn it an event. One that is
 /// only recorded when another stream needs the memory is still pending at that moment.
 #[derive(Clone, Copy)]
-pub struct Freed {
+pub struct FreedBytes {
     pub bytes: u64,
     pub between_events: u64,
 }
@@ -26,7 +29,7 @@ pub struct Timeline {
     recorded: AtomicU64,
     completed: AtomicU64,
     /// The latest fence that was handed out with no event of the stream's to come.
-    owed: AtomicU64,
+    deferred: AtomicU64,
     unfenced_bytes: AtomicU64,
     /// Whether it is a branch whose graph still lives. This and the next are apart from `inner`,
     /// whose lock may be held over a driver call.
@@ -41,8 +44,8 @@ struct Inner {
     /// `None` for a branch that ends with its graph.
     context: Option<&'static Context>,
     /// The stream, while it is registered.
-    lasting: Option<Stream>,
-    marks: Marks,
+    registered_stream: Option<Stream>,
+    events: EventLog,
     /// Of a branch: its capture's id, and where its stream stood in the graph at the last call.
     capture: u64,
     tips: Vec<Node>,
@@ -55,7 +58,7 @@ impl Timeline {
             issued: 0.into(),
             recorded: 0.into(),
             completed: 0.into(),
-            owed: 0.into(),
+            deferred: 0.into(),
             unfenced_bytes: 0.into(),
             graph: false.into(),
             ends_with_graph: false.into(),
@@ -82,7 +85,7 @@ impl Timeline {
 
     /// Whether every fence handed out is complete. Not for a registered stream's timeline.
     pub(super) fn is_idle(&self) -> bool {
-        self.completed() >= self.recorded.load(SeqCst).max(self.owed.load(SeqCst))
+        self.completed() >= self.recorded.load(SeqCst).max(self.deferred.load(SeqCst))
     }
 
     /// Whether it is a branch whose graph still lives.
@@ -100,8 +103,12 @@ impl Timeline {
         }
     }
 
-    pub fn context(&self) -> Option<&'static Context> {
+    fn context(&self) -> Option<&'static Context> {
         self.inner.lock().context
+    }
+
+    pub fn is_on_another_device(&self, than: i32) -> bool {
+        self.context().is_some_and(|context| context.device != than)
     }
 
     /// A fence for all work so far, which the next record will complete.
@@ -114,8 +121,8 @@ impl Timeline {
     #[inline]
     pub fn defer(&self) -> Fence {
         let fence = self.stamp();
-        if self.owed.load(SeqCst) < fence.sequence {
-            self.owed.fetch_max(fence.sequence, SeqCst);
+        if self.deferred.load(SeqCst) < fence.sequence {
+            self.deferred.fetch_max(fence.sequence, SeqCst);
         }
         fence
     }
@@ -126,65 +133,69 @@ impl Timeline {
 
     /// Whether a deferred fence has no event yet, and could be given one.
     pub fn lacks_device_fence(&self) -> bool {
-        self.owed.load(SeqCst) > self.recorded.load(SeqCst).max(self.completed())
+        self.deferred.load(SeqCst) > self.recorded.load(SeqCst).max(self.completed())
             && !self.is_graph()
     }
 
     /// Gives a sequence from `close` the event of a device fence that was recorded after it.
-    pub(super) fn add_mark(&self, sequence: u64, event: Arc<Event>) {
+    pub(super) fn add_event(&self, sequence: u64, event: Arc<Event>) {
         let mut inner = self.inner.lock();
         if let Some(context) = inner.context.filter(|_| self.recorded.load(SeqCst) < sequence) {
-            inner.marks.push(Mark { sequence, event }, context);
+            inner.events.push(RecordedEvent { sequence, event }, context);
             self.recorded.store(sequence, SeqCst);
         }
     }
 
     /// Counts stamped bytes, and says whether an event is due. A lost update only delays one.
     #[inline]
-    pub fn count_freed(&self, freed: Freed) -> bool {
+    pub fn count_freed(&self, freed: FreedBytes) -> bool {
         let total = self.unfenced_bytes.load(Loose) + freed.bytes;
         self.unfenced_bytes.store(total, Loose);
         total >= freed.between_events
     }
 
     /// Records an event on this timeline's own stream, which must not be capturing.
-    pub(super) fn record(&self, stream: Stream, entered: &Entered) -> Result<Fence> {
+    pub(super) fn record(&self, stream: Stream, entered: &ContextGuard) -> Result<Fence> {
         self.record_locked(&mut self.inner.lock(), stream, entered)
     }
 
-    fn record_locked(&self, inner: &mut Inner, stream: Stream, _: &Entered) -> Result<Fence> {
+    fn record_locked(&self, inner: &mut Inner, stream: Stream, _: &ContextGuard) -> Result<Fence> {
         let context = inner.context.expect("a graph's timeline takes no events");
         let sequence = self.issued.fetch_add(1, SeqCst) + 1;
         self.unfenced_bytes.store(0, Loose);
-        inner.marks.record(sequence, stream, context)?;
+        inner.events.record(sequence, stream, context)?;
         self.recorded.store(sequence, SeqCst);
         Ok(Fence { timeline: self.id, sequence })
     }
 
     /// Like `record`, for a stream that the caller did not name, and that another thread may
     /// therefore begin to capture at any moment. `None` if it has.
-    pub(super) fn record_warily(&self, stream: Stream, entered: &Entered) -> Result<Option<Fence>> {
+    pub(super) fn record_unless_captured(
+        &self,
+        stream: Stream,
+        entered: &ContextGuard,
+    ) -> Result<Option<Fence>> {
         let mut inner = self.inner.lock();
         let fence = self.record_locked(&mut inner, stream, entered)?;
         let runs = stream.capture().map(|capture| capture == Capture::None);
         if !matches!(runs, Ok(true)) {
-            self.void(&mut inner, fence.sequence);
+            self.discard_event(&mut inner, fence.sequence);
         }
         Ok(runs?.then_some(fence))
     }
 
-    /// Drops an event that a capture may have swallowed. Its fences are owed another.
-    fn void(&self, inner: &mut Inner, sequence: u64) {
+    /// Drops an event that a capture may have taken. Its fences then need a device fence.
+    fn discard_event(&self, inner: &mut Inner, sequence: u64) {
         let Some(context) = inner.context else { return };
-        self.owed.fetch_max(sequence, SeqCst);
-        self.recorded.store(inner.marks.remove(sequence, context), SeqCst);
+        self.deferred.fetch_max(sequence, SeqCst);
+        self.recorded.store(inner.events.remove(sequence, context), SeqCst);
     }
 
-    /// Whether a mark's event is complete, or `None` if it turns out to be void.
-    fn query(&self, mark: &Mark, relaxed: &Relaxed) -> Result<Option<bool>> {
-        match mark.event.is_complete(relaxed) {
+    /// Whether an event is complete, or `None` if a capture turns out to have taken it.
+    fn query(&self, recorded: &RecordedEvent, relaxed: &Relaxed) -> Result<Option<bool>> {
+        match recorded.event.is_complete(relaxed) {
             Err(error) if error.is(code::CAPTURED_EVENT) => {
-                self.void(&mut self.inner.lock(), mark.sequence);
+                self.discard_event(&mut self.inner.lock(), recorded.sequence);
                 Ok(None)
             }
             result => result.map(Some),
@@ -208,36 +219,36 @@ impl Timeline {
         self.inner.lock().capture
     }
 
-    pub(super) fn keep_stream(&self, stream: Stream) {
-        self.inner.lock().lasting = Some(stream);
+    pub(super) fn remember_stream(&self, stream: Stream) {
+        self.inner.lock().registered_stream = Some(stream);
     }
 
     /// Fences every stamp, and never touches the handle again.
-    pub(super) fn let_stream_go(&self) -> Result<()> {
+    pub(super) fn forget_stream(&self) -> Result<()> {
         let sequence = self.defer().sequence;
         if self.pending_in(sequence)?.is_some() {
             self.cover(sequence)?;
         }
-        self.inner.lock().lasting = None;
+        self.inner.lock().registered_stream = None;
         Ok(())
     }
 
     /// The event that will complete `sequence`, recorded now if need be. `None` if it is complete
     /// already, or if there is no event and the stream cannot be given one.
-    fn cover(&self, sequence: u64) -> Result<Option<Mark>> {
+    fn cover(&self, sequence: u64) -> Result<Option<RecordedEvent>> {
         let mut inner = self.inner.lock();
         if self.completed() >= sequence {
             return Ok(None);
         }
         if let (None, Some(stream), Some(context)) =
-            (inner.marks.covering(sequence), inner.lasting, inner.context)
+            (inner.events.covering(sequence), inner.registered_stream, inner.context)
         {
             let entered = context.enter()?;
             if stream != Stream::LEGACY || stream.capture()? == Capture::None {
                 self.record_locked(&mut inner, stream, &entered)?;
             }
         }
-        Ok(inner.marks.covering(sequence).cloned())
+        Ok(inner.events.covering(sequence).cloned())
     }
 
     /// Records an event for the stamps so far. If that fails, a later one covers them.
@@ -277,7 +288,7 @@ impl Timeline {
         // If the timeline has passed to a graph meanwhile, `sequence` is from its past.
         if let Some(context) = inner.context {
             self.completed.fetch_max(sequence, SeqCst);
-            inner.marks.drop_through(sequence, context);
+            inner.events.drop_through(sequence, context);
         }
     }
 
@@ -286,17 +297,17 @@ impl Timeline {
     pub fn poll(&self, sequence: u64) -> Result<()> {
         let Some(context) = self.pending_in(sequence)? else { return Ok(()) };
         let (_entered, relaxed) = (context.enter()?, Relaxed::enter()?);
-        let mut below = self.cover(sequence)?.map_or(sequence, |mark| mark.sequence + 1);
+        let mut below = self.cover(sequence)?.map_or(sequence, |recorded| recorded.sequence + 1);
         for round in 0.. {
-            let mark = {
+            let recorded = {
                 let inner = self.inner.lock();
-                let count = inner.marks.count_below(below);
+                let count = inner.events.count_below(below);
                 let Some(last) = count.checked_sub(1) else { break };
-                inner.marks.get([0, last, count / 2][round.min(2)]).cloned()
+                inner.events.get([0, last, count / 2][round.min(2)]).cloned()
             };
-            let Some(mark) = mark else { break };
-            let (sequence, done) = (mark.sequence, self.query(&mark, &relaxed)?);
-            drop(mark);
+            let Some(recorded) = recorded else { break };
+            let (sequence, done) = (recorded.sequence, self.query(&recorded, &relaxed)?);
+            drop(recorded);
             match done {
                 Some(true) => self.complete(sequence),
                 _ => below = sequence,
@@ -314,11 +325,11 @@ impl Timeline {
     /// Says whether it blocked.
     pub fn wait(&self, sequence: u64) -> Result<bool> {
         let Some(context) = self.pending_in(sequence)? else { return Ok(false) };
-        let latest = || self.inner.lock().marks.covering(self.recorded.load(SeqCst)).cloned();
-        let Some(mark) = self.cover(sequence)?.or_else(latest) else { return Ok(false) };
+        let latest = || self.inner.lock().events.covering(self.recorded.load(SeqCst)).cloned();
+        let Some(recorded) = self.cover(sequence)?.or_else(latest) else { return Ok(false) };
         let (_entered, relaxed) = (context.enter()?, Relaxed::enter()?);
-        let Some(done) = self.query(&mark, &relaxed)? else { return Ok(false) };
-        let Mark { sequence, event } = mark;
+        let Some(done) = self.query(&recorded, &relaxed)? else { return Ok(false) };
+        let RecordedEvent { sequence, event } = recorded;
         if !done {
             event.synchronize(&relaxed)?;
         }
@@ -337,9 +348,9 @@ impl Timeline {
     /// `None` if there is no event to wait for.
     pub fn order_after(&self, sequence: u64, stream: Stream) -> Result<Option<u64>> {
         if self.pending_in(sequence)?.is_some()
-            && let Some(mark) = self.cover(sequence)?
+            && let Some(recorded) = self.cover(sequence)?
         {
-            return stream.wait(&mark.event).map(|()| Some(1));
+            return stream.wait(&recorded.event).map(|()| Some(1));
         }
         Ok((self.completed() >= sequence).then_some(0))
     }

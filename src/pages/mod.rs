@@ -1,54 +1,28 @@
-//! What one device's pool has from the driver: reservations, pages, their mappings, and slabs.
+//! What one device has from the driver: reservations, pages, their mappings, and slabs.
 //!
-//! This module makes the calls and keeps the books. It knows nothing of blocks or streams: the
-//! caller says when an address is safe to unmap.
+//! It makes those calls and keeps the books, for the device and for each heap. It knows nothing of
+//! blocks or streams: the caller says when an address is safe to unmap.
+//!
+//! Invariant: each page and slab that the driver has given is counted for the device, and for at most
+//! one heap.
 
+mod counts;
 mod reset;
 mod slabs;
 pub mod stale;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::driver::code;
 use crate::driver::memory::{self, Handle};
 use crate::error::{Error, Result};
 use crate::hash::{self, Map};
+use counts::Account;
+pub use counts::PageCounts;
 
 /// Of a call that fails for no lasting reason.
 const RETRIES: usize = 2;
-
-/// Counts that are read without the lock that guards `Pages`, and written only with it.
-#[derive(Default)]
-pub struct Tally {
-    pub held: AtomicU64,
-    pub peak_held: AtomicU64,
-    pub pages: AtomicU64,
-    pub peak_pages: AtomicU64,
-    pub reserved: AtomicU64,
-    pub mapping_calls: AtomicU64,
-}
-
-impl Tally {
-    fn gain(&self, size: u64) {
-        self.peak_held.fetch_max(self.held.fetch_add(size, Relaxed) + size, Relaxed);
-        self.peak_pages.fetch_max(self.pages.fetch_add(1, Relaxed) + 1, Relaxed);
-    }
-
-    fn lose(&self, size: u64) {
-        self.held.fetch_sub(size, Relaxed);
-        self.pages.fetch_sub(1, Relaxed);
-    }
-
-    pub fn reset_peaks(&self) {
-        for (peak, now) in [(&self.peak_held, &self.held), (&self.peak_pages, &self.pages)] {
-            peak.store(0, Relaxed);
-            peak.fetch_max(now.load(Relaxed), Relaxed);
-        }
-    }
-}
 
 #[derive(Clone, Copy)]
 struct Page {
@@ -59,6 +33,13 @@ struct Page {
 struct Reservation {
     base: u64,
     size: u64,
+    account: Account,
+}
+
+/// A page is released with its last mapping, as only then does its memory come back.
+struct Mapped {
+    mappings: u32,
+    account: Account,
 }
 
 pub struct Pages {
@@ -69,37 +50,51 @@ pub struct Pages {
     reservations: BTreeMap<u64, Reservation>,
     /// A page that has moved is here twice, until its old address is unmapped.
     mappings: BTreeMap<u64, Page>,
-    /// A page is released with its last mapping, as only then does its memory come back.
-    mapping_counts: Map<Handle, u32>,
+    mapped: Map<Handle, Mapped>,
     /// Pages with no mapping, whose release has failed so far.
-    unreleased: Vec<Page>,
+    unreleased: Vec<(Page, Account)>,
     slabs: BTreeMap<u64, slabs::Slab>,
     leftovers: reset::Leftovers,
-    tally: Arc<Tally>,
+    counts: &'static PageCounts,
 }
 
 impl Pages {
-    pub fn new(device: i32, tally: Arc<Tally>) -> Self {
+    pub fn new(device: i32, counts: &'static PageCounts) -> Self {
         Self {
             device,
             peers: Vec::new(),
             reservations: BTreeMap::new(),
             mappings: BTreeMap::new(),
-            mapping_counts: hash::new(),
+            mapped: hash::new(),
             unreleased: Vec::new(),
             slabs: BTreeMap::new(),
             leftovers: reset::Leftovers::default(),
-            tally,
+            counts,
         }
     }
 
     pub fn held(&self) -> u64 {
-        self.tally.held.load(Relaxed)
+        self.counts.held()
+    }
+
+    fn account(&self, heap: Option<&'static PageCounts>) -> Account {
+        Account { device: self.counts, heap }
+    }
+
+    /// The account of the heap that has reserved an address.
+    fn account_at(&self, address: u64) -> Account {
+        self.reservations.range(..=address).next_back().expect("it is reserved").1.account
     }
 
     /// Reserves about `wanted` bytes of addresses, and at least `least`. Both are multiples of
     /// `unit`, and so is the result, in which no address is stale.
-    pub fn reserve(&mut self, wanted: u64, least: u64, unit: u64) -> Result<Range<u64>> {
+    pub fn reserve(
+        &mut self,
+        heap: &'static PageCounts,
+        wanted: u64,
+        least: u64,
+        unit: u64,
+    ) -> Result<Range<u64>> {
         let mut size = wanted.max(least);
         // Held meanwhile, or the driver would offer them again.
         let mut useless = Vec::new();
@@ -115,8 +110,9 @@ impl Pages {
             let skipped = stale::last_in(base..base + size)
                 .map_or(0, |last| (last + 1 - base).next_multiple_of(unit));
             if size - skipped >= least {
-                self.reservations.insert(base + skipped, Reservation { base, size });
-                self.tally.reserved.fetch_add(size, Relaxed);
+                let account = self.account(Some(heap));
+                self.reservations.insert(base + skipped, Reservation { base, size, account });
+                account.reserve(size);
                 break Ok(base + skipped..base + size);
             }
             useless.push((base, size));
@@ -127,18 +123,19 @@ impl Pages {
 
     /// Gives back a reservation in which nothing is mapped.
     pub fn unreserve(&mut self, start: u64) -> Result<()> {
-        let Reservation { base, size } = self.reservations[&start];
+        let Reservation { base, size, account } = self.reservations[&start];
         memory::unreserve(base, size)?;
         self.reservations.remove(&start);
-        self.tally.reserved.fetch_sub(size, Relaxed);
+        account.unreserve(size);
         Ok(())
     }
 
-    /// Creates a page and maps it, as yet without access.
+    /// Creates a page for the heap that has reserved `address`, and maps it, as yet without access.
     pub fn create(&mut self, address: u64, size: u64) -> Result<()> {
         let page = Page { handle: with_retries(|| memory::create(self.device, size))?, size };
-        self.tally.gain(size);
-        self.map(address, page).inspect_err(|_| drop(self.release(page)))
+        let account = self.account_at(address);
+        account.gain(size);
+        self.map(address, page).inspect_err(|_| drop(self.release(page, account)))
     }
 
     /// Maps the page at `old` a second time, as yet without access.
@@ -149,43 +146,51 @@ impl Pages {
     fn map(&mut self, address: u64, page: Page) -> Result<()> {
         with_retries(|| memory::map(address, page.size, page.handle))?;
         self.mappings.insert(address, page);
-        *self.mapping_counts.entry(page.handle).or_default() += 1;
+        let account = self.account_at(address);
+        self.mapped.entry(page.handle).or_insert(Mapped { mappings: 0, account }).mappings += 1;
         Ok(())
+    }
+
+    /// From now on the page at `address` counts for the heap that has reserved that address.
+    pub fn hand_over(&mut self, address: u64) {
+        let (page, to) = (self.mappings[&address], self.account_at(address));
+        let mapped = self.mapped.get_mut(&page.handle).expect("a mapped page is counted");
+        mapped.account.hand_over(to, page.size);
     }
 
     /// Opens whole adjacent mappings of one reservation to the device and its peers.
     pub fn grant(&self, range: Range<u64>) -> Result<()> {
         let devices: Vec<_> = [self.device].into_iter().chain(self.peers.iter().copied()).collect();
-        self.tally.mapping_calls.fetch_add(1, Relaxed);
+        self.account_at(range.start).count_mapping_call();
         with_retries(|| memory::grant(range.start, range.end - range.start, &devices))
     }
 
     /// Unmaps one page's address. After a failure it is still mapped.
     pub fn unmap(&mut self, address: u64) -> Result<()> {
         let page = self.mappings[&address];
-        self.tally.mapping_calls.fetch_add(1, Relaxed);
+        self.account_at(address).count_mapping_call();
         memory::unmap(address, page.size)?;
         self.mappings.remove(&address);
-        let count = self.mapping_counts.get_mut(&page.handle).expect("a mapped page is counted");
-        *count -= 1;
-        if *count == 0 {
-            self.mapping_counts.remove(&page.handle);
-            self.unreleased.push(page);
+        let mapped = self.mapped.get_mut(&page.handle).expect("a mapped page is counted");
+        mapped.mappings -= 1;
+        if mapped.mappings == 0 {
+            self.unreleased.push((page, mapped.account));
+            self.mapped.remove(&page.handle);
         }
         Ok(())
     }
 
     /// Releases the pages that have lost their last mapping.
     pub fn release_unmapped(&mut self) -> Result<()> {
-        while let Some(page) = self.unreleased.pop() {
-            self.release(page)?;
+        while let Some((page, account)) = self.unreleased.pop() {
+            self.release(page, account)?;
         }
         Ok(())
     }
 
-    fn release(&mut self, page: Page) -> Result<()> {
-        memory::release(page.handle).inspect_err(|_| self.unreleased.push(page))?;
-        self.tally.lose(page.size);
+    fn release(&mut self, page: Page, account: Account) -> Result<()> {
+        memory::release(page.handle).inspect_err(|_| self.unreleased.push((page, account)))?;
+        account.lose(page.size);
         Ok(())
     }
 

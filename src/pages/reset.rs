@@ -1,7 +1,6 @@
 //! After a device reset. Slabs went with the context; pages and reservations did not.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Page, Pages, Reservation};
 use crate::driver::memory;
@@ -17,10 +16,21 @@ pub(super) struct Leftovers {
 }
 
 impl Pages {
-    /// The reset has ended the device's own work, but not its peers'.
+    /// The reset has ended the device's own work, but not its peers'. What is left over counts for
+    /// the device alone.
     pub fn forget(&mut self) {
         self.forget_slabs();
-        self.mapping_counts.clear();
+        let device = self.account(None);
+        for page in self.mappings.values() {
+            if let Some(mut mapped) = self.mapped.remove(&page.handle) {
+                mapped.account.hand_over(device, page.size);
+            }
+        }
+        self.unreleased.iter_mut().for_each(|(page, account)| account.hand_over(device, page.size));
+        for Reservation { size, account, .. } in self.reservations.values_mut() {
+            std::mem::replace(account, device).unreserve(*size);
+            device.reserve(*size);
+        }
         self.leftovers.reservations.append(&mut self.reservations);
         self.leftovers.mappings.append(&mut self.mappings);
         self.leftovers.users.append(&mut self.peers);
@@ -45,15 +55,16 @@ impl Pages {
             }
             pages.insert(page.handle, page);
         }
-        self.unreleased.extend(pages.into_values());
-        for page in std::mem::take(&mut self.unreleased) {
-            let _ = self.release(page);
+        let device = self.account(None);
+        self.unreleased.extend(pages.into_values().map(|page| (page, device)));
+        for (page, account) in std::mem::take(&mut self.unreleased) {
+            let _ = self.release(page, account);
         }
-        for Reservation { base, size } in reservations.into_values() {
+        for Reservation { base, size, account } in reservations.into_values() {
             if !stuck.iter().any(|address| (base..base + size).contains(address)) {
                 let _ = memory::unreserve(base, size);
             }
-            self.tally.reserved.fetch_sub(size, Relaxed);
+            account.unreserve(size);
         }
     }
 }

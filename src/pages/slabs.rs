@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
+use super::counts::{Account, PageCounts};
 use super::{Pages, stale};
-use crate::driver::{Context, Entered, Relaxed, memory};
+use crate::driver::{Context, ContextGuard, Relaxed, memory};
 use crate::error::Result;
 
 /// What an allocation takes of the device: the driver packs small ones, and rounds large ones up.
@@ -54,16 +55,18 @@ pub(super) struct Slab {
     base: u64,
     size: u64,
     managed: bool,
+    account: Account,
 }
 
 impl Pages {
     /// Allocates `size` bytes at a multiple of `align`. `None` if that takes more than `room`.
     pub fn add_slab(
         &mut self,
+        heap: &'static PageCounts,
         (size, align): (u64, u64),
         managed: bool,
         room: u64,
-        scope: (&Entered, &Relaxed),
+        scope: (&ContextGuard, &Relaxed),
     ) -> Result<Option<u64>> {
         // Padding would part a block from the start of its allocation, which IPC handles name.
         // The driver promises 256 bytes of alignment and gives more, so it is seldom needed.
@@ -82,8 +85,9 @@ impl Pages {
             let more = footprint(size + align);
             let can_pad = |free| padded == size && more <= room.min(free + footprint(size));
             let needs_padding = is_stale && managed && memory::free_bytes().is_ok_and(can_pad);
-            let slab = Slab { base, size: footprint(padded), managed };
-            self.tally.gain(slab.size);
+            let slab =
+                Slab { base, size: footprint(padded), managed, account: self.account(Some(heap)) };
+            slab.account.gain(slab.size);
             self.slabs.insert(start, slab);
             let opened = if managed { Ok(()) } else { self.reach_from_peers() };
             if opened.is_ok() && start.is_multiple_of(align) && !needs_padding {
@@ -96,11 +100,17 @@ impl Pages {
     }
 
     /// After a failure the slab is still there.
-    pub fn remove_slab(&mut self, start: u64, _: (&Entered, &Relaxed)) -> Result<()> {
+    pub fn remove_slab(&mut self, start: u64, _: (&ContextGuard, &Relaxed)) -> Result<()> {
         memory::free(self.slabs[&start].base)?;
         let slab = self.slabs.remove(&start).expect("just read");
-        self.tally.lose(slab.size);
+        slab.account.lose(slab.size);
         Ok(())
+    }
+
+    pub fn hand_slab_over(&mut self, start: u64, heap: &'static PageCounts) {
+        let to = self.account(Some(heap));
+        let slab = self.slabs.get_mut(&start).expect("it is a slab");
+        slab.account.hand_over(to, slab.size);
     }
 
     /// The bytes held by the slab at `start`, if there is one.
@@ -108,12 +118,8 @@ impl Pages {
         self.slabs.get(&start).map(|slab| slab.size)
     }
 
-    pub fn slabs(&self) -> impl Iterator<Item = u64> {
-        self.slabs.keys().copied()
-    }
-
     /// The addresses of every mapping and slab.
-    pub fn units(&self) -> impl Iterator<Item = Range<u64>> {
+    pub fn pages_and_slabs(&self) -> impl Iterator<Item = Range<u64>> {
         let slabs = self.slabs.iter().map(|(&start, slab)| start..slab.base + slab.size);
         self.inside(0..u64::MAX).chain(slabs)
     }
@@ -130,6 +136,6 @@ impl Pages {
     }
 
     pub(super) fn forget_slabs(&mut self) {
-        std::mem::take(&mut self.slabs).into_values().for_each(|slab| self.tally.lose(slab.size));
+        std::mem::take(&mut self.slabs).into_values().for_each(|slab| slab.account.lose(slab.size));
     }
 }

@@ -30,7 +30,7 @@ bench: bench-tool torch-peer
 
 sweep: bench-tool torch-peer
 	$(CARGO) build --release --features sweep --target-dir $(SWEEP_TARGET)
-	@$(BENCH) sweep --library $(SWEEP_TARGET)/release/libvmmpool.so --tuning src/pool/tuning.rs \
+	@$(BENCH) sweep --library $(SWEEP_TARGET)/release/libvmmpool.so --tuning src/tuning.rs \
 	  --torch-peer $(TORCH_PEER) $(ARGS) $(TRACES)
 
 record-traces: wheel sim-runtime torch-venv

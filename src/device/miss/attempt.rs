@@ -1,179 +1,179 @@
-//! One attempt at a miss: what it may do, and planning and carrying that out.
+//! One attempt at a miss: setting the planner's rules, planning, and carrying the plan out.
+//!
+//! The supply is locked throughout. Invariant: an attempt that fails has put every node back.
 
-use super::Miss;
-use super::carry::Claim;
-use super::plan::{Obstacle, plan, plan_whole};
-use super::supply::{Moves, Terms};
+use super::claim::Claim;
+use super::{Attempt, Growth, Miss};
 use crate::blocks::NodeId;
 use crate::config::units::GIB;
+use crate::device::supply::{Mapping, PageSupply};
 use crate::driver::{code, memory};
 use crate::error::Result;
-use crate::fence::NOBODY;
+use crate::fence::{NOBODY, TimelineId};
+use crate::heap::planner::{Moves, Obstacle, Offered, Plan, Rules, plan, plan_whole};
+use crate::heap::{Heap, HeapState, Placement, Request};
 use crate::log::log;
-use crate::order::Target;
+use crate::order::StreamState;
 use crate::pages::is_mapping_trouble;
-use crate::pool::request::{Cut, Request};
-use crate::pool::{Backing, tuning};
-
-/// How far one attempt may go.
-#[derive(Clone, Copy, Debug)]
-pub struct Reach {
-    /// Whether it may take other streams' memory behind a wait.
-    pub borrow: bool,
-    pub moves: Moves,
-    pub growth: Growth,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Growth {
-    None,
-    /// Short of the growth cap and the headroom.
-    Modest,
-    /// Up to the device and the limit. Such an attempt is also thorough.
-    Full,
-}
+use crate::tuning;
 
 impl Miss<'_> {
-    /// The most bytes that were or will now be used.
-    fn peak(&self) -> u64 {
-        let counts = &mut self.pool.state.lock().counts;
-        (counts.used + self.request.size).max(counts.peaks().policy)
+    /// The most bytes that were or will now be used on the device.
+    pub(super) fn peak(&self) -> u64 {
+        (self.device.used_bytes() + self.request.size).max(self.device.peak_used_since_trim())
     }
 
-    /// The bytes that may still be taken from the driver.
-    pub(super) fn room(&self, backing: &Backing, growth: Growth) -> u64 {
+    /// The bytes that the device may still take from the driver.
+    pub(super) fn room(&self, growth: Growth) -> u64 {
         let most = match growth {
             Growth::None => 0,
             Growth::Modest => {
                 let cap = (self.peak() as f64 * tuning::growth_cap()) as u64 + GIB;
-                cap.min(self.capacity.saturating_sub(self.shape.headroom))
+                cap.min(self.capacity.saturating_sub(self.config.headroom))
             }
             Growth::Full => self.capacity,
         };
-        most.min(self.pool.limit(self.shape)).saturating_sub(backing.pages.held())
+        most.min(self.device.limit(self.config)).saturating_sub(self.device.held_bytes())
     }
 
-    fn terms(&self, backing: &Backing, reach: Reach) -> Result<Terms> {
-        let Request { space, owner, align, .. } = self.request;
-        let thorough = reach.growth == Growth::Full;
-        let mut lanes = vec![NOBODY, owner];
-        lanes.extend(self.before_capture.iter().filter(|_| self.claims_first).map(|own| own.id));
-        if reach.borrow && (self.claims_first || self.may_wait()?) {
-            lanes.extend(self.lenders(thorough));
+    /// The owners whose free blocks in `heap` an attempt may use, sorted.
+    pub(super) fn usable_owners(&self, heap: &Heap, attempt: Attempt) -> Result<Vec<TimelineId>> {
+        let mut owners = vec![NOBODY, self.request.owner];
+        owners.extend(
+            self.before_capture.iter().filter(|_| self.claims_unfinished).map(|own| own.id),
+        );
+        if attempt.waits && (self.claims_unfinished || self.may_wait()?) {
+            owners.extend(self.streams_to_wait_for(heap, attempt.growth == Growth::Full));
         }
-        lanes.sort_unstable();
-        lanes.dedup();
+        owners.sort_unstable();
+        owners.dedup();
+        Ok(owners)
+    }
 
-        let held = backing.pages.held();
+    fn rules(&self, supply: &PageSupply, attempt: Attempt) -> Result<Rules> {
+        let Request { space, owner, align, .. } = self.request;
+        let usable_owners = self.usable_owners(self.heap, attempt)?;
+        let held = supply.pages.held();
         let above = |bytes: u64, share: f64| ((bytes as f64 * share) as u64).saturating_sub(held);
-        let crowded = backing.retiring.len() >= tuning::retiring_cap() as usize;
-        let cannot_map = backing.refused_reservation == 0;
-        let page = self.shape.page(space);
-        let holes = self.pool.state.lock().heap.hole_count(space.0);
-        let most = self.capacity.min(self.pool.limit(self.shape));
+        let may_move = supply.retiring.len() < tuning::retiring_cap() as usize
+            && supply.mapping != Mapping::Fails;
+        let page = self.config.page(space);
+        let holes = self.heap.lock().blocks.hole_count(space.0);
+        let most = self.capacity.min(self.device.limit(self.config));
         let stranded = (holes * page) as f64 / most.max(1) as f64;
-        Ok(Terms {
+        Ok(Rules {
             space,
             align,
             owner,
-            owner_is_graph: matches!(self.route.target, Target::Branch { .. }) && owner != NOBODY,
-            lanes,
-            small_page: self.shape.small_page,
+            owner_is_graph: matches!(self.stream.state, StreamState::Capturing { .. })
+                && owner != NOBODY,
+            usable_owners,
+            small_page: self.config.small_page,
             large_page: page,
             long_run: ((stranded * tuning::hole_price()) as u64).saturating_mul(page),
-            moves: if crowded || cannot_map { Moves::None } else { reach.moves },
-            room: if self.maps(backing) { self.room(backing, reach.growth) } else { 0 },
+            moves: if may_move { attempt.moves } else { Moves::None },
+            room: if self.maps(supply) { self.room(attempt.growth) } else { 0 },
             large_room: above(most, tuning::large_pages_until()),
             slack: above(self.peak(), tuning::slack()),
-            thorough,
+            offered: Offered::default(),
+            heap_room: self.heap_room(),
+            thorough: attempt.growth == Growth::Full,
         })
+    }
+
+    pub(super) fn plan(
+        &self,
+        state: &HeapState,
+        supply: &PageSupply,
+        rules: &Rules,
+    ) -> std::result::Result<Plan, Obstacle> {
+        let request = &self.request;
+        match request.placement {
+            Placement::Shared => {
+                let pages = |range| supply.pages.inside(range).collect();
+                let plan = plan(&state.blocks, &pages, request.size, rules)?;
+                let is_stale = state.stale.contains_key(&plan.window.start);
+                if is_stale { Err(Obstacle::Memory(request.size)) } else { Ok(plan) }
+            }
+            Placement::Whole => plan_whole(&state.blocks, request, rules),
+            Placement::Exact => Err(Obstacle::Addresses),
+        }
     }
 
     /// One attempt. It gives a claimed node, or notes what it was short of.
     pub(super) fn attempt(
         &mut self,
-        backing: &mut Backing,
-        reach: Reach,
+        supply: &mut PageSupply,
+        attempt: Attempt,
     ) -> Result<Option<NodeId>> {
-        let (pool, request) = (self.pool, self.request);
+        let Self { device, heap, request, .. } = *self;
         self.short = request.padded();
-        let terms = self.terms(backing, reach)?;
-        let mut state = pool.state.lock();
-        let planned = match request.cut {
-            Cut::Shared => plan(&state.heap, &backing.pages, request.size, &terms),
-            Cut::Whole => plan_whole(&state.heap, &request, &terms),
-            Cut::Exact => Err(Obstacle::Addresses),
-        };
-        let planned = planned.and_then(|plan| match state.stale.contains_key(&plan.window.start) {
-            true if request.cut == Cut::Shared => Err(Obstacle::Memory(request.size)),
-            _ => Ok(plan),
-        });
-        let mut claim = match planned {
-            Ok(plan) => Claim::new(&mut state.heap, plan),
-            Err(obstacle) => {
-                drop(state);
-                return match obstacle {
-                    _ if !self.maps(backing) => self.add_slab(backing, reach.growth),
-                    Obstacle::Addresses if reach.growth != Growth::None => {
-                        self.reserve(backing)?;
-                        self.attempt(backing, reach)
-                    }
-                    Obstacle::Addresses => Ok(None),
-                    Obstacle::Memory(bytes) => {
-                        self.short = bytes;
-                        Ok(None)
-                    }
-                };
+        let mut rules = self.rules(supply, attempt)?;
+        let mut offers = self.gather_offers(supply, &rules, attempt)?;
+        rules.offered = offers.count(&rules);
+        let mut state = heap.lock();
+        let planned = self.plan(&state, supply, &rules);
+        let claimed = planned.map(|plan| Claim::new(heap, &mut state.blocks, plan, &mut offers));
+        drop(state);
+        let idle_heaps = offers.give_back_unused();
+        let mut claim = match claimed {
+            Ok(claim) => claim,
+            Err(_) if !self.maps(supply) => return self.find_slab(supply, attempt.growth),
+            Err(Obstacle::Addresses) if attempt.growth == Growth::None => return Ok(None),
+            Err(Obstacle::Addresses) => {
+                self.reserve(supply)?;
+                return self.attempt(supply, attempt);
+            }
+            Err(Obstacle::Memory(bytes)) => {
+                self.short = bytes;
+                return Ok(None);
             }
         };
-        drop(state);
+        self.release_before_growing(supply, &idle_heaps, claim.new_bytes);
 
-        let held = backing.pages.held();
-        let mapped = claim.map(&mut backing.pages);
+        let held = supply.pages.held();
+        let mapped = claim.map(&mut supply.pages);
         let trouble = mapped.as_ref().is_err_and(is_mapping_trouble);
         // The wait is last, since it cannot be taken back.
         let prepared = mapped.and_then(|()| self.order_after(claim.fences()));
         if let Ok(true) = prepared {
             let (created, moved) = claim.pages();
-            log!(debug, device = pool.device, bytes = request.requested, created, moved, "miss");
-            let node = claim.commit(&mut pool.state.lock(), backing, self.route.bound);
+            log!(debug, device = device.number, bytes = request.requested, created, moved, "miss");
+            let node = claim.commit(supply, self.stream.bound);
             // The block is served. What cannot be unmapped now stays retiring.
-            let _ = pool.sweep(backing);
+            let _ = device.unmap_retired(supply);
             return Ok(Some(node));
         }
-        let reached = backing.pages.held().max(held);
-        claim.roll_back(&mut pool.state.lock(), backing);
-        let swept = pool.sweep(backing);
+        let reached = supply.pages.held().max(held);
+        claim.roll_back(supply);
+        let unmapped = device.unmap_retired(supply);
         // A device that is broken, and not merely unable to map, fails this too.
         if let (Err(error), true) = (&prepared, trouble)
             && memory::free_bytes().is_ok()
         {
-            log!(warn, device = pool.device, "using slabs, which cannot move: {error}");
-            backing.refused_reservation = 0;
-            return self.attempt(backing, reach);
+            log!(warn, device = device.number, "using slabs, which cannot move: {error}");
+            supply.mapping = Mapping::Fails;
+            return self.attempt(supply, attempt);
         }
-        self.refused(backing, prepared, reached).and(swept).map(|()| None)
+        self.note_refusal(supply, prepared, reached).and(unmapped).map(|()| None)
     }
 
     /// Takes the driver's "out of memory" as news about the device: others use it too, and its
     /// page tables need memory of their own. `reached` is what was held at that moment.
-    pub(super) fn refused<T>(
+    pub(super) fn note_refusal<T>(
         &mut self,
-        backing: &mut Backing,
+        supply: &mut PageSupply,
         result: Result<T>,
         reached: u64,
     ) -> Result<()> {
         match result {
             Err(error) if error.is(code::OUT_OF_MEMORY) => {
                 // A large page may have been too much where a small one is not.
-                let hope = if self.refusal.is_none() {
-                    self.shape.large_page - self.shape.small_page
-                } else {
-                    0
-                };
-                self.capacity = self.capacity.min(reached + hope);
+                let may_remain = self.config.large_page - self.config.small_page;
+                let may_remain = if self.refusal.is_none() { may_remain } else { 0 };
+                self.capacity = self.capacity.min(reached + may_remain);
                 (self.refusal, self.least_capacity) = (Some(error), 0);
-                backing.estimate_is_low = false;
+                supply.estimate_is_low = false;
                 Ok(())
             }
             result => result.map(drop),

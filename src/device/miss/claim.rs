@@ -1,68 +1,102 @@
-//! Carrying out a plan: claim its addresses, call the driver with the state unlocked, then commit
-//! or roll back.
+//! Carrying out a plan: claim its addresses, call the driver with the heap unlocked, then commit or
+//! roll back.
+//!
+//! Invariant: every node that it has claimed ends in the block, in a bin, as a hole, or retiring.
 
 use std::ops::Range;
 
-use super::plan::Plan;
-use crate::blocks::{Heap, Merge, NodeId};
+use super::passing::{OfferedPage, Offers};
+use crate::blocks::{Blocks, Merge, NodeId};
+use crate::device::supply::PageSupply;
 use crate::error::Result;
 use crate::fence::Fence;
+use crate::heap::Heap;
+use crate::heap::planner::{Plan, Source};
 use crate::pages::Pages;
-use crate::pool::reclaim::retire;
-use crate::pool::state::State;
-use crate::pool::{Backing, tuning};
+use crate::tuning;
 
 /// A claimed node, and the fence of the memory that is or will be under it.
-#[derive(Clone)]
 struct Piece {
     node: NodeId,
     range: Range<u64>,
     fence: Fence,
 }
 
+enum Origin {
+    New,
+    ThisHeap(Piece),
+    OtherHeap(OfferedPage),
+}
+
+impl Origin {
+    /// The page's present address and its fence, unless it is new.
+    fn page(&self) -> Option<(u64, Fence)> {
+        match self {
+            Self::New => None,
+            Self::ThisHeap(Piece { range, fence, .. })
+            | Self::OtherHeap(OfferedPage { range, fence, .. }) => Some((range.start, *fence)),
+        }
+    }
+}
+
 /// A page on its way to a hole.
 struct Arrival {
     to: Piece,
-    from: Option<Piece>,
+    from: Origin,
     mapped: bool,
 }
 
 pub struct Claim {
+    heap: &'static Heap,
     window: Range<u64>,
+    pub new_bytes: u64,
     kept: Vec<Piece>,
     /// In address order.
     arrivals: Vec<Arrival>,
 }
 
 impl Claim {
-    pub fn new(heap: &mut Heap, plan: Plan) -> Self {
-        let piece = |node: NodeId, range, fence| Piece { node, range, fence };
-        let of_run = |run: NodeId, range| piece(run, range, heap[run].fence());
+    /// `blocks` are those of `heap`.
+    pub fn new(heap: &'static Heap, blocks: &mut Blocks, plan: Plan, offers: &mut Offers) -> Self {
+        let new_bytes = plan.new_bytes();
+        let of_run = |node: NodeId, range| Piece { node, range, fence: blocks[node].fence() };
         let mut kept: Vec<_> =
             plan.kept.into_iter().map(|(run, range)| of_run(run, range)).collect();
         let mut arrivals: Vec<_> = (plan.fills.into_iter())
             .map(|fill| {
-                let from = fill.source.map(|source| of_run(source.run, source.range));
-                let to = piece(
-                    fill.hole,
-                    fill.range,
-                    from.as_ref().map_or(Fence::DONE, |from| from.fence),
-                );
-                Arrival { to, from, mapped: false }
+                let from = match fill.source {
+                    Source::New => Origin::New,
+                    Source::Moved(page) => Origin::ThisHeap(of_run(page.run, page.range)),
+                    Source::OtherHeap => {
+                        Origin::OtherHeap(offers.take(fill.range.end - fill.range.start))
+                    }
+                };
+                let fence = from.page().map_or(Fence::DONE, |(_, fence)| fence);
+                Arrival {
+                    to: Piece { node: fill.hole, range: fill.range, fence },
+                    from,
+                    mapped: false,
+                }
             })
             .collect();
-        let ends = arrivals.iter_mut().flat_map(|page| [Some(&mut page.to), page.from.as_mut()]);
-        let mut pieces: Vec<_> = kept.iter_mut().chain(ends.flatten()).collect();
+        let mut pieces: Vec<_> = kept.iter_mut().collect();
+        for Arrival { to, from, .. } in &mut arrivals {
+            pieces.push(to);
+            if let Origin::ThisHeap(from) = from {
+                pieces.push(from);
+            }
+        }
         // From the top, since what is left below a cut keeps its id.
         pieces.sort_unstable_by_key(|piece| std::cmp::Reverse(piece.range.start));
         for piece in pieces {
-            piece.node = heap.carve(piece.node, piece.range.clone());
+            piece.node = blocks.carve(piece.node, piece.range.clone());
         }
-        Self { window: plan.window, kept, arrivals }
+        Self { heap, window: plan.window, new_bytes, kept, arrivals }
     }
 
+    /// How many pages it creates, and how many it moves.
     pub fn pages(&self) -> (usize, usize) {
-        let moved = self.arrivals.iter().filter(|page| page.from.is_some()).count();
+        let moved = self.arrivals.iter().filter(|page| page.from.page().is_some()).count();
         (self.arrivals.len() - moved, moved)
     }
 
@@ -70,11 +104,12 @@ impl Claim {
     pub fn map(&mut self, pages: &mut Pages) -> Result<()> {
         // Creating is the likeliest to fail, so it comes before there are moves to undo.
         for moving in [false, true] {
-            for page in self.arrivals.iter_mut().filter(|page| page.from.is_some() == moving) {
+            for page in self.arrivals.iter_mut().filter(|page| page.from.page().is_some() == moving)
+            {
                 let Range { start, end } = page.to.range;
-                match &page.from {
+                match page.from.page() {
                     None => pages.create(start, end - start)?,
-                    Some(from) => pages.alias(from.range.start, start)?,
+                    Some((old, _)) => pages.alias(old, start)?,
                 }
                 page.mapped = true;
             }
@@ -90,59 +125,87 @@ impl Claim {
         self.kept.iter().chain(self.arrivals.iter().map(|page| &page.to)).map(|piece| piece.fence)
     }
 
-    /// Gives the block as one claimed node. What is left of the pages keeps its own fence: the
-    /// wait has ordered only this stream after it.
-    pub fn commit(self, state: &mut State, backing: &mut Backing, bound: bool) -> NodeId {
+    /// Gives the block as one claimed node. `bound` is whether it is stream-bound.
+    pub fn commit(self, supply: &mut PageSupply, bound: bool) -> NodeId {
         let (created, moved) = self.pages();
-        state.counts.moves += moved as u64;
+        let (mut pieces, mut moved_within) = (self.kept, Vec::new());
+        // Work already queued still uses an old address, even on this same stream, so it retires.
+        for Arrival { to, from, .. } in self.arrivals {
+            match from {
+                Origin::New => {}
+                Origin::ThisHeap(from) => moved_within.push(from),
+                Origin::OtherHeap(OfferedPage { heap, node, fence, .. }) => {
+                    supply.pages.hand_over(to.range.start);
+                    let state = &mut *heap.lock();
+                    state.has_lost_pages = true;
+                    supply.retire(heap, state, node, fence);
+                }
+            }
+            pieces.push(to);
+        }
         let rate = if bound { tuning::bound_moves_per_page() } else { tuning::moves_per_page() };
         let earned = created as f64 * rate;
-        backing.move_budget = (backing.move_budget + earned - moved as f64).max(0.0);
+        supply.move_budget = (supply.move_budget + earned - moved_within.len() as f64).max(0.0);
 
-        let mut pieces = self.kept;
-        for Arrival { to, from, .. } in self.arrivals {
-            pieces.push(to);
-            // Work already queued still uses the old address, even on this same stream.
-            from.inspect(|from| retire(state, backing, from.node, from.fence));
-        }
-        pieces.sort_unstable_by_key(|piece| piece.range.start);
-        let (heap, Range { start, end }) = (&mut state.heap, self.window);
-        let mut block = None;
-        for Piece { mut node, range, fence } in pieces {
-            if range.end <= start || end <= range.start {
-                heap.free(node, fence, Merge::Equals);
-                continue;
-            }
-            if range.start < start {
-                let below = node;
-                node = heap.cut(below, start);
-                heap.free(below, fence, Merge::Equals);
-            }
-            if end < range.end {
-                let above = heap.cut(node, end);
-                heap.free(above, fence, Merge::Equals);
-            }
-            match block {
-                Some(block) => heap.fuse(block, node),
-                None => block = Some(node),
-            }
-        }
-        block.expect("the window has a piece")
+        let state = &mut *self.heap.lock();
+        state.counts.moves += moved as u64;
+        moved_within
+            .into_iter()
+            .for_each(|from| supply.retire(self.heap, state, from.node, from.fence));
+        join_window(&mut state.blocks, pieces, self.window)
     }
 
     /// Puts everything back. New mappings retire at once, as nothing has used them.
-    pub fn roll_back(self, state: &mut State, backing: &mut Backing) {
-        let mut pieces = self.kept;
+    pub fn roll_back(self, supply: &mut PageSupply) {
+        let (mut pieces, mut offered) = (self.kept, Vec::new());
+        let mut state = self.heap.lock();
         for Arrival { to, from, mapped } in self.arrivals {
-            pieces.extend(from);
+            match from {
+                Origin::New => {}
+                Origin::ThisHeap(from) => pieces.push(from),
+                Origin::OtherHeap(page) => offered.push(page),
+            }
             if mapped {
-                retire(state, backing, to.node, Fence::DONE);
+                supply.retire(self.heap, &mut state, to.node, Fence::DONE);
             } else {
-                state.heap.make_hole(to.node);
+                state.blocks.make_hole(to.node);
             }
         }
         for piece in pieces {
-            state.heap.free(piece.node, piece.fence, Merge::Equals);
+            state.blocks.free(piece.node, piece.fence, Merge::Equals);
+        }
+        drop(state);
+        offered.into_iter().for_each(OfferedPage::give_back);
+    }
+}
+
+/// Joins what lies in the window into one node. What is left of the pages keeps its own fence, since
+/// a wait has ordered only this stream after it.
+fn join_window(
+    blocks: &mut Blocks,
+    mut pieces: Vec<Piece>,
+    Range { start, end }: Range<u64>,
+) -> NodeId {
+    pieces.sort_unstable_by_key(|piece| piece.range.start);
+    let mut block = None;
+    for Piece { mut node, range, fence } in pieces {
+        if range.end <= start || end <= range.start {
+            blocks.free(node, fence, Merge::Equals);
+            continue;
+        }
+        if range.start < start {
+            let below = node;
+            node = blocks.cut(below, start);
+            blocks.free(below, fence, Merge::Equals);
+        }
+        if end < range.end {
+            let above = blocks.cut(node, end);
+            blocks.free(above, fence, Merge::Equals);
+        }
+        match block {
+            Some(block) => blocks.join(block, node),
+            None => block = Some(node),
         }
     }
+    block.expect("the window has a piece")
 }

@@ -1,141 +1,171 @@
-//! Taking addresses and slabs from the driver.
+//! Taking addresses and slabs from the driver for a heap, with the supply locked.
+//!
+//! Invariant: a region is in the index of pointers before any block is cut from it.
 
-use super::Miss;
-use super::attempt::{Growth, Reach};
-use super::supply::Moves;
+use std::ops::Range;
+
+use super::{Attempt, Growth, Miss};
 use crate::blocks::{ALIGNMENT, Merge, NodeId};
+use crate::device::index;
+use crate::device::supply::{Mapping, PageSupply};
 use crate::driver::memory;
 use crate::error::Result;
 use crate::fence::{Fence, NOBODY};
+use crate::heap::planner::Moves;
+use crate::heap::{Kind, Placement, Request, Space};
 use crate::log::log;
 use crate::pages::stale;
-use crate::pool::Backing;
-use crate::pool::request::{Cut, Kind, Request, Space};
+
+/// A process has addresses for only some 200 reservations of the default size. So a named heap
+/// reserves this many times what it will hold, and at least this many pages, then more as it grows.
+const NAMED_HEAP_SPARE: u64 = 8;
+const NAMED_HEAP_PAGES: u64 = 32;
 
 impl Miss<'_> {
     /// Whether the request is served by mapped pages, and not by a slab.
-    pub(super) fn maps(&self, backing: &Backing) -> bool {
-        let Request { space, cut, .. } = self.request;
-        self.shape.maps
+    pub(super) fn maps(&self, supply: &PageSupply) -> bool {
+        let Request { space, placement, .. } = self.request;
+        self.config.maps
             && space.kind() == Kind::Device
-            && cut == Cut::Shared
-            && self.least_reservation() < backing.refused_reservation
+            && placement == Placement::Shared
+            && supply.mapping.may_reserve(self.least_reservation())
     }
 
     fn least_reservation(&self) -> u64 {
-        self.request.padded().next_multiple_of(self.shape.page(self.request.space))
+        self.request.padded().next_multiple_of(self.config.page(self.request.space))
     }
 
     /// Adds addresses that are enough for the request, or notes that slabs must serve it.
-    pub(super) fn reserve(&mut self, backing: &mut Backing) -> Result<()> {
-        let (space, least) = (self.request.space, self.least_reservation());
-        let page = self.shape.page(space);
-        // Small blocks leave no long holes behind, so they need no spare addresses.
-        let wanted = if space.is_small() {
-            self.shape.reservation.min(self.shape.total)
-        } else {
-            self.shape.reservation
-        };
-        match backing.pages.reserve(wanted.next_multiple_of(page), least, page) {
+    pub(super) fn reserve(&mut self, supply: &mut PageSupply) -> Result<()> {
+        let Self { device, config, heap, request: Request { space, .. }, .. } = *self;
+        let (least, page) = (self.least_reservation(), config.page(space));
+        let mut wanted = config.reservation;
+        if space.is_small() {
+            // Small blocks leave no long holes behind, so they need no spare addresses.
+            wanted = wanted.min(config.total);
+        }
+        if !heap.is(device.default_heap) {
+            let spare = NAMED_HEAP_SPARE * (heap.pages.held() + least);
+            wanted = wanted.min(spare.max(NAMED_HEAP_PAGES * page));
+        }
+        match supply.pages.reserve(&heap.pages, wanted.next_multiple_of(page), least, page) {
             Ok(range) => {
                 log!(
                     info,
-                    device = self.pool.device,
+                    device = device.number,
                     bytes = range.end - range.start,
                     "reserved addresses"
                 );
-                let heap = &mut self.pool.state.lock().heap;
-                let region = heap.add_region(space.0, range);
+                index::add(heap, range.clone());
+                let blocks = &mut heap.lock().blocks;
+                let region = blocks.add_region(space.0, range);
                 if !space.is_small() {
-                    heap.add_stamps(region, page);
+                    blocks.add_stamps(region, page);
                 }
-                heap.make_hole(region);
+                blocks.make_hole(region);
             }
             Err(error) => {
                 // A device that is broken, and not merely short of addresses, fails this too.
                 memory::free_bytes()?;
-                log!(warn, device = self.pool.device, "using slabs, which cannot move: {error}");
-                backing.refused_reservation = least;
+                log!(warn, device = device.number, "using slabs, which cannot move: {error}");
+                supply.mapping = Mapping::RefusedFrom(least);
             }
         }
         Ok(())
     }
 
-    pub(super) fn add_slab(
+    /// Claims the block in another heap's idle slab, or else in a new one.
+    pub(super) fn find_slab(
         &mut self,
-        backing: &mut Backing,
+        supply: &mut PageSupply,
         growth: Growth,
     ) -> Result<Option<NodeId>> {
-        let Request { requested, size, align, space, cut, .. } = self.request;
-        let (room, page) = (self.room(backing, growth), self.shape.page(space));
-        let rounded = size.next_multiple_of(self.shape.small_page);
-        let bytes = match cut {
-            Cut::Shared if rounded < page && page + align - ALIGNMENT <= room => page,
-            Cut::Shared => rounded,
-            Cut::Whole => self.request.whole(),
-            Cut::Exact => requested,
+        if growth != Growth::None
+            && let Some(node) = self.take_idle_slab(supply)?
+        {
+            return Ok(Some(node));
+        }
+        let Request { requested, size, align, space, placement, .. } = self.request;
+        let (room, page) = (self.room(growth).min(self.heap_room()), self.config.page(space));
+        let rounded = size.next_multiple_of(self.config.small_page);
+        let bytes = match placement {
+            Placement::Shared if rounded < page && page + align - ALIGNMENT <= room => page,
+            Placement::Shared => rounded,
+            Placement::Whole => self.request.whole(),
+            Placement::Exact => requested,
         };
         self.short = (bytes + align - ALIGNMENT).saturating_sub(room);
-        let managed = space.kind() == Kind::Managed;
-        let start = match backing.pages.add_slab((bytes, align), managed, room, self.scope.proof())
-        {
-            Ok(Some(start)) => start,
-            other => {
-                self.short = self.short.max(if other.is_err() { bytes } else { 0 });
-                let held = backing.pages.held();
-                return self.refused(backing, other, held).map(|()| None);
-            }
-        };
-        log!(debug, device = self.pool.device, bytes, "new slab");
-        let mut state = self.pool.state.lock();
-        if cut == Cut::Shared {
-            state
-                .stale
-                .extend(stale::within(start + 1..start + bytes).into_iter().map(|at| (at, ())));
-        }
-        let heap = &mut state.heap;
-        let node = heap.add_region(space.0, start..start + bytes.next_multiple_of(ALIGNMENT));
-        if cut == Cut::Shared && size < bytes {
-            let rest = heap.cut(node, start + size);
-            heap.free(rest, Fence::DONE, Merge::Equals);
-        }
-        Ok(Some(node))
+        let (managed, guards) = (space.kind() == Kind::Managed, self.scope.guards());
+        let start =
+            match supply.pages.add_slab(&self.heap.pages, (bytes, align), managed, room, guards) {
+                Ok(Some(start)) => start,
+                other => {
+                    self.short = self.short.max(if other.is_err() { bytes } else { 0 });
+                    let held = supply.pages.held();
+                    return self.note_refusal(supply, other, held).map(|()| None);
+                }
+            };
+        log!(debug, device = self.device.number, bytes, "new slab");
+        Ok(Some(
+            self.add_slab_region(start..start + bytes.next_multiple_of(ALIGNMENT), Fence::DONE),
+        ))
     }
 
-    /// Once for each context, as much of `VMMPOOL_PREALLOCATE` as there is room for.
-    pub(super) fn preallocate(&mut self, backing: &mut Backing) -> Result<()> {
-        if backing.preallocated
-            || self.request.cut != Cut::Shared
-            || self.request.space.kind() != Kind::Device
+    /// Adds a slab to the heap, and claims the block at its start. The rest is free under `fence`.
+    pub(super) fn add_slab_region(&self, slab: Range<u64>, fence: Fence) -> NodeId {
+        let Request { size, space, placement, .. } = self.request;
+        index::add(self.heap, slab.clone());
+        let mut state = self.heap.lock();
+        let node = state.blocks.add_region(space.0, slab.clone());
+        if placement == Placement::Shared {
+            state
+                .stale
+                .extend(stale::within(slab.start + 1..slab.end).into_iter().map(|at| (at, ())));
+            if slab.start + size < slab.end {
+                let rest = state.blocks.cut(node, slab.start + size);
+                state.blocks.free(rest, fence, Merge::Equals);
+            }
+        }
+        node
+    }
+
+    /// Once for each context, as much of `VMMPOOL_PREALLOCATE` as there is room for. It goes to the
+    /// default heap, from which it passes to others.
+    pub(super) fn preallocate(&mut self, supply: &mut PageSupply) -> Result<()> {
+        let Self { heap, request, config, .. } = *self;
+        if supply.preallocated
+            || request.placement != Placement::Shared
+            || request.space.kind() != Kind::Device
         {
             return Ok(());
         }
-        let (request, page) = (self.request, self.shape.small_page);
-        let room =
-            self.room(backing, Growth::Full).min(self.capacity.saturating_sub(self.shape.headroom));
-        let size = self.shape.preallocate.next_multiple_of(page).min(room / page * page);
+        let room = self.room(Growth::Full).min(self.capacity.saturating_sub(config.headroom));
+        let page = config.small_page;
+        let size = config.preallocate.next_multiple_of(page).min(room / page * page);
         if size > 0 {
+            let (space, default_heap) = (Space::LARGE, self.device.default_heap);
             self.request = Request {
                 requested: size,
                 size,
                 align: ALIGNMENT,
-                space: Space::LARGE,
+                space,
                 owner: NOBODY,
                 ..request
             };
+            self.heap = default_heap;
             let found = self.attempt(
-                backing,
-                Reach { borrow: false, moves: Moves::None, growth: Growth::Full },
+                supply,
+                Attempt { waits: false, moves: Moves::None, growth: Growth::Full },
             );
-            self.request = request;
-            let heap = &mut self.pool.state.lock().heap;
+            (self.heap, self.request) = (heap, request);
+            let blocks = &mut default_heap.lock().blocks;
             // Without stamps, the first stream to free a block beside it would own all of it.
-            heap.start_stamping();
+            blocks.start_stamping();
             if let Some(node) = found? {
-                heap.free(node, Fence::DONE, Merge::Equals);
+                blocks.free(node, Fence::DONE, Merge::Equals);
             }
         }
-        backing.preallocated = true;
+        supply.preallocated = true;
         Ok(())
     }
 }

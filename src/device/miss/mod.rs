@@ -1,86 +1,123 @@
 //! A miss: the order of attempts, cheapest first.
+//!
+//! It owns nothing beyond one call. It holds the supply's lock while it plans and maps, and lets go
+//! of it before it blocks the host. Invariant: a miss that fails leaves every block as it was.
 
 mod attempt;
-mod borrow;
-mod carry;
+mod claim;
 mod estimate;
 mod grow;
-mod plan;
+mod passing;
 mod stall;
-mod supply;
+mod stream_waits;
 
-use super::device::Shape;
-use super::reclaim::{Look, Scope};
-use super::request::{Cut, Options, Request, Space};
-use super::{Backing, Pool, tuning};
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::config::DeviceConfig;
+use super::release::Releasable;
+use super::supply::{DriverScope, Mapping, PageSupply};
+use super::{Device, Extent};
 use crate::blocks::NodeId;
 use crate::config::When;
 use crate::error::{Error, Result};
 use crate::fence::Fence;
-use crate::order::{Pinned, Route};
-use attempt::{Growth, Reach};
-use supply::Moves;
+use crate::heap::planner::Moves;
+use crate::heap::{Heap, Options, Placement, Polling, Request, Space};
+use crate::order::{ResolvedStream, TimelineRef};
+use crate::tuning;
 
 struct Miss<'a> {
-    pool: &'a Pool,
-    shape: &'a Shape,
-    route: &'a Route,
+    device: &'a Device,
+    config: &'a DeviceConfig,
+    heap: &'static Heap,
+    stream: &'a ResolvedStream,
     request: Request,
-    scope: Scope,
+    scope: DriverScope,
     /// What the device is thought to have free, plus what the pool holds.
     capacity: u64,
     /// What the driver has shown the capacity to be at least, whatever its estimate says.
     least_capacity: u64,
     /// The bytes that the last attempt lacked.
     short: u64,
-    /// The driver's last word, if it was the driver that said no.
+    /// The driver's error, if it was the driver that said no.
     refusal: Option<Error>,
-    /// Whether other streams' memory is claimed first, for the host to wait for afterwards.
-    claims_first: bool,
+    /// Whether other streams' unfinished memory is claimed, for the host to wait for afterwards.
+    claims_unfinished: bool,
     /// The fences of what was so claimed.
     unfinished: Vec<Fence>,
     /// Whether it has made a device fence, and so can expect to make another.
     has_fenced: bool,
     gave_up_on_captures: bool,
-    /// See `Options::trusts_handle`. It is taken only with `claims_first`, as a last resort.
-    before_capture: Option<Pinned>,
+    /// See `Options::reuses_in_capture`. It is used only with `claims_unfinished`, as a last resort.
+    before_capture: Option<TimelineRef>,
 }
 
-impl Pool {
+/// How far one attempt may go.
+#[derive(Clone, Copy, Debug)]
+struct Attempt {
+    /// Whether it may take other streams' memory behind a wait.
+    waits: bool,
+    moves: Moves,
+    growth: Growth,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Growth {
+    None,
+    /// Short of the growth cap and the headroom.
+    Modest,
+    /// Up to the device and the limit. Such an attempt is also thorough.
+    Full,
+}
+
+impl Device {
     #[cold]
-    pub(super) fn miss(&self, route: &Route, request: &Request, options: &Options) -> Result<u64> {
-        let shape = self.shape()?;
+    pub(super) fn miss(
+        &self,
+        heap: &'static Heap,
+        stream: &ResolvedStream,
+        request: &Request,
+        options: &Options,
+    ) -> Result<u64> {
+        let config = self.config()?;
         self.notice_reset()?;
         self.release_leftovers()?;
-        let scope = Scope::enter(route.context)?;
         let mut miss = Miss {
-            pool: self,
-            shape,
-            route,
+            device: self,
+            config,
+            heap,
+            stream,
             request: *request,
-            scope,
+            scope: DriverScope::enter(stream.context)?,
             capacity: 0,
             least_capacity: 0,
             short: 0,
             refusal: None,
-            claims_first: false,
+            claims_unfinished: false,
             unfinished: Vec::new(),
             has_fenced: false,
             gave_up_on_captures: false,
-            before_capture: options.trusts_handle.then(|| route.before_capture()).flatten(),
+            before_capture: options.reuses_in_capture.then(|| stream.before_capture()).flatten(),
         };
-        loop {
+        let is_over_heap_limit = loop {
             if let Some(address) = miss.every_attempt()? {
                 return Ok(address);
             }
-            if !miss.estimate_proves_low()? {
-                // If a capture stood in the way, at least the next try after it finds the memory.
-                let mut state = self.state.lock();
-                state.wants_fence |= state.unfenced_bytes > 0;
-                drop(state);
-                return Err(self.out_of_memory(shape, request, miss.capacity, miss.refusal));
+            let is_over_heap_limit = miss.is_held_back_by_heap_limit();
+            if is_over_heap_limit || !miss.estimate_proves_low()? {
+                break is_over_heap_limit;
             }
+        };
+        // Another thread may have released the heap meanwhile, which takes its limit to 0.
+        self.heap(request.heap)?;
+        // If a capture stood in the way, at least the next try after it finds the memory.
+        if self.state.lock().unfenced_bytes > 0 {
+            self.shared.wants_fence.store(true, Relaxed);
         }
+        Err(match is_over_heap_limit {
+            true => self.over_heap_limit(config, heap, request),
+            false => self.out_of_memory(config, (heap, request), miss.capacity, miss.refusal),
+        })
     }
 }
 
@@ -89,103 +126,128 @@ impl Miss<'_> {
         // Other streams' stream-bound memory can be had only behind a device fence, which otherwise
         // comes when the device is full. Streams that are not registered may come and go, each
         // leaving memory behind, so for them it comes at the growth cap.
-        if self.route.bound && self.pool.settings.stream_waits == When::Always {
-            self.claims_first = true;
+        if self.stream.bound && self.device.settings.stream_waits == When::Always {
+            self.claims_unfinished = true;
             self.fence_device()?;
-        } else if self.route.bound && !self.route.is_registered() {
-            if let Some(address) = self.under_lock(Self::growing_modestly)? {
+        } else if self.stream.bound && !self.stream.is_registered() {
+            if let Some(address) = self.with_supply(Self::growing_modestly)? {
                 return Ok(Some(address));
             }
             if self.could_fit() {
                 self.fence_device()?;
             }
         }
-        match self.under_lock(Self::without_stalling)? {
+        match self.with_supply(Self::without_stalling)? {
             None => self.stalling(),
             found => Ok(found),
         }
     }
 
     fn fence_device(&mut self) -> Result<()> {
-        self.has_fenced |= self.route.runs()? && self.pool.fence_device()?;
+        self.has_fenced |= self.stream.runs()? && self.device.fence_device()?;
         Ok(())
     }
 
-    /// Runs attempts with the pages locked, and makes the node that they claim the caller's block.
-    fn under_lock(
+    /// Runs attempts with the supply locked, and makes the node that they claim the caller's block.
+    fn with_supply(
         &mut self,
-        attempts: fn(&mut Self, &mut Backing) -> Result<Option<NodeId>>,
+        attempts: fn(&mut Self, &mut PageSupply) -> Result<Option<NodeId>>,
     ) -> Result<Option<u64>> {
-        let mut backing = self.pool.backing.lock();
-        self.capacity = self.estimate(&backing)?;
-        let mut state = self.pool.state.lock();
-        state.context.get_or_insert(self.route.context);
-        state.note_caller(self.request.owner);
-        drop(state);
+        let (device, mut supply) = (self.device, self.device.supply.lock());
+        self.capacity = self.estimate(&supply)?;
+        device.activate(&supply, self.request.heap, self.stream.context)?;
+        self.heap.lock().note_caller(self.request.owner);
 
-        let found = self.preallocate(&mut backing).and_then(|()| attempts(self, &mut backing));
-        let device_free = self.capacity.saturating_sub(backing.pages.held());
-        self.pool.allow_idle(&backing, self.shape, Some(device_free));
-        let most = self.capacity.min(self.pool.limit(self.shape));
-        self.pool.state.lock().unfenced_allowed = (most as f64 * tuning::unfenced_share()) as u64;
-        drop(backing);
+        let found = self.preallocate(&mut supply).and_then(|()| attempts(self, &mut supply));
+        let held = supply.pages.held();
+        supply.most_held = supply.most_held.max(held);
+        device.deactivate_empty(&mut supply, &device.heaps_in(Extent::Device));
+        device.allow_idle(&supply, self.config, Some(self.capacity.saturating_sub(held)));
+        let most = self.capacity.min(device.limit(self.config));
+        device.state.lock().unfenced_allowed = (most as f64 * tuning::unfenced_share()) as u64;
+        drop(supply);
         let Some(node) = found? else { return Ok(None) };
         if !self.wait_for_claimed(node)? {
             return Ok(None);
         }
-        let mut state = self.pool.state.lock();
+        let mut state = self.heap.lock();
         state.counts.misses += 1;
-        Ok(Some(state.occupy_on(node, &self.request, self.route)))
+        Ok(Some(state.occupy_on(node, &self.request, self.stream)))
     }
 
     /// A request that cannot fit beside the live blocks is refused without emptying the cache.
     fn could_fit(&self) -> bool {
-        let needed = self.pool.state.lock().counts.used + self.request.size;
-        needed <= self.pool.limit(self.shape)
-            && (needed <= self.capacity.max(self.pool.gauges().held_bytes) || self.oversubscribes())
+        let needed = self.device.used_bytes() + self.request.size;
+        self.could_fit_in_heap()
+            && needed <= self.device.limit(self.config)
+            && (needed <= self.capacity.max(self.device.held_bytes()) || self.oversubscribes())
     }
 
-    fn without_stalling(&mut self, backing: &mut Backing) -> Result<Option<NodeId>> {
-        match self.growing_modestly(backing)? {
-            None if self.could_fit() => self.trade(backing),
+    fn could_fit_in_heap(&self) -> bool {
+        let state = self.heap.lock();
+        state.counts.used + self.request.size <= state.limit
+    }
+
+    /// The bytes that the heap's own limit lets it gain.
+    fn heap_room(&self) -> u64 {
+        self.heap.lock().limit.saturating_sub(self.heap.pages.held())
+    }
+
+    /// Whether it is the heap's own limit that stands in the way, and not the device or its limit.
+    fn is_held_back_by_heap_limit(&self) -> bool {
+        let room = self.heap_room();
+        let most_needed = self.request.padded().next_multiple_of(self.config.small_page);
+        !self.could_fit_in_heap()
+            || (room < most_needed && room <= self.room(Growth::Full) && self.could_fit())
+    }
+
+    /// The memory that could help. Other heaps' cannot raise this one's limit.
+    fn useful_extent(&self) -> Extent {
+        if self.is_held_back_by_heap_limit() { Extent::Heap(self.heap) } else { Extent::Device }
+    }
+
+    fn without_stalling(&mut self, supply: &mut PageSupply) -> Result<Option<NodeId>> {
+        match self.growing_modestly(supply)? {
+            None if self.could_fit() => self.making_room(supply),
             found => Ok(found),
         }
     }
 
-    fn growing_modestly(&mut self, backing: &mut Backing) -> Result<Option<NodeId>> {
-        let settings = self.pool.settings;
-        self.pool.collect(backing, Look::Brief(self.request.owner))?;
-        if self.request.cut == Cut::Exact {
-            self.pool.collect(backing, Look::Thorough)?;
-            self.pool.release(backing, &self.scope, &Space::ALL, u64::MAX)?;
+    fn growing_modestly(&mut self, supply: &mut PageSupply) -> Result<Option<NodeId>> {
+        let Self { device, heap, request, .. } = *self;
+        device.poll(supply, Extent::Heap(heap), Polling::Few { caller: request.owner })?;
+        if request.placement == Placement::Exact {
+            device.poll(supply, Extent::Device, Polling::All)?;
+            let heaps = device.heaps_in(Extent::Device);
+            device.release(supply, &self.scope, Releasable::all_of(&heaps), u64::MAX)?;
         }
-        if let Some(node) = self.pool.state.lock().take(&self.request) {
+        if let Some(node) = heap.lock().take(&request) {
             return Ok(Some(node));
         }
         if !self.could_fit() {
             return Ok(None);
         }
 
-        let (budgeted, freely) = match settings.remap {
+        let (budgeted, freely) = match device.settings.remap {
             When::Never => (Moves::None, Moves::None),
-            When::Auto => (Moves::Budgeted(backing.move_budget as u64), Moves::Freely),
+            When::Auto => (Moves::Budgeted(supply.move_budget as u64), Moves::Freely),
             When::Always => (Moves::First, Moves::First),
         };
-        let eager = settings.stream_waits == When::Always;
-        let cheap = Reach { borrow: eager, moves: budgeted, growth: Growth::Modest };
-        if let Some(node) = self.attempt(backing, cheap)? {
+        let eager = device.settings.stream_waits == When::Always;
+        let cheap = Attempt { waits: eager, moves: budgeted, growth: Growth::Modest };
+        if let Some(node) = self.attempt(supply, cheap)? {
             return Ok(Some(node));
         }
 
         // Growth is refused. A wait costs less than a move, so memory that fits in place is first.
-        let in_place = Reach { borrow: true, moves: Moves::None, growth: Growth::None };
-        let moving = Reach { borrow: true, moves: freely, growth: Growth::Modest };
-        for (reach, parked_bytes) in [(in_place, self.request.size), (moving, u64::MAX)] {
-            if let Some(node) = self.attempt(backing, reach)? {
+        let in_place = Attempt { waits: true, moves: Moves::None, growth: Growth::None };
+        let moving = Attempt { waits: true, moves: freely, growth: Growth::Modest };
+        for (attempt, pending_bytes) in [(in_place, request.size), (moving, u64::MAX)] {
+            if let Some(node) = self.attempt(supply, attempt)? {
                 return Ok(Some(node));
             }
-            if self.adopt_parked(parked_bytes)?
-                && let Some(node) = self.attempt(backing, reach)?
+            if self.adopt_pending(pending_bytes)?
+                && let Some(node) = self.attempt(supply, attempt)?
             {
                 return Ok(Some(node));
             }
@@ -194,30 +256,38 @@ impl Miss<'_> {
     }
 
     /// Tries with everything that has finished, releasing idle pages and slabs to make room.
-    fn trade(&mut self, backing: &mut Backing) -> Result<Option<NodeId>> {
-        let Self { pool, request, .. } = *self;
-        pool.collect(backing, Look::Thorough)?;
-        if let Some(node) = pool.state.lock().take(&request) {
+    fn making_room(&mut self, supply: &mut PageSupply) -> Result<Option<NodeId>> {
+        let Self { device, heap, request, .. } = *self;
+        device.poll(supply, self.useful_extent(), Polling::All)?;
+        if let Some(node) = heap.lock().take(&request) {
             return Ok(Some(node));
         }
-        if !self.maps(backing) && self.room(backing, Growth::Modest) < request.size {
+        let (own_heap, own_space) = ([heap], [request.space]);
+        if !self.maps(supply) && self.room(Growth::Modest) < request.size {
             // Slabs cannot be joined, so those that fit nothing would pile up to the device's end.
-            pool.release(backing, &self.scope, &[request.space], request.size)?;
+            let heaps = device.heaps_in(self.useful_extent());
+            let slabs = Releasable { spaces: &own_space, ..Releasable::all_of(&heaps) };
+            device.release(supply, &self.scope, slabs, request.size)?;
         }
-        let moves = if pool.settings.remap == When::Never { Moves::None } else { Moves::Freely };
-        let reach = Reach { borrow: true, moves, growth: Growth::Full };
-        let others: Vec<_> =
+        let moves = if device.settings.remap == When::Never { Moves::None } else { Moves::Freely };
+        let attempt = Attempt { waits: true, moves, growth: Growth::Full };
+        let other_spaces: Vec<_> =
             Space::ALL.into_iter().filter(|&space| space != request.space).collect();
         loop {
-            if let Some(node) = self.attempt(backing, reach)? {
+            if let Some(node) = self.attempt(supply, attempt)? {
                 return Ok(Some(node));
             }
+            let (held, bytes) = (supply.pages.held(), self.short.max(1));
+            let mut other_heaps = device.heaps_in(self.useful_extent());
+            other_heaps.retain(|other| !other.is(heap));
+            let own = |spaces| Releasable { spaces, ..Releasable::all_of(&own_heap) };
+            let mut release = |which| device.release(supply, &self.scope, which, bytes);
             // The request's own space has something to give only if its pages cannot move, or are
             // too large for the holes.
-            let (held, bytes) = (backing.pages.held(), self.short.max(1));
-            if !pool.release(backing, &self.scope, &others, bytes)?
-                && !pool.release(backing, &self.scope, &[request.space], bytes)?
-            {
+            let found = (!other_heaps.is_empty() && release(Releasable::all_of(&other_heaps))?)
+                || release(own(&other_spaces))?
+                || release(own(&own_space))?;
+            if !found {
                 return Ok(None);
             }
             if self.refusal.is_some() {
@@ -226,13 +296,13 @@ impl Miss<'_> {
         }
     }
 
-    fn after_stalling(&mut self, backing: &mut Backing) -> Result<Option<NodeId>> {
-        backing.refused_reservation = u64::MAX;
-        if let Some(node) = self.trade(backing)? {
+    fn after_stalling(&mut self, supply: &mut PageSupply) -> Result<Option<NodeId>> {
+        supply.mapping = Mapping::Works;
+        if let Some(node) = self.making_room(supply)? {
             return Ok(Some(node));
         }
         // Last of all, what is left of the pages that are kept for the other sizes.
         let sibling = self.request.space.sibling().map(|space| Request { space, ..self.request });
-        Ok(sibling.and_then(|request| self.pool.state.lock().take(&request)))
+        Ok(sibling.and_then(|request| self.heap.lock().take(&request)))
     }
 }

@@ -1,11 +1,13 @@
-//! The last resort of a miss: blocking the host, with no lock held.
+//! The last resort of a miss: blocking the host, and making the device fences that this needs.
+//!
+//! Invariant: no lock is held while the host waits.
 
 use super::Miss;
 use crate::blocks::NodeId;
 use crate::error::Result;
 use crate::fence::{Fence, NOBODY};
+use crate::heap::FreeFences;
 use crate::order;
-use crate::pool::Release;
 
 /// What a round of waiting does first. Each goes further than the one before.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,13 +31,13 @@ impl Miss<'_> {
             self.prepare(round)?;
             // Another stream may be held up by something that waits for us. So the caller's own is
             // first, and no more are waited for than twice as many as it takes.
-            let mut awaited = self.pool.awaited();
+            let mut awaited = self.device.awaited(self.useful_extent());
             awaited.sort_unstable_by_key(|&fence| (fence.timeline != self.request.owner, fence));
             let mut waited = 0;
             loop {
                 let next = (2 * waited).max(1).min(awaited.len());
-                self.pool.stall(&awaited[waited..next], &mut foreign)?;
-                if let Some(address) = self.under_lock(Self::after_stalling)? {
+                self.device.stall(self.heap, &awaited[waited..next], &mut foreign)?;
+                if let Some(address) = self.with_supply(Self::after_stalling)? {
                     return Ok(Some(address));
                 }
                 waited = next;
@@ -43,27 +45,27 @@ impl Miss<'_> {
                     break;
                 }
             }
-            if awaited.is_empty() && !self.pool.waits_for_graphs() {
+            if awaited.is_empty() && !self.device.waits_for_graphs(self.useful_extent()) {
                 break;
             }
             // Other threads may take whatever finishes before this one can, again and again.
-            self.claims_first = true;
+            self.claims_unfinished = true;
         }
         foreign.map(|()| None)
     }
 
     fn prepare(&mut self, round: Round) -> Result<()> {
         match round {
-            Round::Streams => self.pool.notice_ended_graphs(),
+            Round::Streams => self.device.notice_ended_graphs(self.useful_extent()),
             Round::Device => self.fence_between_captures()?,
             Round::Launches => {
-                if self.pool.bytes_for_graphs() >= self.short.max(1) {
-                    let device = order::device_timeline(self.route.context);
+                if self.device.bytes_for_graphs(self.useful_extent()) >= self.short.max(1) {
+                    let device = order::device_timeline(self.stream.context);
                     device.defer();
                     self.fence_between_captures()?;
-                    self.pool.stall(&[device.last_recorded()], &mut Ok(()))?;
+                    self.device.stall(self.heap, &[device.last_recorded()], &mut Ok(()))?;
                 }
-                self.pool.notice_ended_graphs();
+                self.device.notice_ended_graphs(self.useful_extent());
             }
         }
         Ok(())
@@ -71,8 +73,8 @@ impl Miss<'_> {
 
     /// Where threads take turns to capture, there may be a moment for a fence only if this waits.
     fn fence_between_captures(&mut self) -> Result<()> {
-        if !self.gave_up_on_captures && self.route.runs()? {
-            self.gave_up_on_captures = order::wait_for_captures(self.route.context)?;
+        if !self.gave_up_on_captures && self.stream.runs()? {
+            self.gave_up_on_captures = order::wait_for_captures(self.stream.context)?;
         }
         self.fence_device()
     }
@@ -85,18 +87,18 @@ impl Miss<'_> {
         }
         let lacks_fence = |fence: &Fence| order::lacks_device_fence(fence.timeline);
         let fenced = if waits.iter().any(lacks_fence) { self.fence_device() } else { Ok(()) };
-        let waited = fenced.and_then(|()| self.pool.stall(&waits, &mut Ok(())));
+        let waited = fenced.and_then(|()| self.device.stall(self.heap, &waits, &mut Ok(())));
         if waits.iter().all(|&fence| order::is_complete(fence)) {
             return Ok(true);
         }
         // It may also have the work of the caller's own stream on it.
         waits.extend(self.before_capture.iter().map(|timeline| timeline.defer()));
         if self.request.owner != NOBODY {
-            waits.push(self.route.home().defer());
+            waits.push(self.stream.bound_timeline().defer());
         }
-        let state = &mut *self.pool.state.lock();
-        let release = Release { waits, captured: true, ..Release::default() };
-        state.parked.park_or_free(&mut state.heap, node, release);
+        let state = &mut *self.heap.lock();
+        let fences = FreeFences { others: waits, captured: true, ..FreeFences::default() };
+        state.pending.free_or_queue(&mut state.blocks, node, fences);
         waited.map(|()| false)
     }
 }

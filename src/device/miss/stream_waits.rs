@@ -1,16 +1,17 @@
 //! Taking memory that other streams still have work on, behind a stream wait.
+//!
+//! Invariant: a block is served only once its stream, or the host, is ordered after all earlier work on it.
 
 use super::Miss;
 use crate::blocks::Merge;
 use crate::config::When;
 use crate::error::Result;
 use crate::fence::{Fence, NOBODY, TimelineId, keep_latest};
+use crate::heap::{Heap, HeapState, Request};
 use crate::order;
-use crate::pool::request::Request;
-use crate::pool::state::State;
 
 /// Other streams whose memory one attempt considers waiting for, unless it is thorough.
-const LENDERS: usize = 16;
+const MOST_STREAMS: usize = 16;
 
 impl Miss<'_> {
     /// Makes the request's stream wait for `fences` or, if it cannot, leaves them for the host to
@@ -28,7 +29,7 @@ impl Miss<'_> {
         for fence in latest {
             let timeline = order::timeline(fence.timeline);
             match timeline.order_after(fence.sequence, self.request.stream)? {
-                Some(added) => self.pool.state.lock().counts.stream_waits += added,
+                Some(added) => self.heap.lock().counts.stream_waits += added,
                 None => return Ok(false),
             }
         }
@@ -39,54 +40,58 @@ impl Miss<'_> {
     /// stream. A stream-bound one may be used by a stream that waited for its own before this call.
     pub(super) fn may_wait(&self) -> Result<bool> {
         Ok(self.request.owner != NOBODY
-            && !self.route.bound
-            && self.pool.settings.stream_waits != When::Never
-            && self.route.runs()?)
+            && !self.stream.bound
+            && self.device.settings.stream_waits != When::Never
+            && self.stream.runs()?)
     }
 
-    /// The other streams that have free blocks here, and can be waited for.
-    pub(super) fn lenders(&self, all: bool) -> Vec<TimelineId> {
-        let Request { space, owner, .. } = self.request;
+    /// The other streams that have free blocks of the request's space in `heap`, and can be waited for.
+    pub(super) fn streams_to_wait_for(&self, heap: &Heap, all: bool) -> Vec<TimelineId> {
+        let Request { space, owner: caller, .. } = self.request;
         let fences: Vec<Fence> = {
-            let heap = &self.pool.state.lock().heap;
-            let lends = |&lane: &_| lane != owner && heap.falling(lane, space.0).next().is_some();
-            let streams =
-                heap.owners().filter(lends).filter(|&lane| !order::timeline(lane).is_graph());
-            streams
-                .filter_map(|lane| heap.newest(lane))
-                .take(if all { usize::MAX } else { LENDERS })
-                .collect()
+            let blocks = &heap.lock().blocks;
+            let has_blocks = |&owner: &_| {
+                owner != caller && blocks.largest_first(owner, space.0).next().is_some()
+            };
+            let streams = blocks
+                .owners()
+                .filter(has_blocks)
+                .filter(|&owner| !order::timeline(owner).is_graph());
+            let most = if all { usize::MAX } else { MOST_STREAMS };
+            streams.filter_map(|owner| blocks.newest(owner)).take(most).collect()
         };
         let can_wait = |fence: &Fence| {
             let timeline = order::timeline(fence.timeline);
             matches!(timeline.can_order(fence.sequence), Ok(true))
-                || (self.claims_first && self.has_fenced && timeline.lacks_device_fence())
+                || (self.claims_unfinished && self.has_fenced && timeline.lacks_device_fence())
         };
         fences.into_iter().filter(can_wait).map(|fence| fence.timeline).collect()
     }
 
     /// Makes the stream wait for blocks that wait for recorded streams, and makes them its own.
-    pub(super) fn adopt_parked(&mut self, bytes: u64) -> Result<bool> {
-        if !self.pool.state.lock().parked.is_worth_polling() || !self.may_wait()? {
+    pub(super) fn adopt_pending(&mut self, bytes: u64) -> Result<bool> {
+        if !self.heap.lock().pending.waits_for_streams() || !self.may_wait()? {
             return Ok(false);
         }
-        let blocks = {
-            let State { heap, parked, .. } = &mut *self.pool.state.lock();
-            parked.claim(heap, self.request.space, bytes)
+        let claimed = {
+            let HeapState { blocks, pending, .. } = &mut *self.heap.lock();
+            pending.claim(blocks, self.request.space, bytes)
         };
-        if blocks.is_empty() {
+        if claimed.is_empty() {
             return Ok(false);
         }
-        let fences = blocks.iter().flat_map(|(_, release)| release.fences());
+        let fences = claimed.iter().flat_map(|(_, fences)| fences.all());
         let adopted = (self.order_after(fences))
-            .and_then(|ordered| if ordered { self.route.fence(None) } else { Ok(None) });
-        let State { heap, parked, .. } = &mut *self.pool.state.lock();
+            .and_then(|ordered| if ordered { self.stream.fence(None) } else { Ok(None) });
+        let HeapState { blocks, pending, .. } = &mut *self.heap.lock();
         let unfinished = !std::mem::take(&mut self.unfinished).is_empty();
         let adopted = adopted.map(|fence| fence.filter(|_| !unfinished));
-        for (node, release) in blocks {
+        for (node, fences) in claimed {
             match adopted {
-                Ok(Some(fence)) => _ = heap.free(node, fence, Merge::Freely),
-                _ => _ = parked.park_or_free(heap, node, release),
+                Ok(Some(fence)) => {
+                    _ = pending.finish(blocks, node, &fences, (fence, Merge::Freely))
+                }
+                _ => _ = pending.free_or_queue(blocks, node, fences),
             }
         }
         adopted.map(|fence| fence.is_some())

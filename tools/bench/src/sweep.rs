@@ -1,4 +1,4 @@
-//! Shows how the targets' figures move with each constant of src/pool/tuning.rs.
+//! Shows how the targets' figures move with each constant of src/tuning.rs.
 
 use std::fs;
 use std::path::PathBuf;
@@ -155,7 +155,7 @@ mod tests {
 
     #[test]
     fn reads_every_constant_of_the_library() {
-        let source = include_str!("../../../src/pool/tuning.rs");
+        let source = include_str!("../../../src/tuning.rs");
         let constants = constants(source).unwrap();
         assert!(constants.iter().any(|&(name, _)| name == "page_mib"));
         assert!(trials(&constants, &[]).unwrap().len() > 2 * constants.len());

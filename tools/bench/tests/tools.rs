@@ -120,7 +120,7 @@ fn a_sweep_changes_the_library() {
     let sweep = |library: &Path| {
         let mut command = folder.bench("sweep --vary page_mib=2,64 . --library");
         command.arg(library).args(["--torch-peer", &built("TORCH_PEER")]);
-        let tuning = concat!(env!("CARGO_MANIFEST_DIR"), "/../../src/pool/tuning.rs");
+        let tuning = concat!(env!("CARGO_MANIFEST_DIR"), "/../../src/tuning.rs");
         output(command.args(["--tuning", tuning]))
     };
     let text = sweep(built("SWEEP_LIBRARY").as_ref()).unwrap();

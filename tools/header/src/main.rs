@@ -10,7 +10,7 @@ fn header() -> Result<String, Box<dyn Error>> {
     let mut text = Vec::new();
     cbindgen::Builder::new()
         .with_config(cbindgen::Config::from_file("cbindgen.toml")?)
-        .with_src("src/ffi/types.rs")
+        .with_src("src/abi.rs")
         .with_src("src/ffi/exports.rs")
         .generate()?
         .write(&mut text);

@@ -39,6 +39,7 @@ pub struct Options {
     pub flags: u32,
     pub device: i32,
     pub reserved: u32,
+    pub heap: u64,
 }
 
 impl Options {
@@ -112,6 +113,7 @@ pub struct BlockInfo {
     pub tag: u64,
     pub device: i32,
     pub kind: u32,
+    pub heap: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

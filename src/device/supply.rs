@@ -1,0 +1,119 @@
+//! A device's pages and addresses, and what the page policy remembers between misses.
+//!
+//! Only misses and trims touch it. Invariant: each entry of `retiring` is a `Retiring` node of its
+//! heap, and that address is still mapped.
+
+use super::idle_times::IdleTimes;
+use super::index;
+use crate::blocks::{NodeId, State};
+use crate::driver::{Context, ContextGuard, Relaxed};
+use crate::error::Result;
+use crate::fence::Fence;
+use crate::heap::{Heap, HeapState};
+use crate::pages::Pages;
+
+pub struct PageSupply {
+    pub pages: Pages,
+    pub retiring: Vec<RetiringPage>,
+    /// Moves that may still be made only to keep held memory down.
+    pub move_budget: f64,
+    /// The most bytes held since the last trim.
+    pub most_held: u64,
+    /// Bytes created since the last trim although another heap had idle pages: see `miss::passing`.
+    pub created_to_settle: u64,
+    pub mapping: Mapping,
+    /// The driver has given more than `cuMemGetInfo` called free, and has refused nothing since.
+    pub estimate_is_low: bool,
+    /// Idle bytes that shared their pages and slabs with live blocks, when last counted.
+    pub unreleasable: u64,
+    pub preallocated: bool,
+    pub idle_times: IdleTimes,
+}
+
+/// A page's old address, which is unmapped once its fence is complete.
+#[derive(Clone, Copy)]
+pub struct RetiringPage {
+    pub heap: &'static Heap,
+    pub node: NodeId,
+    pub address: u64,
+    pub fence: Fence,
+}
+
+/// Whether new memory can be mapped pages. Where it cannot, slabs serve until a trim or a shortage.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Mapping {
+    Works,
+    /// The driver has refused to reserve this many bytes of addresses.
+    RefusedFrom(u64),
+    /// The mapping calls fail, though the device works.
+    Fails,
+}
+
+impl Mapping {
+    pub fn may_reserve(self, bytes: u64) -> bool {
+        match self {
+            Self::Works => true,
+            Self::RefusedFrom(refused) => bytes < refused,
+            Self::Fails => false,
+        }
+    }
+}
+
+impl PageSupply {
+    pub fn new(pages: Pages) -> Self {
+        Self {
+            pages,
+            retiring: Vec::new(),
+            move_budget: 0.0,
+            most_held: 0,
+            created_to_settle: 0,
+            mapping: Mapping::Works,
+            estimate_is_low: false,
+            unreleasable: 0,
+            preallocated: false,
+            idle_times: IdleTimes::default(),
+        }
+    }
+
+    /// Queues a claimed page of `heap`, whose locked state is `state`, for its unmap.
+    pub fn retire(
+        &mut self,
+        heap: &'static Heap,
+        state: &mut HeapState,
+        node: NodeId,
+        fence: Fence,
+    ) {
+        state.blocks.set_aside(node, State::Retiring);
+        state.counts.retiring += state.blocks[node].size;
+        self.retiring.push(RetiringPage { heap, node, address: state.blocks[node].address, fence });
+    }
+
+    /// Gives back a region that is one hole. It stays one meanwhile: only the supply's holder fills holes.
+    pub fn unreserve(&mut self, heap: &Heap, hole: NodeId) -> Result<()> {
+        let range = heap.lock().blocks[hole].range();
+        self.pages.unreserve(range.start)?;
+        index::remove(heap, range.start);
+        let blocks = &mut heap.lock().blocks;
+        let region = blocks.carve(hole, range);
+        blocks.remove_region(region);
+        Ok(())
+    }
+
+    pub fn retiring_fences(&self) -> impl Iterator<Item = Fence> {
+        self.retiring.iter().map(|page| page.fence)
+    }
+}
+
+/// The device's context made current, in a mode that harms no capture.
+pub struct DriverScope(Relaxed, ContextGuard);
+
+impl DriverScope {
+    pub fn enter(context: &Context) -> Result<Self> {
+        let entered = context.enter()?;
+        Ok(Self(Relaxed::enter()?, entered))
+    }
+
+    pub fn guards(&self) -> (&ContextGuard, &Relaxed) {
+        (&self.1, &self.0)
+    }
+}

@@ -1,0 +1,69 @@
+//! Who else uses a block, and so what its free must wait for. These are values: they hold no lock.
+
+use crate::blocks::{Label, Merge};
+use crate::driver::{Context, Stream};
+use crate::error::Result;
+use crate::fence::Fence;
+use crate::order::{ResolvedStream, TimelineRef};
+
+/// A stream from `pool_record_stream`.
+#[derive(Clone)]
+pub struct RecordedStream {
+    pub stream: Stream,
+    pub context: &'static Context,
+    /// Unknown if the stream was capturing.
+    pub timeline: Option<TimelineRef>,
+}
+
+impl RecordedStream {
+    /// `None` if it is a peer's default stream, and went with its context.
+    pub fn resolve(&self) -> Result<Option<ResolvedStream>> {
+        let lives = !self.stream.is_default() || self.context.is_alive()?;
+        let resolve =
+            || ResolvedStream::recorded(self.stream, self.context, self.timeline.as_ref());
+        lives.then(resolve).transpose()
+    }
+}
+
+/// What uses a live block, beside the stream that will free it. Most blocks have nothing here.
+#[derive(Clone, Default)]
+pub struct BlockUses {
+    pub streams: Vec<RecordedStream>,
+    /// The captures that use it, and the fences of their graphs.
+    pub graphs: Vec<(u64, Fence)>,
+    /// The capture that it was allocated in.
+    pub allocated_in: Option<u64>,
+}
+
+/// When a freed block may be used again.
+#[derive(Clone)]
+pub struct FreeFences {
+    /// The fence of the stream that freed it, and that it returns to.
+    pub own: Fence,
+    /// Until these are complete nobody gets the block.
+    pub others: Vec<Fence>,
+    /// Whether a capture is involved, so that these fences may take for ever.
+    pub captured: bool,
+    /// The devices of the streams that a capture has kept from taking an event.
+    pub devices_to_fence: Vec<i32>,
+    /// The label of a tensor whose wait has begun, so that its end is reported.
+    pub waiting_tensor: Option<Label>,
+}
+
+impl Default for FreeFences {
+    fn default() -> Self {
+        let (others, devices_to_fence) = (Vec::new(), Vec::new());
+        Self { own: Fence::DONE, others, captured: false, devices_to_fence, waiting_tensor: None }
+    }
+}
+
+impl FreeFences {
+    pub fn all(&self) -> impl Iterator<Item = Fence> {
+        self.others.iter().copied().chain([self.own])
+    }
+
+    /// A graph must not keep its free neighbours for as long as it lives.
+    pub fn merge(&self) -> Merge {
+        if self.captured { Merge::Equals } else { Merge::Freely }
+    }
+}
