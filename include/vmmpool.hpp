@@ -1,4 +1,4 @@
-// vmmpool for C++17: a buffer, and what the allocators share. It needs no CUDA header.
+// vmmpool for C++17: heaps, a buffer, and what the allocators share. It needs no CUDA header.
 // See also <vmmpool/thrust.hpp> and <vmmpool/resource.hpp>.
 #ifndef VMMPOOL_HPP
 #define VMMPOOL_HPP
@@ -9,7 +9,13 @@
 #include <cstdint>
 #include <new>
 #include <stdexcept>
+#include <string>
+#include <string_view>
 #include <utility>
+
+// The linker keeps one copy of an inline function, even for files built with different versions of
+// these headers. This tag marks what changed its layout with heaps, so that versions stay apart.
+#define VMMPOOL_LAYOUT_TAG __attribute__((abi_tag("heaps")))
 
 namespace vmmpool {
 
@@ -32,6 +38,64 @@ class out_of_memory : public bad_alloc {
   explicit out_of_memory(const char* message) : bad_alloc(POOL_ERROR_OUT_OF_MEMORY, message) {}
 };
 
+/// A failed operation on a heap. `what()` is the pool's message.
+class error : public std::runtime_error {
+ public:
+  error(pool_status status, const char* message) : std::runtime_error(message), status_(status) {}
+
+  pool_status status() const noexcept { return status_; }
+
+ private:
+  pool_status status_;
+};
+
+/// A named set of blocks on one device, with its own statistics and limit. Failures throw `error`.
+/// This is a handle, free to copy: the heap lasts until `release`, whatever becomes of the object.
+class heap {
+ public:
+  /// The limit that is none.
+  static constexpr std::size_t no_limit = SIZE_MAX;
+
+  /// Finds or makes the device's heap of that name, as `pool_heap_get` does.
+  heap(int device, const char* name) : device_(device) {
+    check(pool_heap_get(device, name, &handle_));
+  }
+  heap(int device, std::string_view name) : heap(device, without_nul(name).c_str()) {}
+
+  int device() const noexcept { return device_; }
+  pool_heap_t handle() const noexcept { return handle_; }
+
+  /// The statistics of this heap alone.
+  pool_stats_t stats() const {
+    pool_stats_t out;
+    check(pool_heap_stats(handle_, &out, sizeof out));
+    return out;
+  }
+
+  /// Sets the most bytes that this heap may hold.
+  void set_limit(std::size_t bytes) const { check(pool_heap_set_limit(handle_, bytes)); }
+
+  /// Ends the heap and frees its name, without waiting. Live blocks stay valid until freed.
+  void release() const { check(pool_heap_release(handle_)); }
+
+  bool operator==(const heap& other) const noexcept { return handle_ == other.handle_; }
+  bool operator!=(const heap& other) const noexcept { return handle_ != other.handle_; }
+
+ private:
+  static void check(pool_status status) {
+    if (status != POOL_SUCCESS) throw error(status, pool_last_error());
+  }
+
+  // C would read only up to a NUL, and find another heap.
+  static std::string without_nul(std::string_view name) {
+    if (name.find('\0') == name.npos) return std::string(name);
+    throw error(POOL_ERROR_INVALID_ARGUMENT, "a heap's name must not contain a NUL");
+  }
+
+  pool_heap_t handle_ = 0;
+  int device_;
+};
+
 namespace detail {
 
 #ifdef VMMPOOL_H_PER_THREAD
@@ -50,17 +114,24 @@ struct stream_arg {
   pool_stream_t handle;
 };
 
-inline pool_options_t options_for(pool_kind_t kind, std::uint32_t flags = 0,
-                                  std::size_t alignment = 0) noexcept {
+inline pool_options_t options_for(pool_heap_t heap_handle, pool_kind_t kind,
+                                  std::uint32_t flags = 0, std::size_t alignment = 0) noexcept {
   pool_options_t options{};
   options.alignment = alignment;
   options.kind = kind;
   options.flags = flags;
+  options.heap = heap_handle;
+  return options;
+}
+
+inline pool_options_t with_heap(pool_options_t options, const heap& from) noexcept {
+  options.heap = from.handle();
   return options;
 }
 
 template <class OutOfMemory = out_of_memory>
-void* allocate(std::size_t bytes, pool_stream_t stream, const pool_options_t& options) {
+VMMPOOL_LAYOUT_TAG void* allocate(std::size_t bytes, pool_stream_t stream,
+                                  const pool_options_t& options) {
   void* block = nullptr;
   const pool_status status = pool_malloc_ex(&block, bytes, stream, &options, sizeof options);
   if (status == POOL_ERROR_OUT_OF_MEMORY) throw OutOfMemory(pool_last_error());
@@ -76,11 +147,16 @@ class buffer {
   buffer() noexcept = default;
 
   /// Allocates as `pool_malloc_ex` does. The contents are undefined.
-  explicit buffer(std::size_t bytes, detail::stream_arg stream = nullptr,
-                  const pool_options_t& options = {})
+  VMMPOOL_LAYOUT_TAG explicit buffer(std::size_t bytes, detail::stream_arg stream = nullptr,
+                                     const pool_options_t& options = {})
       : data_(detail::allocate(bytes, stream.handle, options)),
         size_(bytes),
         stream_(stream.handle) {}
+
+  /// The same from a heap, which replaces `options.heap`. A default stream is its device's.
+  buffer(const heap& from, std::size_t bytes, detail::stream_arg stream = nullptr,
+         const pool_options_t& options = {})
+      : buffer(bytes, stream, detail::with_heap(options, from)) {}
 
   buffer(buffer&& other) noexcept
       : data_(std::exchange(other.data_, nullptr)),

@@ -16,7 +16,7 @@ namespace vmmpool {
 /// Throws `OutOfMemory(message)` for want of memory, and `vmmpool::bad_alloc` for other failures.
 /// `basic_resource<rmm::out_of_memory>` suits code that spills or retries on RMM's exception.
 template <class OutOfMemory>
-class basic_resource {
+class VMMPOOL_LAYOUT_TAG basic_resource {
  public:
   /// `Default` keeps what the NULL stream means in the constructing file. Leave it alone.
   template <std::size_t Default = detail::default_stream_handle>
@@ -26,10 +26,16 @@ class basic_resource {
   explicit basic_resource(pool_kind_t kind) noexcept
       : default_stream_(reinterpret_cast<pool_stream_t>(Default)), kind_(kind) {}
 
+  template <std::size_t Default = detail::default_stream_handle>
+  explicit basic_resource(const heap& from, pool_kind_t kind = POOL_KIND_DEVICE) noexcept
+      : default_stream_(reinterpret_cast<pool_stream_t>(Default)),
+        kind_(kind),
+        heap_(from.handle()) {}
+
   [[nodiscard]] void* allocate(cuda::stream_ref stream, std::size_t bytes,
                                std::size_t alignment = 0) {
     return detail::allocate<OutOfMemory>(bytes, handle(stream),
-                                         detail::options_for(kind_, 0, alignment));
+                                         detail::options_for(heap_, kind_, 0, alignment));
   }
 
   void deallocate(cuda::stream_ref stream, void* block, std::size_t, std::size_t = 0) noexcept {
@@ -38,8 +44,8 @@ class basic_resource {
 
   /// As `cudaMalloc`: any stream may use the block at once.
   [[nodiscard]] void* allocate_sync(std::size_t bytes, std::size_t alignment = 0) {
-    return detail::allocate<OutOfMemory>(bytes, default_stream_,
-                                         detail::options_for(kind_, POOL_FLAG_SYNC, alignment));
+    return detail::allocate<OutOfMemory>(
+        bytes, default_stream_, detail::options_for(heap_, kind_, POOL_FLAG_SYNC, alignment));
   }
 
   /// As `cudaFree`: it waits for the device.
@@ -47,8 +53,10 @@ class basic_resource {
     pool_free_sync(block);
   }
 
-  bool operator==(const basic_resource& other) const noexcept { return kind_ == other.kind_; }
-  bool operator!=(const basic_resource& other) const noexcept { return kind_ != other.kind_; }
+  bool operator==(const basic_resource& other) const noexcept {
+    return kind_ == other.kind_ && heap_ == other.heap_;
+  }
+  bool operator!=(const basic_resource& other) const noexcept { return !(*this == other); }
 
   friend void get_property(const basic_resource&, cuda::mr::device_accessible) noexcept {}
 
@@ -59,6 +67,7 @@ class basic_resource {
 
   pool_stream_t default_stream_;
   pool_kind_t kind_ = POOL_KIND_DEVICE;
+  pool_heap_t heap_ = 0;
 };
 
 using resource = basic_resource<out_of_memory>;

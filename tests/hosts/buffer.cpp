@@ -5,6 +5,7 @@
 #include "streams.h"
 
 using vmmpool::buffer;
+using vmmpool::heap;
 
 static_assert(!std::is_copy_constructible_v<buffer> && !std::is_copy_assignable_v<buffer>);
 static_assert(std::is_nothrow_move_constructible_v<buffer>);
@@ -95,6 +96,62 @@ CASE(null_means_what_it_does_in_the_calling_file) {
   const buffer legacy(512), per_thread = per_thread_buffer();
   CHECK(legacy.stream() == CU_STREAM_LEGACY && per_thread.stream() == CU_STREAM_PER_THREAD);
   CHECK(block_at(per_thread.data()).stream == 2);
+}
+
+CASE(a_name_finds_one_heap_on_each_device_and_outlives_the_object) {
+  heap(0, "cache").set_limit(64 * MiB);
+  const heap cache(0, std::string("cache")), other(1, "cache");
+  CHECK(cache.stats().limit_bytes == 64 * MiB && cache != other && other.device() == 1);
+  CHECK(cache == heap(0, std::string_view("caches", 5)));
+}
+
+CASE(a_heap_counts_and_limits_its_own_buffers) {
+  const heap cache(0, "cache");
+  pool_options_t options{};
+  options.tag = 7;
+  const buffer inside(cache, 1000, new_stream(), options), outside(24);
+  CHECK(block_at(inside.data()).heap == cache.handle() && block_at(inside.data()).tag == 7);
+  CHECK(cache.stats().requested_bytes == 1000 && stats().requested_bytes == 1024);
+
+  cache.set_limit(64 * MiB);
+  CHECK(mentions(thrown_by<vmmpool::out_of_memory>([&] { buffer(cache, 65 * MiB); }), "cache"));
+  CHECK(buffer(65 * MiB).data());
+  cache.set_limit(heap::no_limit);
+  CHECK(buffer(cache, 65 * MiB).data());
+}
+
+template <class Exception, class Action>
+static bool is_refused(const char* word, Action action) {
+  const auto error = thrown_by<Exception>(action);
+  return error.status() == POOL_ERROR_INVALID_ARGUMENT && mentions(error, word);
+}
+
+CASE(a_released_heap_is_refused_and_its_buffers_live_on) {
+  const heap stale(0, "cache");
+  const CUstream stream = new_stream();
+  buffer kept(stale, MiB, stream);
+  stale.release();
+  CHECK(is_refused<vmmpool::error>("heap", [&] { stale.stats(); }));
+  CHECK(is_refused<vmmpool::error>("heap", [&] { stale.set_limit(MiB); }));
+  CHECK(is_refused<vmmpool::error>("heap", [&] { stale.release(); }));
+  CHECK(is_refused<vmmpool::bad_alloc>("heap", [&] { buffer(stale, 1); }));
+  CHECK(is_refused<vmmpool::error>("default", [] { heap(0, "default").release(); }));
+  write_on(stream, kept.data(), kept.size());
+  CHECK(kept.reset() == POOL_SUCCESS && heap(0, "cache") != stale);
+}
+
+CASE(a_heap_implies_its_device_and_refuses_anothers_stream) {
+  const heap other(1, "cache");
+  const CUstream stream = new_stream();
+  CHECK(block_at(buffer(other, 1).data()).device == 1);
+  CHECK(is_refused<vmmpool::bad_alloc>("device", [&] { buffer(other, 1, stream); }));
+  CHECK(thrown_by<vmmpool::error>([] { heap(7, "cache"); }).status() == POOL_ERROR_NO_DEVICE);
+}
+
+CASE(bad_names_are_refused) {
+  const std::string names[] = {"", std::string(64, 'x'), "a\nb", std::string("a\0b", 3), "\xff"};
+  for (const auto& name : names) CHECK(is_refused<vmmpool::error>("name", [&] { heap(0, name); }));
+  CHECK(is_refused<vmmpool::error>("name", [] { heap(0, nullptr); }));
 }
 
 int main(int argc, char** argv) { return run_case(argc, argv); }

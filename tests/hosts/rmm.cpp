@@ -103,4 +103,18 @@ CASE(kinds_alignment_and_equality) {
   CHECK(one == same && one != other);
 }
 
+CASE(a_resource_takes_a_heap) {
+  const auto stream = new_stream();
+  const vmmpool::heap cache(0, "cache");
+  vmmpool::basic_resource<rmm::out_of_memory> pool{cache};
+  statistics_resource_adaptor counted{pool};
+  CHECK(counted.allocate(stream, 1000, 256) && pool.allocate_sync(24));
+  CHECK(cache.stats().requested_bytes == 1024);
+  cache.set_limit(64 * MiB);
+  const auto error = thrown_by<rmm::out_of_memory>([&] { (void)pool.allocate(stream, 65 * MiB); });
+  CHECK(mentions(error, "cache"));
+  CHECK(vmmpool::resource{cache} == vmmpool::resource{cache});
+  CHECK(vmmpool::resource{cache} != vmmpool::resource{});
+}
+
 int main(int argc, char** argv) { return run_case(argc, argv); }

@@ -81,4 +81,15 @@ CASE(scratch_is_reused_in_stream_order) {
   CHECK(stats().held_bytes < 128 * MiB && stats().host_stalls == 0);
 }
 
+CASE(allocators_take_a_heap) {
+  const vmmpool::heap cache(0, "cache");
+  const CUstream stream = new_stream();
+  const allocator from_cache(cache, stream, POOL_KIND_MANAGED);
+  const vector values(1000, from_cache);
+  CHECK(allocator(cache).allocate(10).get() && vmmpool::scratch_allocator(cache).allocate(2));
+  CHECK(cache.stats().requested_bytes == 4042);
+  CHECK(allocator(vmmpool::device_allocator<char>(from_cache)) == from_cache);
+  CHECK(from_cache != allocator(stream, POOL_KIND_MANAGED));
+}
+
 int main(int argc, char** argv) { return run_case(argc, argv); }
