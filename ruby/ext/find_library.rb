@@ -27,14 +27,19 @@ module FindLibrary
       include_dir, lib_dir = directories
       $INCFLAGS << " -I#{include_dir.shellescape}" if include_dir
       $LDFLAGS << " -L#{lib_dir.shellescape} -Wl,--enable-new-dtags,-rpath,#{lib_dir.shellescape}" if lib_dir
-      abort format(MISSING, what: "vmmpool.h") unless have_header("vmmpool.h")
-      abort format(MISSING, what: "libvmmpool.so") unless linkable?
+      check_installation
       have_library("dl", "dlopen")
       $CFLAGS << " -std=gnu11 -fvisibility=hidden"
       $CFLAGS << " -Wall -Wextra -Wno-unused-parameter -Werror" if enable_config("werror")
     end
 
     private
+
+    def check_installation
+      abort format(MISSING, what: "vmmpool.h") unless have_header("vmmpool.h")
+      abort format(MISSING, what: "a vmmpool.h new enough to have heaps") unless have_type("pool_heap_t", "vmmpool.h")
+      abort format(MISSING, what: "libvmmpool.so") unless linkable?
+    end
 
     # The options come first, then pkg-config. With neither, the compiler's own paths are searched.
     def directories

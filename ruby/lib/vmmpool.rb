@@ -3,13 +3,14 @@
 require "json"
 require "vmmpool/native"
 require_relative "vmmpool/buffer"
+require_relative "vmmpool/heap"
+require_relative "vmmpool/limit"
 require_relative "vmmpool/version"
 
 # The process's stream-aware CUDA memory pool.
 module VmmPool
   EACH_DEVICE = -1
-  NO_LIMIT = (2**64) - 1
-  private_constant :EACH_DEVICE, :NO_LIMIT, :Native
+  private_constant :EACH_DEVICE, :Native
 
   class << self
     # A device's statistics, named as in pool_stats_t. The default is the current device.
@@ -22,10 +23,7 @@ module VmmPool
     def trim(keep_bytes = 0, device: nil) = Native.trim(device || EACH_DEVICE, keep_bytes)
 
     # The most bytes that the pool may hold on a device, or nil.
-    def limit(device: nil)
-      bytes = stats(device:).fetch(:limit_bytes)
-      bytes unless bytes == NO_LIMIT
-    end
+    def limit(device: nil) = Limit.of(stats(device:))
 
     # Sets the current device's limit.
     def limit=(bytes)
@@ -33,14 +31,7 @@ module VmmPool
     end
 
     # Sets a device's limit, and trims down to it. nil removes it.
-    def set_limit(bytes, device: nil)
-      # 0.8, meant as a share of the device, would be cut to a limit of no bytes.
-      if bytes.is_a?(Numeric) && bytes != bytes.to_int
-        raise ArgumentError, "the limit must be a whole number of bytes, not #{bytes}"
-      end
-
-      Native.set_limit(device || Native.current_device, bytes.nil? ? NO_LIMIT : bytes)
-    end
+    def set_limit(bytes, device: nil) = Native.set_limit(device || Native.current_device, Limit.to_native(bytes))
 
     # The pool's blocks and pages, as parsed JSON with symbol keys. The default is each device.
     def snapshot(device: nil) = JSON.parse(Native.snapshot(device || EACH_DEVICE), symbolize_names: true)

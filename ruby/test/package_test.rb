@@ -69,7 +69,7 @@ class PackageTest < PoolTest
     loader = RBS::EnvironmentLoader.new
     loader.add(path: Pathname(Gem.loaded_specs.fetch("vmmpool").gem_dir) / "sig")
     types = RBS::Environment.from_loader(loader).class_decls
-    [VmmPool, VmmPool::Buffer].each do |type|
+    [VmmPool, VmmPool::Buffer, VmmPool::Heap].each do |type|
       declared = types.fetch(TypeName("::#{type}")).primary.decl.members.grep(RBS::AST::Members::MethodDefinition)
       defined = type.singleton_methods(false) + type.public_instance_methods(false)
       assert_equal defined.sort, (declared.map(&:name) - [:initialize]).sort

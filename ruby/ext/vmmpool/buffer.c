@@ -60,7 +60,8 @@ static VALUE buffer_alloc(VALUE class)
     return rb_data_typed_object_zalloc(class, sizeof(struct buffer), &buffer_type);
 }
 
-static VALUE buffer_acquire(VALUE self, VALUE size, VALUE stream, VALUE kind, VALUE device)
+static VALUE buffer_acquire(VALUE self, VALUE size, VALUE stream, VALUE kind, VALUE device,
+                            VALUE heap)
 {
     struct buffer *buffer = unwrap(self);
     pool_block_info_t info;
@@ -70,7 +71,8 @@ static VALUE buffer_acquire(VALUE self, VALUE size, VALUE stream, VALUE kind, VA
         .stream = to_stream(stream),
         .options = {.kind = NUM2UINT(kind),
                     .flags = NIL_P(device) ? 0 : POOL_FLAG_DEVICE,
-                    .device = NIL_P(device) ? 0 : NUM2INT(device)},
+                    .device = NIL_P(device) ? 0 : NUM2INT(device),
+                    .heap = NUM2ULL(heap)},
     };
 
     if (buffer->live || buffer->address) rb_raise(rb_eTypeError, "already initialized buffer");
@@ -140,7 +142,7 @@ void rbpool_init_buffer(VALUE module)
 {
     VALUE class = rb_define_class_under(module, "Buffer", rb_cObject);
     rb_define_alloc_func(class, buffer_alloc);
-    rb_define_private_method(class, "acquire", buffer_acquire, 4);
+    rb_define_private_method(class, "acquire", buffer_acquire, 5);
     rb_define_private_method(class, "release", buffer_release, 1);
     rb_define_method(class, "address", buffer_address, 0);
     rb_define_method(class, "size", buffer_size, 0);

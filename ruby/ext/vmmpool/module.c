@@ -1,4 +1,4 @@
-/* VmmPool::Native: the calls behind the module functions of lib/vmmpool.rb. */
+/* VmmPool::Native: the calls behind lib/vmmpool.rb and lib/vmmpool/heap.rb. */
 #include "native.h"
 
 #include <ruby/thread.h>
@@ -18,15 +18,20 @@ static VALUE native_current_device(VALUE self)
     return INT2NUM(rbpool_current_device());
 }
 
-static VALUE native_stats(VALUE self, VALUE device)
+static VALUE stats_hash(const pool_stats_t *stats)
 {
-    pool_stats_t stats;
     VALUE hash = rb_hash_new();
-    rbpool_check_status(rbpool.stats(NUM2INT(device), &stats, sizeof stats));
-#define X(name) rb_hash_aset(hash, ID2SYM(rb_intern(#name)), ULL2NUM(stats.name));
+#define X(name) rb_hash_aset(hash, ID2SYM(rb_intern(#name)), ULL2NUM(stats->name));
 #include "stats_fields.h"
 #undef X
     return hash;
+}
+
+static VALUE native_stats(VALUE self, VALUE device)
+{
+    pool_stats_t stats;
+    rbpool_check_status(rbpool.stats(NUM2INT(device), &stats, sizeof stats));
+    return stats_hash(&stats);
 }
 
 static VALUE native_reset_peaks(VALUE self, VALUE device)
@@ -35,10 +40,11 @@ static VALUE native_reset_peaks(VALUE self, VALUE device)
     return Qnil;
 }
 
-/* pool_trim or pool_set_limit. Either may wait for the device. */
+/* A call that gives memory back. It may wait for the device, so it runs without the GVL. */
 struct shrink {
-    pool_status (*function)(int, size_t);
+    enum { TRIM, SET_LIMIT, SET_HEAP_LIMIT } operation;
     int device;
+    pool_heap_t heap;
     size_t bytes;
     struct outcome outcome;
 };
@@ -46,27 +52,61 @@ struct shrink {
 static void *run_shrink(void *argument)
 {
     struct shrink *call = argument;
-    rbpool_note(&call->outcome, call->function(call->device, call->bytes));
+    pool_status status;
+    if (call->operation == TRIM) status = rbpool.trim(call->device, call->bytes);
+    else if (call->operation == SET_LIMIT) status = rbpool.set_limit(call->device, call->bytes);
+    else status = rbpool.heap_set_limit(call->heap, call->bytes);
+    rbpool_note(&call->outcome, status);
     return NULL;
 }
 
-static VALUE shrink(pool_status (*function)(int, size_t), VALUE device, size_t bytes)
+static VALUE shrink(struct shrink *call)
 {
-    struct shrink call = {.function = function, .device = NUM2INT(device), .bytes = bytes};
     rbpool_free_abandoned();
-    rb_thread_call_without_gvl(run_shrink, &call, NULL, NULL);
-    rbpool_check(&call.outcome);
+    rb_thread_call_without_gvl(run_shrink, call, NULL, NULL);
+    rbpool_check(&call->outcome);
     return Qnil;
 }
 
 static VALUE native_trim(VALUE self, VALUE device, VALUE keep)
 {
-    return shrink(rbpool.trim, device, rbpool_unsigned(keep, "size"));
+    return shrink(&(struct shrink){
+        .operation = TRIM, .device = NUM2INT(device), .bytes = rbpool_unsigned(keep, "size")});
 }
 
 static VALUE native_set_limit(VALUE self, VALUE device, VALUE bytes)
 {
-    return shrink(rbpool.set_limit, device, rbpool_unsigned(bytes, "limit"));
+    return shrink(&(struct shrink){.operation = SET_LIMIT,
+                                   .device = NUM2INT(device),
+                                   .bytes = rbpool_unsigned(bytes, "limit")});
+}
+
+static VALUE native_heap_get(VALUE self, VALUE device, VALUE name)
+{
+    int number = NUM2INT(device);
+    pool_heap_t heap;
+    rbpool_check_status(rbpool.heap_get(number, StringValueCStr(name), &heap));
+    return ULL2NUM(heap);
+}
+
+static VALUE native_heap_stats(VALUE self, VALUE heap)
+{
+    pool_stats_t stats;
+    rbpool_check_status(rbpool.heap_stats(NUM2ULL(heap), &stats, sizeof stats));
+    return stats_hash(&stats);
+}
+
+static VALUE native_heap_set_limit(VALUE self, VALUE heap, VALUE bytes)
+{
+    return shrink(&(struct shrink){.operation = SET_HEAP_LIMIT,
+                                   .heap = NUM2ULL(heap),
+                                   .bytes = rbpool_unsigned(bytes, "limit")});
+}
+
+static VALUE native_heap_release(VALUE self, VALUE heap)
+{
+    rbpool_check_status(rbpool.heap_release(NUM2ULL(heap)));
+    return Qnil;
 }
 
 static VALUE native_snapshot(VALUE self, VALUE device)
@@ -95,4 +135,8 @@ SHARED void Init_native(void)
     rb_define_singleton_method(native, "trim", native_trim, 2);
     rb_define_singleton_method(native, "set_limit", native_set_limit, 2);
     rb_define_singleton_method(native, "snapshot", native_snapshot, 1);
+    rb_define_singleton_method(native, "heap_get", native_heap_get, 2);
+    rb_define_singleton_method(native, "heap_stats", native_heap_stats, 1);
+    rb_define_singleton_method(native, "heap_set_limit", native_heap_set_limit, 2);
+    rb_define_singleton_method(native, "heap_release", native_heap_release, 1);
 }

@@ -20,15 +20,18 @@ module VmmPool
       end
     end
 
-    attr_reader :kind
+    attr_reader :kind, :heap
 
-    # stream is a CUDA stream's handle, or nil for the default stream.
-    def initialize(bytes, stream: nil, kind: :device, device: nil)
+    # stream is a CUDA stream's handle, or nil for the default stream. A heap implies its device.
+    def initialize(bytes, stream: nil, kind: :device, device: nil, heap: nil)
       number = KINDS.fetch(kind) do
         raise ArgumentError, "unknown kind #{kind.inspect}: use :device, :managed or :fixed"
       end
+      raise TypeError, "heap must be a VmmPool::Heap, not #{heap.inspect}" unless heap.nil? || heap.is_a?(Heap)
+
       @kind = kind
-      acquire(bytes, stream || 0, number, device)
+      @heap = heap
+      acquire(bytes, stream || 0, number, device, heap ? heap.handle : 0)
     end
 
     # Frees the block in stream order, without waiting. Freeing it again does nothing.
