@@ -181,3 +181,42 @@ def test_a_limit_that_cupy_does_not_read_is_named(monkeypatch, limit):
     monkeypatch.setenv("CUPY_GPU_MEMORY_LIMIT", limit)
     with pytest.raises(vmmpool.Error, match="CUPY_GPU_MEMORY_LIMIT"):
         cupy.empty(1, "uint8")
+
+
+def test_arrays_follow_the_innermost_heap_of_their_thread_and_device(current):
+    outer, inner = vmmpool.Heap("outer"), vmmpool.Heap("inner")
+    with outer, ThreadPoolExecutor(1) as worker:
+        with inner:
+            arrays = [cupy.empty(1, "uint8")]
+        arrays += [cupy.empty(2, "uint8"), worker.submit(cupy.empty, 4, "uint8").result()]
+        current["device"] = 1
+        arrays.append(cupy.empty(8, "uint8"))
+    heaps = inner, outer, vmmpool.Heap("default", 0), vmmpool.Heap("default", 1)
+    assert [heap.stats().requested_bytes for heap in heaps] == [1, 2, 4, 8]
+
+
+def test_a_captures_arrays_do_not_follow_the_heap(capturable):
+    with vmmpool.Heap("cache") as heap:
+        arrays = [written(MIB)]
+        capturable.begin_capture()
+        arrays.append(written(2 * MIB))
+        capturable.end_capture().replay()
+    assert heap.stats().requested_bytes == MIB
+
+
+def test_a_heaps_limit_is_cupys_out_of_memory():
+    with vmmpool.Heap("cache") as heap:
+        heap.set_limit(GIB)
+        with pytest.raises(cupy.cuda.memory.OutOfMemoryError, match="limit set to: 1,073,741,824") as raised:
+            cupy.empty(2 * GIB, "uint8")
+    assert "cache" in str(raised.value.__cause__)
+    assert cupy.empty(2 * GIB, "uint8").data.ptr
+
+
+def test_an_array_outlives_its_heap_which_serves_no_more():
+    with vmmpool.Heap("cache") as heap:
+        array = cupy.empty(MIB, "uint8")
+        heap.release()
+        with pytest.raises(vmmpool.Error, match="heap"):
+            cupy.empty(MIB, "uint8")
+    assert vmmpool.owns(array.data.ptr)
