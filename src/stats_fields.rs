@@ -1,10 +1,12 @@
 //! The fields of `pool_stats_t` by name.
+//!
+//! Generated from `pool_stats_t` by `make header`: do not edit.
 
 use crate::abi::pool_stats_t;
 
 impl pool_stats_t {
     /// Each field's name and value, in the struct's order.
-    pub fn fields(&self) -> [(&'static str, u64); 28] {
+    pub(crate) fn fields(&self) -> [(&'static str, u64); 28] {
         [
             ("requested_bytes", self.requested_bytes),
             ("used_bytes", self.used_bytes),

@@ -6,6 +6,7 @@ const NOTICE: &str = "Generated from `pool_stats_t` by `make header`: do not edi
 pub fn files(header: &str) -> Result<Vec<(&'static str, String)>, String> {
     let fields = field_names(header)?;
     Ok(vec![
+        ("src/stats_fields.rs", library(&fields)),
         ("tools/cli/src/stats.rs", command(&fields)),
         ("python/vmmpool/_stats.py", python(&fields)),
         ("ruby/ext/vmmpool/stats_fields.h", ruby(&fields)),
@@ -31,6 +32,28 @@ fn field_names(header: &str) -> Result<Vec<&str>, String> {
 
 fn lines(fields: &[&str], line: impl Fn(&str) -> String) -> String {
     fields.iter().map(|name| line(name)).collect::<Vec<_>>().join("\n")
+}
+
+fn library(fields: &[&str]) -> String {
+    let count = fields.len();
+    let pairs = lines(fields, |name| format!("            (\"{name}\", self.{name}),"));
+    format!(
+        "//! The fields of `pool_stats_t` by name.
+//!
+//! {NOTICE}
+
+use crate::abi::pool_stats_t;
+
+impl pool_stats_t {{
+    /// Each field's name and value, in the struct's order.
+    pub(crate) fn fields(&self) -> [(&'static str, u64); {count}] {{
+        [
+{pairs}
+        ]
+    }}
+}}
+"
+    )
 }
 
 fn command(fields: &[&str]) -> String {
