@@ -1,5 +1,6 @@
 //! The interface for Rust programs: a block as a cudarc slice, and the pool's controls.
 
+mod heap;
 mod process_pool;
 
 use std::ffi::{c_int, c_void};
@@ -16,8 +17,10 @@ use cudarc::driver::{
 
 use crate::abi::*;
 use crate::error::{Error, Result};
+pub use heap::Heap;
 use process_pool::{POOL, check};
 
+const DEFAULT_HEAP: pool_heap_t = 0;
 const LEGACY_STREAM: pool_stream_t = 1 as pool_stream_t;
 const PER_THREAD_STREAM: pool_stream_t = 2 as pool_stream_t;
 
@@ -54,22 +57,30 @@ impl<T: DeviceRepr> Buffer<T> {
     where
         T: ValidAsZeroBits,
     {
-        // SAFETY: every value is written below.
-        let mut buffer = unsafe { Self::uninit(stream, len, Kind::Device)? };
-        if buffer.num_bytes() > 0 {
-            stream.memset_zeros(&mut buffer).map_err(driver_error)?;
-        }
-        Ok(buffer)
+        // SAFETY: `fill_with_zeros` writes every value.
+        unsafe { Self::uninit(stream, len, Kind::Device) }?.fill_with_zeros(stream)
+    }
+
+    /// [`zeroed`](Self::zeroed) from a heap of the stream's device.
+    pub fn zeroed_in(stream: &Arc<CudaStream>, len: usize, heap: &Heap) -> Result<Self>
+    where
+        T: ValidAsZeroBits,
+    {
+        // SAFETY: `fill_with_zeros` writes every value.
+        unsafe { Self::uninit_in(stream, len, Kind::Device, heap) }?.fill_with_zeros(stream)
     }
 
     /// Allocates a copy of `values` on `stream`.
     pub fn from_slice(stream: &Arc<CudaStream>, values: &[T]) -> Result<Self> {
-        // SAFETY: every value is written below.
-        let mut buffer = unsafe { Self::uninit(stream, values.len(), Kind::Device)? };
-        if buffer.num_bytes() > 0 {
-            stream.memcpy_htod(values, &mut buffer).map_err(driver_error)?;
-        }
-        Ok(buffer)
+        // SAFETY: `fill_from` writes every value.
+        unsafe { Self::uninit(stream, values.len(), Kind::Device) }?.fill_from(stream, values)
+    }
+
+    /// [`from_slice`](Self::from_slice) from a heap of the stream's device.
+    pub fn from_slice_in(stream: &Arc<CudaStream>, values: &[T], heap: &Heap) -> Result<Self> {
+        // SAFETY: `fill_from` writes every value.
+        let buffer = unsafe { Self::uninit_in(stream, values.len(), Kind::Device, heap) }?;
+        buffer.fill_from(stream, values)
     }
 
     /// Allocates room for `len` values on `stream`.
@@ -77,12 +88,62 @@ impl<T: DeviceRepr> Buffer<T> {
     /// # Safety
     /// The contents are undefined: write each value before reading it.
     pub unsafe fn uninit(stream: &Arc<CudaStream>, len: usize, kind: Kind) -> Result<Self> {
+        Self::allocate(stream, len, kind, DEFAULT_HEAP)
+    }
+
+    /// [`uninit`](Self::uninit) from a heap of the stream's device.
+    ///
+    /// # Safety
+    /// The contents are undefined: write each value before reading it.
+    pub unsafe fn uninit_in(
+        stream: &Arc<CudaStream>,
+        len: usize,
+        kind: Kind,
+        heap: &Heap,
+    ) -> Result<Self> {
+        // The pool would take a default stream for the heap's device's, but cudarc would not.
+        let device = stream.context().ordinal();
+        if device != heap.device() {
+            return Err(Error::invalid_argument(format!(
+                "heap {:?} is on device {}, but the stream is on device {device}",
+                heap.name(),
+                heap.device()
+            )));
+        }
+        Self::allocate(stream, len, kind, heap.handle())
+    }
+
+    fn fill_with_zeros(mut self, stream: &Arc<CudaStream>) -> Result<Self>
+    where
+        T: ValidAsZeroBits,
+    {
+        if self.num_bytes() > 0 {
+            stream.memset_zeros(&mut self).map_err(driver_error)?;
+        }
+        Ok(self)
+    }
+
+    fn fill_from(mut self, stream: &Arc<CudaStream>, values: &[T]) -> Result<Self> {
+        if self.num_bytes() > 0 {
+            stream.memcpy_htod(values, &mut self).map_err(driver_error)?;
+        }
+        Ok(self)
+    }
+
+    /// The contents are undefined.
+    fn allocate(
+        stream: &Arc<CudaStream>,
+        len: usize,
+        kind: Kind,
+        heap: pool_heap_t,
+    ) -> Result<Self> {
         let context = stream.context();
         // cudarc reports an earlier drop's failure here. Met below, it would be a panic.
         context.bind_to_thread().map_err(driver_error)?;
         let options = pool_options_t {
             alignment: align_of::<T>() as u64,
             kind: kind as pool_kind_t,
+            heap,
             ..Default::default()
         };
         let bytes = len.saturating_mul(size_of::<T>());

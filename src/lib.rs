@@ -32,7 +32,7 @@ pub use abi::{
     POOL_ERROR_DRIVER, POOL_ERROR_FORKED, POOL_ERROR_INTERNAL, POOL_ERROR_INVALID_ARGUMENT,
     POOL_ERROR_INVALID_CONTEXT, POOL_ERROR_INVALID_POINTER, POOL_ERROR_INVALID_SETTING,
     POOL_ERROR_NO_DEVICE, POOL_ERROR_NO_DRIVER, POOL_ERROR_NOT_SUPPORTED, POOL_ERROR_OUT_OF_MEMORY,
-    pool_stats_t, pool_status,
+    pool_heap_t, pool_stats_t, pool_status,
 };
-pub use buffer::{Buffer, Kind, enable_peer, set_limit, stats, trim};
+pub use buffer::{Buffer, Heap, Kind, enable_peer, set_limit, stats, trim};
 pub use error::Error;

@@ -14,12 +14,12 @@ use crate::error::{Error, Result};
 use crate::ffi::exports;
 
 macro_rules! functions {
-    ($($name:ident: $signature:ty,)*) => {
-        pub struct Functions {
+    ($table:ident { $($name:ident: $signature:ty,)* }) => {
+        pub struct $table {
             $(pub $name: $signature,)*
         }
 
-        impl Functions {
+        impl $table {
             const BUILT_IN: Self = Self { $($name: exports::$name,)* };
 
             fn of(library: NonNull<c_void>) -> Option<Self> {
@@ -39,7 +39,7 @@ macro_rules! functions {
     };
 }
 
-functions! {
+functions!(Functions {
     pool_malloc_ex: unsafe extern "C" fn(
         *mut *mut c_void, usize, pool_stream_t, *const pool_options_t, usize
     ) -> pool_status,
@@ -51,17 +51,48 @@ functions! {
     pool_set_limit: extern "C" fn(c_int, usize) -> pool_status,
     pool_enable_peer: extern "C" fn(c_int, c_int) -> pool_status,
     pool_last_error: extern "C" fn() -> *const c_char,
+});
+
+// A table of their own, since an older `libvmmpool.so.1` lacks them and must still be the pool.
+functions!(HeapFunctions {
+    pool_heap_get: unsafe extern "C" fn(c_int, *const c_char, *mut pool_heap_t) -> pool_status,
+    pool_heap_stats: unsafe extern "C" fn(pool_heap_t, *mut pool_stats_t, usize) -> pool_status,
+    pool_heap_set_limit: extern "C" fn(pool_heap_t, usize) -> pool_status,
+    pool_heap_release: extern "C" fn(pool_heap_t) -> pool_status,
+});
+
+/// The functions of one copy of the pool.
+struct Tables {
+    pool: Functions,
+    heaps: Option<HeapFunctions>,
 }
 
-pub static POOL: LazyLock<Functions> = LazyLock::new(|| {
+impl Tables {
+    const BUILT_IN: Self = Self { pool: Functions::BUILT_IN, heaps: Some(HeapFunctions::BUILT_IN) };
+
+    fn of(library: NonNull<c_void>) -> Option<Self> {
+        Some(Self { pool: Functions::of(library)?, heaps: HeapFunctions::of(library) })
+    }
+}
+
+static TABLES: LazyLock<Tables> = LazyLock::new(|| {
     if built_in_is_exported() {
-        return Functions::BUILT_IN;
+        return Tables::BUILT_IN;
     }
     // A copy on the loader's path is taken even if it is not loaded yet: a plug-in may bring it.
     // SAFETY: loading the pool starts nothing, and the handle is never closed.
     let library = unsafe { libc::dlopen(c"libvmmpool.so.1".as_ptr(), libc::RTLD_NOW) };
-    NonNull::new(library).and_then(Functions::of).unwrap_or(Functions::BUILT_IN)
+    NonNull::new(library).and_then(Tables::of).unwrap_or(Tables::BUILT_IN)
 });
+
+pub static POOL: LazyLock<&Functions> = LazyLock::new(|| &TABLES.pool);
+
+pub fn heap_functions() -> Result<&'static HeapFunctions> {
+    TABLES.heaps.as_ref().ok_or_else(|| {
+        let message = "this process's libvmmpool.so.1 is too old to have heaps: update it";
+        Error::new(POOL_ERROR_NOT_SUPPORTED, message)
+    })
+}
 
 /// The linker exports the built-in functions that a shared library on its command line names.
 /// That library's calls then land here, though `libvmmpool.so.1` is loaded too.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, CudaStream, DevicePtr, LaunchArgs, PushKernelArg};
-use vmmpool::{Buffer, Kind, stats};
+use vmmpool::{Buffer, Heap, Kind, stats};
 
 const MIB: usize = 1 << 20;
 
@@ -114,6 +114,74 @@ fn the_managed_kind_is_readable_by_the_host() {
     stream.synchronize().unwrap();
     // SAFETY: the block is live, managed and idle.
     assert_eq!(unsafe { *(buffer.device_ptr(&stream).0 as *const u8) }, 7);
+}
+
+fn assert_refused<T: std::fmt::Debug>(result: Result<T, vmmpool::Error>, word: &str) {
+    let error = result.unwrap_err();
+    assert_eq!(error.status(), vmmpool::POOL_ERROR_INVALID_ARGUMENT);
+    assert!(error.to_string().contains(word), "{error}");
+}
+
+#[test]
+fn a_name_finds_one_heap_on_each_device_and_outlives_the_value() {
+    Heap::get(0, "cache").unwrap().set_limit(Some(64 * MIB)).unwrap();
+    let [cache, other] = [0, 1].map(|device| Heap::get(device, "cache").unwrap());
+    assert_eq!(cache.stats().unwrap().limit_bytes, 64 * MIB as u64);
+    assert_eq!((other.name(), other.device()), ("cache", 1));
+    assert_ne!(cache, other);
+    assert_eq!(cache, Heap::get(0, "cache").unwrap());
+}
+
+#[test]
+fn a_heap_counts_and_limits_its_own_buffers() {
+    let [stream, ..] = streams();
+    let cache = Heap::get(0, "cache").unwrap();
+    let inside = Buffer::from_slice_in(&stream, &[1u32, 2], &cache).unwrap();
+    let _outside = Buffer::<u8>::zeroed(&stream, 100).unwrap();
+    assert_eq!(stream.clone_dtoh(&inside).unwrap(), [1, 2]);
+    assert_eq!(
+        (cache.stats().unwrap().requested_bytes, stats(0).unwrap().requested_bytes),
+        (8, 108)
+    );
+
+    cache.set_limit(Some(64 * MIB)).unwrap();
+    let error = Buffer::<u8>::zeroed_in(&stream, 65 * MIB, &cache).unwrap_err();
+    assert_eq!(error.status(), vmmpool::POOL_ERROR_OUT_OF_MEMORY);
+    assert!(error.to_string().contains("cache"), "{error}");
+    cache.set_limit(None).unwrap();
+    // SAFETY: it is never read.
+    unsafe { Buffer::<u8>::uninit_in(&stream, 65 * MIB, Kind::Fixed, &cache) }.unwrap();
+    assert_eq!(cache.stats().unwrap().total_allocations, 2);
+}
+
+#[test]
+fn a_released_heap_is_refused_and_its_buffers_live_on() {
+    let [stream, ..] = streams();
+    let stale = Heap::get(0, "cache").unwrap();
+    let kept = Buffer::from_slice_in(&stream, &[7u8], &stale).unwrap();
+    stale.clone().release().unwrap();
+    assert_refused(stale.stats(), "heap");
+    assert_refused(stale.set_limit(None), "heap");
+    assert_refused(Buffer::<u8>::zeroed_in(&stream, 1, &stale), "heap");
+    assert_refused(stale.release(), "heap");
+    assert_refused(Heap::get(0, "default").unwrap().release(), "default");
+    assert_eq!(stream.clone_dtoh(&kept).unwrap(), [7]);
+}
+
+#[test]
+fn a_heap_refuses_every_stream_of_another_device() {
+    let (context, other) = (CudaContext::new(0).unwrap(), Heap::get(1, "cache").unwrap());
+    for stream in [context.new_stream().unwrap(), context.default_stream()] {
+        assert_refused(Buffer::<u8>::zeroed_in(&stream, 1, &other), "device");
+    }
+    assert_eq!(Heap::get(usize::MAX, "cache").unwrap_err().status(), vmmpool::POOL_ERROR_NO_DEVICE);
+}
+
+#[test]
+fn bad_names_are_refused() {
+    for name in ["", &"x".repeat(64), "a\nb", "a\0b"] {
+        assert_refused(Heap::get(0, name), "name");
+    }
 }
 
 #[allow(dead_code)]

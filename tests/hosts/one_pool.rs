@@ -1,4 +1,5 @@
 //! Allocates once from Rust and once from C, and prints how many blocks each side's pool has.
+//! Why it can have no heap, if so, goes to standard error.
 
 use std::ffi::{c_char, c_void};
 
@@ -22,4 +23,7 @@ fn main() {
     let _buffer = vmmpool::Buffer::<u8>::zeroed(&stream, 1).unwrap();
     let in_c = early.unwrap_or_else(load)();
     println!("{in_c} {}", vmmpool::stats(0).unwrap().live_allocations);
+    if let Err(error) = vmmpool::Heap::get(0, "cache") {
+        eprintln!("{error}");
+    }
 }

@@ -53,6 +53,14 @@ class Rust(Programs):
         program = self.build("--bin", "one_pool", "-Clink-arg=-Wl,--export-dynamic-symbol=pool_*")
         self.assertEqual(on_stand_in(program).stdout, "2 2\n")
 
+    def test_one_pool_with_a_library_that_has_no_heaps(self):
+        older = WORK / "older/libvmmpool.so.1"
+        older.parent.mkdir()
+        older.write_bytes((prefix() / "lib" / older.name).read_bytes().replace(b"pool_heap_", b"pool_gone_"))
+        done = on_stand_in(self.build("--bin", "one_pool"), LD_LIBRARY_PATH=f"{STAND_IN}:{older.parent}")
+        self.assertEqual(done.stdout, "2 2\n")
+        self.assertIn("too old to have heaps", done.stderr)
+
     def test_one_pool_with_a_linked_library(self):
         link = f"-Clink-args=-Wl,--no-as-needed {WORK}/libcside.so -Wl,-rpath-link,{prefix()}/lib"
         self.assertEqual(on_stand_in(self.build("--bin", "one_pool", link)).stdout, "2 2\n")
