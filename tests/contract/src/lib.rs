@@ -14,6 +14,7 @@ mod field_reports;
 mod freed_in_captures;
 mod graphs;
 mod idle;
+mod imports;
 mod kinds;
 mod limits;
 mod locking;
