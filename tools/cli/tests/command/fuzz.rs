@@ -106,6 +106,7 @@ fn pickles() {
 
 #[test]
 fn pool_snapshots() {
-    let script = "free(malloc(3 * MIB)); malloc(1); print(json.dumps(snapshot()))";
+    let script =
+        "free(malloc(3 * MIB)); malloc_ex(1, heap=heap('a')); print(json.dumps(snapshot()))";
     fuzz(Folder::new().host("", script).exits(0).out.as_bytes());
 }

@@ -12,7 +12,15 @@ pool.pool_malloc.restype = pool.pool_malloc_sync.restype = c_void_p
 
 
 class Options(ctypes.Structure):
-    _fields_ = [("alignment", c_uint64), ("tag", c_uint64), ("kind", c_uint32), ("flags", c_uint32)]
+    _fields_ = [
+        ("alignment", c_uint64),
+        ("tag", c_uint64),
+        ("kind", c_uint32),
+        ("flags", c_uint32),
+        ("device", c_int),
+        ("reserved", c_uint32),
+        ("heap", c_uint64),
+    ]
 
 
 def use_device(device):
@@ -39,6 +47,20 @@ def malloc_ex(size, stream=None, **fields):
 
 def free(block, stream=None):
     assert pool.pool_free(block, stream) == 0
+
+
+def heap(name, device=0):
+    handle = c_uint64()
+    assert pool.pool_heap_get(device, name.encode(), byref(handle)) == 0
+    return handle
+
+
+def set_heap_limit(handle, size):
+    assert pool.pool_heap_set_limit(handle, c_size_t(size)) == 0
+
+
+def release_heap(handle):
+    assert pool.pool_heap_release(handle) == 0
 
 
 def snapshot(device=-1):

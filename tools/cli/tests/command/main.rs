@@ -4,6 +4,7 @@
 mod doctor;
 mod fuzz;
 mod heap_lines;
+mod heaps;
 mod pickles;
 mod recording;
 mod released;

@@ -9,7 +9,7 @@ use crate::fuzz::rounds;
 use crate::support::{Folder, MIB, VMMPOOL, assert_has, pickle};
 
 /// What `inspect.html` finds in the folder's `page.html`.
-fn inspect(folder: &Folder) -> Value {
+pub fn inspect(folder: &Folder) -> Value {
     folder.write("inspect.html", include_str!("inspect.html"));
     let flags = "--headless --no-sandbox --disable-gpu --no-first-run --disable-sync \
         --disable-background-networking --disable-component-update --allow-file-access-from-files \
@@ -153,7 +153,10 @@ fn the_input_is_never_overwritten() {
 #[test]
 fn a_snapshot_with_absurd_numbers_gets_a_page_or_an_error() {
     let folder = Folder::new();
-    let script = "free(malloc(3 * MIB)); malloc(1); malloc(1 << 40)";
+    let script = "
+cache = heap('cache')
+set_heap_limit(cache, 100 * MIB)
+free(malloc(3 * MIB)); malloc(1); malloc_ex(1, heap=cache); malloc_ex(1 << 40, heap=cache)";
     folder.host("VMMPOOL_OOM_SNAPSHOT=oom.json", script).exits(0);
     let sample = folder.read("oom.json");
     let fields: Vec<_> = sample.split_inclusive(':').collect();
