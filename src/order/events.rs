@@ -33,9 +33,15 @@ pub struct RecordedEvent {
     pub event: Arc<Event>,
 }
 
-/// Oldest first.
 #[derive(Default)]
-pub struct EventLog(VecDeque<RecordedEvent>);
+pub struct EventLog {
+    /// Oldest first.
+    recorded: VecDeque<RecordedEvent>,
+    /// Thinned out, and kept for the next records. So a warm loop needs nothing of the device's.
+    thinned_out: Vec<Arc<Event>>,
+    /// Its part of `IN_USE`.
+    counted: usize,
+}
 
 impl EventLog {
     /// `context` must be current.
@@ -45,61 +51,88 @@ impl EventLog {
         stream: Stream,
         context: &'static Context,
     ) -> Result<()> {
-        let event = spare_event(context)?;
-        if let Err(error) = event.record(stream) {
-            spare_on_device_of(context).entry(context.id).or_default().push(event);
-            return Err(error);
+        self.make_room(context);
+        let event = self.thinned_out.pop().map_or_else(|| spare_event(context), Ok)?;
+        let result = event.record(stream);
+        match result {
+            Ok(()) => self.recorded.push_back(RecordedEvent { sequence, event }),
+            Err(_) => give_back([event], context),
         }
-        self.push(RecordedEvent { sequence, event }, context);
-        Ok(())
+        self.count();
+        result
     }
 
-    /// Adds an event that is newer than all others.
+    /// Adds an event that was recorded elsewhere, and is newer than all others.
     pub fn push(&mut self, recorded: RecordedEvent, context: &'static Context) {
+        self.make_room(context);
+        self.recorded.push_back(recorded);
+        self.give_back_thinned(0, context);
+    }
+
+    fn make_room(&mut self, context: &'static Context) {
         let most = if IN_USE.load(Ordering::Relaxed) > CROWD { MOST_IN_A_CROWD } else { MOST };
-        if self.0.len() >= most {
-            let keep = thinned(self.0.iter().map(|recorded| recorded.sequence).collect(), most / 2);
-            self.retain(context, |recorded| keep.binary_search(&recorded.sequence).is_ok());
+        if self.recorded.len() >= most {
+            let keep = thinned(self.recorded.iter().map(|each| each.sequence).collect(), most / 2);
+            self.retain(|each| keep.binary_search(&each.sequence).is_ok());
+            self.give_back_thinned(most - self.recorded.len(), context);
         }
-        IN_USE.fetch_add(1, Ordering::Relaxed);
-        self.0.push_back(recorded);
     }
 
     pub fn drop_through(&mut self, sequence: u64, context: &'static Context) {
-        if self.0.front().is_some_and(|oldest| oldest.sequence <= sequence) {
-            self.retain(context, |recorded| recorded.sequence > sequence);
+        if self.recorded.front().is_some_and(|oldest| oldest.sequence <= sequence) {
+            self.retain(|each| each.sequence > sequence);
+            self.give_back_thinned(0, context);
         }
     }
 
     /// Drops one event, and gives the sequence of the newest that is left, or 0.
     pub fn remove(&mut self, sequence: u64, context: &'static Context) -> u64 {
-        self.retain(context, |recorded| recorded.sequence != sequence);
-        self.0.back().map_or(0, |recorded| recorded.sequence)
+        self.retain(|each| each.sequence != sequence);
+        self.give_back_thinned(0, context);
+        self.recorded.back().map_or(0, |newest| newest.sequence)
     }
 
-    fn retain(&mut self, context: &'static Context, keep: impl Fn(&RecordedEvent) -> bool) {
-        let (kept, dropped): (VecDeque<_>, VecDeque<_>) = self.0.drain(..).partition(keep);
-        self.0 = kept;
-        IN_USE.fetch_sub(dropped.len(), Ordering::Relaxed);
-        // One that somebody still looks at is destroyed when they let go.
-        let events = dropped.into_iter().map(|recorded| recorded.event);
-        let unshared: Vec<_> = events.filter(|event| Arc::strong_count(event) == 1).collect();
-        if !context.has_ended() {
-            spare_on_device_of(context).entry(context.id).or_default().extend(unshared);
+    fn retain(&mut self, keep: impl Fn(&RecordedEvent) -> bool) {
+        let (kept, dropped): (VecDeque<_>, VecDeque<_>) = self.recorded.drain(..).partition(keep);
+        self.recorded = kept;
+        // One that somebody else still holds is destroyed when they let go.
+        let events = dropped.into_iter().map(|each| each.event);
+        self.thinned_out.extend(events.filter(|event| Arc::strong_count(event) == 1));
+    }
+
+    fn give_back_thinned(&mut self, keep: usize, context: &'static Context) {
+        if self.thinned_out.len() > keep {
+            give_back(self.thinned_out.drain(keep..), context);
+        }
+        self.count();
+    }
+
+    /// In a warm loop the number stays the same, and then nothing that threads share is written.
+    fn count(&mut self) {
+        let now = self.recorded.len() + self.thinned_out.len();
+        if now != self.counted {
+            IN_USE.fetch_add(now.wrapping_sub(self.counted), Ordering::Relaxed);
+            self.counted = now;
         }
     }
 
     /// The first event that covers `sequence`.
     pub fn covering(&self, sequence: u64) -> Option<&RecordedEvent> {
-        self.0.get(self.count_below(sequence))
+        self.get(self.count_below(sequence))
     }
 
     pub fn count_below(&self, sequence: u64) -> usize {
-        self.0.partition_point(|recorded| recorded.sequence < sequence)
+        self.recorded.partition_point(|each| each.sequence < sequence)
     }
 
     pub fn get(&self, index: usize) -> Option<&RecordedEvent> {
-        self.0.get(index)
+        self.recorded.get(index)
+    }
+}
+
+fn give_back(events: impl IntoIterator<Item = Arc<Event>>, context: &Context) {
+    if !context.has_ended() {
+        spare_on_device_of(context).entry(context.id).or_default().extend(events);
     }
 }
 
@@ -116,7 +149,7 @@ pub fn with_spare_event(
 ) -> Result<()> {
     let event = spare_event(context)?;
     let result = work(&event);
-    spare_on_device_of(context).entry(context.id).or_default().push(event);
+    give_back([event], context);
     result
 }
 
