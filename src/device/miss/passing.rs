@@ -181,6 +181,8 @@ impl Miss<'_> {
             Placement::Whole => self.request.largest_whole(),
             Placement::Exact => return Ok(None),
         };
+        // What a graph has freed stays in its heap, as its pages do.
+        let owner = if self.stream.graph().is_some() { NOBODY } else { owner };
         let room = self.heap_room();
         for heap in self.heaps_with_idle(size) {
             self.poll_other(heap)?;

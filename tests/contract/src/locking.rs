@@ -22,7 +22,7 @@ const HELGRIND: &[&str] = &[
 #[ignore = "make test-checked"]
 fn no_two_locks_are_taken_in_both_orders() {
     let base = Setup::pages().registered().env("VMMPOOL_MAX_IDLE", "10%").under(HELGRIND);
-    let outputs = random::setup(base, 1).run(|rig| {
+    let outputs = random::setup(random::with_heaps(base), 1).run(|rig| {
         random::exercise(rig, 1, 3, 3000);
         rig.churn(PAGE, Stream::NULL);
         rig.cuda.primary_reset(1).unwrap();

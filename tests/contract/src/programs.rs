@@ -92,6 +92,15 @@ fn a_forked_child_fails_cleanly_and_never_hangs() {
     }
 }
 
+/// Only the `check` build's locks can be seen from outside.
+#[test]
+#[ignore = "make test-checked"]
+fn a_warm_pair_takes_only_its_heaps_lock_and_its_streams() {
+    let mut command = on_stand_in(build(GNU, "locks.c", &[BOTH[0], BOTH[1], "-ldl"]));
+    command.env("CUDASIM_DEVICES", "2");
+    assert_eq!(output_of(command), "");
+}
+
 /// RMM #2366.
 #[test]
 fn calls_from_exit_handlers_and_destructors_are_silent() {

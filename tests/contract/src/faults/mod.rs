@@ -134,6 +134,10 @@ impl Sweep {
         Self { name: "stream-bound", workload: workloads::stream_bound, ..Self::everyday(setup) }
     }
 
+    fn heaps(setup: Setup) -> Self {
+        Self { name: "heaps", workload: workloads::heaps, ..Self::everyday(setup) }
+    }
+
     fn cleaning_up() -> Self {
         Self {
             name: "cleaning up",
@@ -251,6 +255,8 @@ sweeps! {
     on_fixed_blocks_and_registered_streams: Sweep::everyday(on(Backend::Fixed).registered()),
     on_stream_bound_blocks: Sweep::stream_bound(on(Backend::Pages).registered()),
     on_stream_bound_blocks_and_an_old_driver: Sweep::stream_bound(on(Backend::Managed).ordinary().old_driver()),
+    between_heaps: Sweep::heaps(on(Backend::Pages).registered()),
+    between_heaps_on_slabs: Sweep::heaps(on(Backend::Managed).ordinary()),
     on_rare_paths: Sweep::rare(),
     while_cleaning_up: Sweep::cleaning_up(),
 }

@@ -75,6 +75,28 @@ pub fn stream_bound(caller: &Caller) {
     caller.call(|| pool.trim(0, 0));
 }
 
+/// Passes memory between heaps on one stream and behind a wait, then limits and releases them.
+pub fn heaps(caller: &Caller) {
+    let (rig, pool) = (caller.rig, &caller.rig.pool);
+    let ([one, other], [first, second]) = (rig.streams(), rig.heaps(["first", "second"]));
+    let malloc = |heap, size, stream| {
+        let block = caller.call(|| rig.try_malloc_in(heap, size, stream));
+        rig.write(block, stream);
+        block
+    };
+    let live = malloc(first, PAGE, one);
+    rig.mark(live, 1, one);
+    caller.free(malloc(first, 4 * PAGE, one), one);
+    caller.free(malloc(second, 4 * PAGE, one), one);
+    caller.free(malloc(0, 5 * PAGE, other), other);
+    rig.settle();
+    caller.free(malloc(second, KIB, one), one);
+    caller.call(|| pool.heap_set_limit(second, 0));
+    caller.call(|| pool.heap_release(first));
+    rig.expect(live, 1, one);
+    caller.free(live, one);
+}
+
 /// Meets a foreign context, outgrows its reservation, pads a slab and survives a reset.
 pub fn rare(caller: &Caller) {
     let (rig, pool) = (caller.rig, &caller.rig.pool);

@@ -10,6 +10,8 @@ use crate::support::process::number;
 use crate::support::*;
 use worker::{CAPACITY, Worker, World};
 
+/// Set in the cases that spread their blocks over named heaps.
+const WITH_HEAPS: &str = "TEST_HEAPS";
 const ROUNDS: usize = 20;
 /// What must not grow with time, sampled after each round, and by how many percent the mean of the
 /// second half may pass that of the first. A steady leak from nothing makes it 200.
@@ -38,6 +40,7 @@ pub fn exercise(rig: &'static Rig, seed: u64, threads: u64, operations: u64) -> 
         openings: Default::default(),
         may_need_fences: std::env::var_os("VMMPOOL_MAX_IDLE").is_none(),
         graphs: Default::default(),
+        heaps: std::env::var_os(WITH_HEAPS).map(|_| Default::default()),
         operations: Default::default(),
     };
     rig.pool.enable_peer(0, 1).unwrap();
@@ -146,6 +149,32 @@ fn one_thread_agrees_with_the_model_under_every_policy() {
 fn threads_never_race() {
     let mut bases = each_of(&[Backend::Pages, Backend::Slabs, Backend::Fixed]);
     bases.push(Setup::pages().env("VMMPOOL_MAX_IDLE", "10%"));
+    let operations = number("TEST_OPERATIONS", 25_000);
+    for_each_seed(&bases, |rig, seed| drop(exercise(rig, seed, 4, operations)));
+}
+
+pub fn with_heaps(base: Setup) -> Setup {
+    base.env(WITH_HEAPS, 1)
+}
+
+#[test]
+fn one_thread_agrees_with_the_model_over_heaps() {
+    let mut bases: Vec<_> = each_of(Backend::ALL).into_iter().map(Setup::bytes).collect();
+    let policies = [
+        ("VMMPOOL_REMAP", "never"),
+        ("VMMPOOL_STREAM_WAITS", "always"),
+        ("VMMPOOL_PREALLOCATE", "50%"),
+    ];
+    bases.extend(policies.map(|(name, value)| Setup::pages().env(name, value)));
+    let bases: Vec<_> = bases.into_iter().map(with_heaps).collect();
+    for_each_seed(&bases, |rig, seed| drop(exercise(rig, seed, 1, 2000)));
+}
+
+#[test]
+fn threads_never_race_over_heaps() {
+    let mut bases = each_of(&[Backend::Pages, Backend::Fixed]);
+    bases.push(Setup::pages().env("VMMPOOL_MAX_IDLE", "10%"));
+    let bases: Vec<_> = bases.into_iter().map(with_heaps).collect();
     let operations = number("TEST_OPERATIONS", 25_000);
     for_each_seed(&bases, |rig, seed| drop(exercise(rig, seed, 4, operations)));
 }

@@ -1,6 +1,6 @@
 //! `include/vmmpool.h` as a foreign caller would bind it, so a changed number or layout shows.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::path::Path;
 
 use cudasim_api::Stream;
@@ -61,6 +61,10 @@ impl Options {
 
     pub fn bound(self) -> Self {
         Self { flags: self.flags | Self::STREAM_BOUND, ..self }
+    }
+
+    pub fn in_heap(self, heap: u64) -> Self {
+        Self { heap, ..self }
     }
 
     pub fn on_device(self, device: i32) -> Self {
@@ -178,6 +182,10 @@ exports! {
     pool_query(u64, *mut c_void, usize) -> Status;
     pool_reset_peaks(i32) -> Status;
     pool_set_oom_callback(Option<Callback>, *mut c_void) -> Status;
+    pool_heap_get(i32, *const c_char, *mut u64) -> Status;
+    pool_heap_stats(u64, *mut c_void, usize) -> Status;
+    pool_heap_set_limit(u64, u64) -> Status;
+    pool_heap_release(u64) -> Status;
     pool_last_status() -> Status;
     pool_last_error() -> *const c_char;
     pool_version() -> *const c_char;
@@ -305,6 +313,33 @@ impl Pool {
     pub fn stats(&self, device: i32) -> Outcome<Stats> {
         let mut stats = Stats::default();
         self.stats_into(device, Some(&mut stats)).map(|()| stats)
+    }
+
+    /// `None` is a NULL name.
+    pub fn heap_get_bytes(&self, device: i32, name: Option<&[u8]>) -> Outcome<u64> {
+        let name = name.map(|name| CString::new(name).unwrap());
+        let (name, mut heap) = (name.as_deref().map_or(std::ptr::null(), CStr::as_ptr), u64::MAX);
+        let status = call!(self.pool_heap_get(device, name, &raw mut heap));
+        assert_eq!(heap == 0, status != Status::SUCCESS);
+        self.check(status).map(|()| heap)
+    }
+
+    pub fn heap_get(&self, device: i32, name: &str) -> Outcome<u64> {
+        self.heap_get_bytes(device, Some(name.as_bytes()))
+    }
+
+    pub fn heap_stats(&self, heap: u64) -> Outcome<Stats> {
+        let mut stats = Stats::default();
+        let (pointer, size) = out(Some(&mut stats));
+        self.check(call!(self.pool_heap_stats(heap, pointer, size))).map(|()| stats)
+    }
+
+    pub fn heap_set_limit(&self, heap: u64, bytes: u64) -> Outcome {
+        self.check(call!(self.pool_heap_set_limit(heap, bytes)))
+    }
+
+    pub fn heap_release(&self, heap: u64) -> Outcome {
+        self.check(call!(self.pool_heap_release(heap)))
     }
 
     pub fn query_into<T: ?Sized>(&self, address: u64, into: Option<&mut T>) -> Outcome {

@@ -135,6 +135,37 @@ impl Rig {
         block
     }
 
+    /// Device 0's heaps of these names.
+    #[track_caller]
+    pub fn heaps<const N: usize>(&self, names: [&str; N]) -> [u64; N] {
+        names.map(|name| self.pool.heap_get(0, name).unwrap())
+    }
+
+    pub fn try_malloc_in(&self, heap: u64, size: u64, stream: Stream) -> Outcome<Block> {
+        self.try_malloc_ex(size, stream, self.options().in_heap(heap))
+    }
+
+    /// `malloc` in a heap.
+    #[track_caller]
+    pub fn malloc_in(&self, heap: u64, size: u64, stream: Stream) -> Block {
+        let block = self.try_malloc_in(heap, size, stream).unwrap();
+        self.write(block, stream);
+        block
+    }
+
+    /// `churn` in a heap.
+    #[track_caller]
+    pub fn churn_in(&self, heap: u64, size: u64, stream: Stream) -> Block {
+        let block = self.malloc_in(heap, size, stream);
+        self.free(block, stream);
+        block
+    }
+
+    #[track_caller]
+    pub fn heap_stats(&self, heap: u64) -> Stats {
+        self.pool.heap_stats(heap).unwrap()
+    }
+
     #[track_caller]
     pub fn malloc_sync(&self, size: u64) -> Block {
         if self.backend.kind() != Kind::Device {

@@ -1,6 +1,7 @@
 //! One thread's random, and always legal, use of the pool.
 
 mod captures;
+mod heaps;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, RwLock};
@@ -27,6 +28,8 @@ pub struct World {
     /// False where the pool's own thread could make such a fence, past that lock.
     pub may_need_fences: bool,
     pub graphs: AtomicU64,
+    /// Where the case has named heaps: read by a call that names one, and written to release one.
+    pub heaps: Option<RwLock<()>>,
     /// Mallocs and frees so far.
     pub operations: AtomicU64,
 }
@@ -121,6 +124,7 @@ impl<'a> Worker<'a> {
             835..845 => self.receive(),
             845..847 => self.with_any_block(Self::free_sync),
             847..857 if self.world.threads > 1 => self.warm_loop(),
+            857..865 if self.world.heaps.is_some() => self.change_heap(),
             847..930 => self.rig.sim.advance(1),
             930..950 => {
                 let lane = self.random.usize(..LANES);
@@ -184,6 +188,7 @@ impl<'a> Worker<'a> {
     fn check(&self) {
         if self.world.threads == 1 {
             self.shadow().check(self.rig, true);
+            self.check_heaps();
         }
     }
 
@@ -262,8 +267,11 @@ impl<'a> Worker<'a> {
         let judged = self.world.threads == 1 && graph.is_none();
         let graphs = judged.then(|| self.rig.sim.counts().user_objects);
         let no_opening = self.world.openings.read().unwrap();
+        let no_release = self.world.heaps.as_ref().map(|heaps| heaps.read().unwrap());
+        let options =
+            if no_release.is_some() { options.in_heap(self.any_heap(device)) } else { options };
         let outcome = self.rig.try_malloc_ex(size, stream, options);
-        drop(no_opening);
+        drop((no_release, no_opening));
         let block = match outcome {
             Ok(block) => block,
             Err(failure) => {
@@ -296,6 +304,9 @@ impl<'a> Worker<'a> {
         let needed =
             [request.0, request.1.alignment].map(|bytes| bytes.next_multiple_of(SMALL_PAGE));
         let fits = stats.held_bytes + needed[0] + needed[1] <= stats.limit_bytes.min(CAPACITY);
+        let heap = (request.1.heap != 0).then(|| self.rig.heap_stats(request.1.heap));
+        let fits = fits
+            && heap.is_none_or(|heap| heap.held_bytes + needed[0] + needed[1] <= heap.limit_bytes);
         // A graph whose last launch was still running may have ended meanwhile.
         self.rig.sim.wait_callbacks();
         let excused = self.rig.sim.counts().user_objects != graphs;
