@@ -1,35 +1,77 @@
-// PyTorch's allocator interface, over the router. HAS_<name> is defined for each virtual method
-// that this PyTorch declares; _adapter/__init__.py refuses a PyTorch with one that is not handled here.
+// PyTorch's allocator interface, translated into calls of the library, whose src/torch holds the
+// policy and the counts. HAS_<name> is defined for each virtual method that this PyTorch declares;
+// _adapter/__init__.py refuses a PyTorch with one that is not handled here.
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/util/ScopeExit.h>
 #include <pthread.h>
 
-#include "router.h"
+#include "history.h"
+#include "host.h"
+#include "library.h"
+#include "scopes.h"
 
 namespace vmmpool {
 namespace {
 
-// Never destroyed: tensors are freed until the very end of the process.
-Router* router;
+c10::DeleterFnPtr native_deleter;
+bool forked = false;  // After CUDA had started.
+
+// False if the tensor is not the pool's. A forked child has nothing to free, and another thread of
+// its parent may have held a lock.
+bool free_in_pool(void* pointer) { return forked || observed(library->free_tensor, pointer); }
 
 // The one deleter of every tensor. Inductor compares against it.
 void delete_block(void* pointer) {
-  if (!pointer || router->free(pointer)) return;
-  router->native_deleter(pointer);
-  router->native_changed();
+  if (!pointer || free_in_pool(pointer)) return;
+  try {
+    native_deleter(pointer);
+  } catch (const c10::Error& error) {
+    // Neither allocator knows a tensor of the pool's that a device reset has taken.
+    warn_not_freed(error.what_without_backtrace());
+  }
+  library->native_changed();
 }
 
-// No exception may reach the library. If PyTorch's streams cannot be asked, the driver fails the fence too.
-bool forbids_fence(int device) noexcept {
-  try {
-    return router->native.initialized() && Streams::any_captures(static_cast<DeviceIndex>(device));
-  } catch (const std::exception&) {
-    return false;
+std::optional<ffi::Block> find_in_pool(const void* pointer) {
+  ffi::Block block{};
+  return library->find_tensor(pointer, block) ? std::optional(block) : std::nullopt;
+}
+
+// Brings the library's counts up to date with both allocators.
+ffi::Stats refresh(DeviceIndex device, ffi::Refresh reset = ffi::Refresh::kOnly) {
+  ffi::Stats stats{};
+  library->check(observed(library->refresh, device, reset, stats));
+  return stats;
+}
+
+void append_segment(void* segments, bool is_small, const ffi::SegmentPart* parts, size_t count) noexcept {
+  caching::SegmentInfo& segment = static_cast<std::vector<caching::SegmentInfo>*>(segments)->emplace_back();
+  segment.device = static_cast<DeviceIndex>(parts->block.device);
+  segment.address = parts->block.address;
+  segment.is_large = !is_small;
+  segment.is_expandable = true;
+  for (const auto& [block, state] : c10::ArrayRef(parts, count)) {
+    caching::BlockInfo& info = segment.blocks.emplace_back();
+    info.size = block.used;
+    segment.total_size += block.used;
+    if (state == ffi::State::kIdle) continue;
+    info.requested_size = block.requested;
+    info.allocated = state == ffi::State::kAllocated;
+    info.active = true;
+    info.context_when_allocated = history.frames_of(block);
+    segment.allocated_size += info.allocated ? block.used : 0;
+    segment.active_size += block.used;
+    segment.requested_size += block.requested;
   }
 }
 
 class Allocator final : public caching::CUDAAllocator {
-  caching::CUDAAllocator& native = router->native;
+  caching::CUDAAllocator& native = *vmmpool::native;
   int device_count = 0;
+  std::array<std::atomic<double>, C10_COMPILE_TIME_MAX_GPUS> fractions;
+  std::atomic<double> collection_threshold{0};
+  std::mutex observers_mutex;
+  std::vector<caching::OutOfMemoryObserver> observers;
 
   // torch.cuda.caching_allocator_enable(False) leaves everything to cudaMalloc.
   bool uncached() const { return !native.isEnabled(); }
@@ -40,7 +82,43 @@ class Allocator final : public caching::CUDAAllocator {
   }
 
   static void adopt(c10::DataPtr& data) {
-    TORCH_INTERNAL_ASSERT(data.compare_exchange_deleter(router->native_deleter, delete_block));
+    TORCH_INTERNAL_ASSERT(data.compare_exchange_deleter(native_deleter, delete_block));
+  }
+
+  void* allocate_on(size_t size, DeviceIndex device, cudaStream_t stream, bool is_own_stream) {
+    if (size == 0) return nullptr;
+    TORCH_CHECK(device < device_count, "Allocator not initialized for device ", int{device}, ": did you call init?");
+    // No hook says when the threshold is set.
+    const double threshold = c10::CachingAllocator::AcceleratorAllocatorConfig::garbage_collection_threshold();
+    if (threshold != collection_threshold) library->set_threshold(collection_threshold = threshold);
+    const ffi::Route route = scopes.accept(device, stream) ? ffi::Route::kScope
+                             : is_own_stream               ? ffi::Route::kOwnStream
+                                                           : ffi::Route::kOtherStream;
+    void* pointer = observed<caching::RecordContext::STATE>(library->allocate_tensor, size, device, stream, route);
+    if (pointer) return pointer;
+    if (library->last_status() != POOL_ERROR_OUT_OF_MEMORY) library->check(library->last_status());
+    out_of_memory(size, device, stream, library->last_error());
+  }
+
+  // The text follows PyTorch's, which tools parse.
+  [[noreturn]] void out_of_memory(size_t size, DeviceIndex device, cudaStream_t stream, const std::string& reason) {
+    using c10::CachingAllocator::format_size;
+    const DeviceStats stats = getDeviceStats(device);
+    const auto [free, total] = native.getMemoryInfo(device);
+    const size_t allocated = stats.allocated_bytes[0].current, reserved = stats.reserved_bytes[0].current;
+    const auto allowed = static_cast<size_t>(fractions[device] * static_cast<double>(total));
+    // In this one event, PyTorch keeps the free bytes where the address would be.
+    history.record(Action::OOM, {0, free, size, size, stream, device}, history.origin(caching::RecordContext::STATE));
+    c10::reportOutOfMemoryToProfiler(static_cast<int64_t>(size), allocated, reserved, cuda(device));
+    std::unique_lock lock(observers_mutex);
+    const auto copies = observers;
+    lock.unlock();
+    for (const auto& observer : copies) observer(device, size, allowed, free);
+    TORCH_CHECK_WITH(OutOfMemoryError, false, "CUDA out of memory. Tried to allocate ", format_size(size), ". GPU ",
+                     int{device}, " has a total capacity of ", format_size(total), " of which ", format_size(free),
+                     " is free. ", allowed < total ? format_size(allowed) + " allowed; " : "",
+                     "Of the allocated memory ", format_size(allocated), " is allocated by PyTorch, and ",
+                     format_size(reserved - allocated), " is reserved by PyTorch but unallocated.\nvmmpool: ", reason);
   }
 
  public:
@@ -53,7 +131,8 @@ class Allocator final : public caching::CUDAAllocator {
     const double fraction = caching::CUDAAllocatorConfig::per_process_memory_fraction();
     while (device_count < count) {
       const auto device = static_cast<DeviceIndex>(device_count++);
-      if (fraction < 1) router->set_fraction(fraction, device);
+      fractions[device] = 1;
+      if (fraction < 1) setMemoryFraction(fraction, device);
     }
   }
 
@@ -63,7 +142,7 @@ class Allocator final : public caching::CUDAAllocator {
     // Native refuses an exabyte in words of its own.
     if (uncached() || size >= size_t{1} << 60) return native.allocate(size);
     const CUDAStream stream = c10::cuda::getCurrentCUDAStream();
-    void* pointer = router->allocate(size, stream);
+    void* pointer = allocate_on(size, stream.device_index(), stream.stream(), is_own(stream));
     return {pointer, pointer, delete_block, stream.device()};
   }
 
@@ -72,30 +151,32 @@ class Allocator final : public caching::CUDAAllocator {
   void* raw_alloc_with_stream(size_t size, cudaStream_t stream) override {
     if (uncached()) return native.raw_alloc_with_stream(size, stream);
     const CUDAStream current = c10::cuda::getCurrentCUDAStream();
-    return current.stream() == stream ? router->allocate(size, current) : router->allocate(size, current, stream);
+    return allocate_on(size, current.device_index(), stream, current.stream() == stream && is_own(current));
   }
 
   void raw_delete(void* pointer) override {
-    if (router->free(pointer)) return;
+    if (free_in_pool(pointer)) return;
     native.raw_delete(pointer);
-    router->native_changed();
+    library->native_changed();
   }
 
   c10::DeleterFnPtr raw_deleter() const override { return uncached() ? native.raw_deleter() : delete_block; }
 
   void recordStream(const c10::DataPtr& data, CUDAStream stream) override {
     if (!data.get() || data.get_deleter() != delete_block) return;
-    if (router->record_stream(data.get(), stream)) return;
+    bool is_pools = false;
+    library->check(library->record_tensor(data.get(), stream, stream.device_index(), is_own(stream), is_pools));
+    if (is_pools) return;
     // Native ignores a block whose deleter is not its own.
-    c10::DataPtr theirs(data.get(), data.get(), router->native_deleter, data.device());
+    c10::DataPtr theirs(data.get(), data.get(), native_deleter, data.device());
     const auto keep = c10::make_scope_exit([&] { theirs.release_context(); });
     native.recordStream(theirs, stream);
   }
 
   void* getBaseAllocation(void* pointer, size_t* size) override {
-    const auto block = router->find(pointer);
+    const auto block = find_in_pool(pointer);
     if (!block) return native.getBaseAllocation(pointer, size);
-    if (size) *size = block->used();
+    if (size) *size = block->used;
     return pointer;
   }
 
@@ -106,31 +187,31 @@ class Allocator final : public caching::CUDAAllocator {
 
   void emptyCache(MempoolId_t id) override {
     native.emptyCache(id);
-    router->native_changed();
+    library->native_changed();
     if (id != MempoolId_t{0, 0}) return;
-    for (DeviceIndex device = 0; device < device_count; ++device) router->trim(device);
+    for (DeviceIndex device = 0; device < device_count; ++device) library->check(observed(library->trim, device));
   }
 
   // cuDNN's search sizes its workspace by this, and does not always survive a refusal.
   void cacheInfo(DeviceIndex device, size_t* largest) override {
     check(device);
-    router->refresh(device);
-    pool_stats_t stats;
-    router->pool.check(router->pool.stats(device, &stats, sizeof stats));
-    const uint64_t under_limit = stats.limit_bytes - std::min(stats.limit_bytes, stats.held_bytes);
-    if (*largest == 0) *largest = std::min(native.getMemoryInfo(device).first, under_limit);
-    *largest = std::max(*largest, stats.largest_free_bytes);
+    refresh(device);
+    size_t room = 0;
+    library->check(library->largest_request(device, native.getMemoryInfo(device).first, room));
+    *largest = std::max(*largest, room);
   }
 
   double getMemoryFraction(DeviceIndex device) override {
     check(device);
-    return router->fraction(device);
+    return fractions[device];
   }
 
   void setMemoryFraction(double fraction, DeviceIndex device) override {
     check(device);
     TORCH_CHECK(0 <= fraction && fraction <= 1, "invalid fraction:", fraction, ". Please set within [0, 1].");
-    router->set_fraction(fraction, device);
+    fractions[device] = fraction;
+    library->set_fraction(fraction, device);
+    refresh(device);
   }
 
   std::vector<caching::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex device) override {
@@ -141,29 +222,41 @@ class Allocator final : public caching::CUDAAllocator {
 
   DeviceStats getDeviceStats(DeviceIndex device) override {
     check(device);
-    router->refresh(device);
-    return router->ledger(device).stats();
+    const ffi::Stats ours = refresh(device);
+    DeviceStats sum = native.getDeviceStats(device);
+    for (size_t measure = 0; measure < ffi::kMeasures; ++measure) {
+      for (size_t size = 0; size < ffi::kSizeClasses; ++size) {
+        const ffi::Stat& from = ours.measures[measure][size];
+        auto& to = (sum.*kMeasureFields[measure])[size];
+        to.current = from.current;
+        to.peak = from.peak;
+        to.allocated += from.allocated;
+        to.freed += from.freed;
+      }
+    }
+    sum.num_device_alloc += ours.maps;
+    sum.num_device_free += ours.unmaps;
+    // Native's own two count failures that the pool then made room for.
+    sum.num_alloc_retries = ours.retries;
+    sum.num_ooms = ours.ooms;
+    return sum;
   }
 
   void resetAccumulatedStats(DeviceIndex device) override {
     native.resetAccumulatedStats(device);
-    router->refresh(device);
-    router->ledger(device).reset_accumulated();
+    refresh(device, ffi::Refresh::kResetAccumulated);
   }
 
   void resetPeakStats(DeviceIndex device) override {
     native.resetPeakStats(device);
-    router->refresh(device);
-    router->ledger(device).reset_peaks();
+    refresh(device, ffi::Refresh::kResetPeaks);
   }
 
   caching::SnapshotInfo snapshot(MempoolId_t id, bool include_traces) override {
     if (id != MempoolId_t{0, 0}) return native.snapshot(id, include_traces);
-    router->free_held_back();
     std::vector<caching::SegmentInfo> segments;
-    const Origin origin = router->history.origin(caching::RecordContext::ALL);
     for (DeviceIndex device = 0; device < device_count; ++device) {
-      router->ledger(device).append_segments(segments, origin);
+      library->check(observed(library->segments, device, append_segment, &segments));
     }
     caching::SnapshotInfo info = native.snapshot(id, include_traces);
     info.segments.insert(info.segments.end(), segments.begin(), segments.end());
@@ -171,7 +264,7 @@ class Allocator final : public caching::CUDAAllocator {
       return std::tie(one.device, one.address) < std::tie(other.device, other.address);
     });
     for (size_t device = 0; include_traces && device < info.device_traces.size(); ++device) {
-      router->history.merge_into(info.device_traces[device], static_cast<DeviceIndex>(device));
+      history.merge_into(info.device_traces[device], static_cast<DeviceIndex>(device));
     }
     return info;
   }
@@ -179,7 +272,7 @@ class Allocator final : public caching::CUDAAllocator {
   void recordHistory(bool enabled, caching::CreateContextFn gather, size_t capacity, caching::RecordContext when,
                      bool clear, const std::vector<std::string>& skipped) override {
     native.recordHistory(enabled, gather, capacity, when, clear, skipped);
-    router->history.configure(enabled, gather, capacity, when, clear, skipped);
+    history.configure(enabled, gather, capacity, when, clear, skipped);
   }
 
   bool isHistoryEnabled() override { return native.isHistoryEnabled(); }
@@ -202,7 +295,8 @@ class Allocator final : public caching::CUDAAllocator {
   std::string getUserMetadata() override { return native.getUserMetadata(); }
 
   void attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) override {
-    router->observe(std::move(observer));
+    const std::lock_guard lock(observers_mutex);
+    observers.push_back(std::move(observer));
   }
 
   // NCCL registers each segment that it hears of, so it must not hear of pages that move.
@@ -214,19 +308,20 @@ class Allocator final : public caching::CUDAAllocator {
 
   void beginAllocateToPool(DeviceIndex device, MempoolId_t id, std::function<bool(cudaStream_t)> filter) override {
     check(device);
-    router->streams.open(device, id, filter);
+    scopes.open(device, id, filter);
     try {
       native.beginAllocateToPool(device, id, std::move(filter));
     } catch (...) {
-      router->streams.close(device, id);
+      scopes.close(device, id);
       throw;
     }
   }
 
   void endAllocateToPool(DeviceIndex device, MempoolId_t id) override {
-    router->streams.close(device, id);
+    scopes.close(device, id);
     native.endAllocateToPool(device, id);
-    router->free_held_back();
+    // This makes the frees that were held back for a capture.
+    refresh(device);
   }
 
   void releasePool(DeviceIndex device, MempoolId_t id) override { native.releasePool(device, id); }
@@ -239,7 +334,7 @@ class Allocator final : public caching::CUDAAllocator {
 
   void setUseOnOOM(DeviceIndex device, MempoolId_t id, bool use) override {
     native.setUseOnOOM(device, id, use);
-    if (use) router->lends_on_oom = true;
+    if (use) native_lends = true;
   }
 
   bool checkPoolLiveAllocations(DeviceIndex device, MempoolId_t id, const std::unordered_set<void*>& live) override {
@@ -254,7 +349,7 @@ class Allocator final : public caching::CUDAAllocator {
                                                 std::shared_ptr<caching::AllocatorState> state) override {
     caching::CheckpointDelta delta = native.setCheckpointPoolState(device, std::move(state));
     for (c10::DataPtr& data : delta.dataptrs_allocd) adopt(data);
-    router->refresh(device);
+    refresh(device);
     return delta;
   }
 
@@ -262,7 +357,7 @@ class Allocator final : public caching::CUDAAllocator {
 
   void enablePeerAccess(DeviceIndex device, DeviceIndex target) override {
     native.enablePeerAccess(device, target);
-    router->pool.check(router->pool.enable_peer(target, device));
+    library->check(library->enable_peer(target, device));
   }
 
   // Between devices that are not peers, only the peer form can copy mapped pages.
@@ -277,7 +372,7 @@ class Allocator final : public caching::CUDAAllocator {
   void copy_data(void* to, const void* from, size_t size) const override { native.copy_data(to, from, size); }
 
   caching::ShareableHandle shareIpcHandle(void* pointer) override {
-    TORCH_CHECK(!router->find(pointer),
+    TORCH_CHECK(!find_in_pool(pointer),
                 "This tensor is in vmmpool's memory, which cannot be sent to another process. Make it, or a"
                 " clone() of it, under `with vmmpool.torch.fixed():`.");
     return native.shareIpcHandle(pointer);
@@ -308,25 +403,29 @@ class Allocator final : public caching::CUDAAllocator {
 
 #ifdef HAS_getContextForPointer
   Context getContextForPointer(const void* pointer) override {
-    const auto block = router->find(pointer);
-    return block ? block->frames : native.getContextForPointer(pointer);
+    const auto block = find_in_pool(pointer);
+    return block ? history.frames_of(*block) : native.getContextForPointer(pointer);
   }
 #endif
 
 #ifdef HAS_annotateMemory
   void annotateMemory(const void* pointer, const std::string& metadata) override {
-    const auto block = router->find(pointer);
+    const auto block = find_in_pool(pointer);
     if (!block) return native.annotateMemory(pointer, metadata);
-    Origin origin = router->history.origin(caching::RecordContext::ALLOC);
+    Origin origin = history.origin(caching::RecordContext::ALLOC);
     origin.metadata = metadata;
-    router->history.record(Action::ANNOTATE, block->device(), block->address, block->requested, block->stream, origin);
+    history.record(Action::ANNOTATE, *block, origin);
   }
 #endif
 
 #ifdef HAS_allocation_stream_info
   std::optional<c10::AllocationStreamInfo> allocation_stream_info(const void* pointer) const override {
-    const auto block = router->find(pointer);
-    return block ? c10::AllocationStreamInfo{block->stream, 0, false} : native.allocation_stream_info(pointer);
+    const auto block = find_in_pool(pointer);
+    if (!block) return native.allocation_stream_info(pointer);
+    const auto device = static_cast<DeviceIndex>(block->device);
+    const auto has_handle = [&](CUDAStream stream) { return stream.stream() == block->stream; };
+    const auto side = block->stream ? find_side_stream(device, has_handle) : std::nullopt;
+    return c10::AllocationStreamInfo{side.value_or(c10::cuda::getDefaultCUDAStream(device)), 0, false};
   }
 #endif
 
@@ -334,7 +433,7 @@ class Allocator final : public caching::CUDAAllocator {
   c10::DataPtr allocateWithAddress(size_t size, void* address) override {
     c10::DataPtr data = native.allocateWithAddress(size, address);
     adopt(data);
-    router->refresh(data.device().index());
+    refresh(data.device().index());
     return data;
   }
 #endif
@@ -344,7 +443,7 @@ class Allocator final : public caching::CUDAAllocator {
                                 size_t reserved, size_t segment, caching::Expandable_Segments_Handle_Type handles,
                                 const std::vector<std::pair<size_t, size_t>>& mapped) override {
     native.restoreExpandableSegment(device, stream, id, small, address, reserved, segment, handles, mapped);
-    router->refresh(device);
+    refresh(device);
   }
 #endif
 };
@@ -363,17 +462,19 @@ bool never_caches(caching::CUDAAllocator& native) {
 enum Outcome { kInstalled, kStarted, kNeverCaches, kFailed };
 
 // Makes the adapter PyTorch's allocator. After kFailed, `*reason` says why.
-extern "C" __attribute__((visibility("default"))) Outcome vmmpool_install(void* library, const char** reason) {
+extern "C" __attribute__((visibility("default"))) Outcome vmmpool_install(void* handle, const char** reason) {
   using namespace vmmpool;
   try {
-    caching::CUDAAllocator& native = *caching::get();
-    if (native.initialized()) return kStarted;
-    const bool enabled = native.isEnabled();
-    const auto restore = c10::make_scope_exit([&] { native.enable(enabled); });
-    if (never_caches(native)) return kNeverCaches;
-    router = new Router(library, native);
-    router->pool.private_set_capture_probe(forbids_fence);
-    pthread_atfork(nullptr, nullptr, [] { router->forked = router->native.initialized(); });
+    caching::CUDAAllocator& current = *caching::get();
+    if (current.initialized()) return kStarted;
+    const bool enabled = current.isEnabled();
+    const auto restore = c10::make_scope_exit([&] { current.enable(enabled); });
+    if (never_caches(current)) return kNeverCaches;
+    library = new Library(handle);
+    native = &current;
+    native_deleter = native->raw_deleter();
+    library->attach(kHost);
+    pthread_atfork(nullptr, nullptr, [] { forked = native->initialized(); });
     auto* allocator = new Allocator;
     caching::allocator = allocator;
     c10::SetAllocator(c10::kCUDA, allocator, 255);

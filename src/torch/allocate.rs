@@ -1,0 +1,141 @@
+//! Sends each request to the pool or to the native allocator, and has each give way to the other.
+//!
+//! It owns the order of attempts, and no state. A request fails for want of memory only after both
+//! allocators have given up what they can, unless it is its heap's own limit that refuses it.
+
+use super::accounts::Accounts;
+use super::types::{Observer, Route};
+use super::{budget, free, host, pool, streams, survey};
+use crate::abi::{POOL_ERROR_INVALID_CONTEXT, POOL_ERROR_OUT_OF_MEMORY, pool_stream_t};
+use crate::api;
+use crate::driver::Stream;
+use crate::error::{Error, Result};
+
+struct Request<'a> {
+    size: usize,
+    device: i32,
+    handle: pool_stream_t,
+    accounts: Accounts<'a>,
+    observer: Option<&'a Observer>,
+}
+
+/// `size` is not 0. The warm path takes the heap's lock, and then that of the accounts.
+#[inline(always)]
+pub fn allocate(
+    size: usize,
+    device: i32,
+    handle: pool_stream_t,
+    route: Route,
+    observer: Option<&Observer>,
+) -> Result<u64> {
+    let accounts = Accounts::of(device, observer)?;
+    if route == Route::OwnStream
+        && observer.is_none()
+        && !pool::is_in_fixed()
+        && !free::any_held_back()
+        && budget::is_up_to_date(accounts.device)
+        && let Some(address) = pool::allocate_warm(size, device, Stream::new(handle))?
+    {
+        accounts.allocated_warm(size as u64);
+        return Ok(address);
+    }
+    Request { size, device, handle, accounts, observer }.serve(route)
+}
+
+/// Whether more memory on the device would let the request through.
+fn is_device_short(result: &Result<u64>) -> bool {
+    let is_short =
+        |error: &Error| error.status() == POOL_ERROR_OUT_OF_MEMORY && !error.is_heap_limit();
+    result.as_ref().is_err_and(is_short)
+}
+
+impl Request<'_> {
+    #[inline(never)]
+    fn serve(&self, route: Route) -> Result<u64> {
+        free::free_held_back(self.observer);
+        let is_pools = !pool::is_in_fixed()
+            && streams::admit(self.accounts.device, Stream::new(self.handle), route);
+        let result = if is_pools { self.serve_from_pool() } else { self.serve_from_native() };
+        if result.as_ref().is_err_and(|error| error.status() == POOL_ERROR_OUT_OF_MEMORY) {
+            self.accounts.count_out_of_memory();
+        }
+        result
+    }
+
+    fn serve_from_pool(&self) -> Result<u64> {
+        let mut result = self.try_pool();
+        if is_device_short(&result) && host::free_shared_tensors()? {
+            result = self.try_pool();
+        }
+        // Emptying the native cache calls cudaFree, which would break a capture.
+        if is_device_short(&result) && !host::may_be_capturing_anywhere() {
+            self.accounts.count_retry();
+            if budget::reserved_bytes(&host::native_usage(self.device)?) > 0 {
+                host::native_empty_cache()?;
+                budget::native_changed();
+                result = self.try_pool();
+            }
+        }
+        if is_device_short(&result) {
+            return self.borrow_from_native()?.map_or(result, Ok);
+        }
+        match result {
+            // The pool serves no green context.
+            Err(error) if error.status() == POOL_ERROR_INVALID_CONTEXT => self.serve_from_native(),
+            result => result,
+        }
+    }
+
+    /// The last resort of a request that is the pool's.
+    fn borrow_from_native(&self) -> Result<Option<u64>> {
+        // Beside another device's capture, native can empty only this device's cache, and only for
+        // a request of its own.
+        let has_kept_cache =
+            host::may_be_capturing_anywhere() && !host::may_be_capturing(self.device);
+        if has_kept_cache {
+            survey::trim(self.device, self.observer)?;
+        }
+        if has_kept_cache || host::native_lends() { self.try_native() } else { Ok(None) }
+    }
+
+    fn serve_from_native(&self) -> Result<u64> {
+        if let Some(address) = self.try_native()? {
+            return Ok(address);
+        }
+        self.accounts.count_retry();
+        survey::trim(self.device, self.observer)?;
+        self.try_native()?.ok_or_else(|| {
+            Error::new(
+                POOL_ERROR_OUT_OF_MEMORY,
+                "the request was for a CUDA graph, a MemPool, an ExternalStream or fixed(), which \
+                 PyTorch's own allocator serves. The pool has given up its idle pages.",
+            )
+        })
+    }
+
+    fn try_pool(&self) -> Result<u64> {
+        if !budget::is_up_to_date(self.accounts.device) {
+            budget::read_native(self.accounts)?;
+        }
+        let address = pool::allocate(self.size, self.device, Stream::new(self.handle))?;
+        self.accounts.allocated(&free::find(address).ok_or_else(|| Error::invalid_pointer(address))?);
+        Ok(address)
+    }
+
+    /// `None` if it is out of memory.
+    fn try_native(&self) -> Result<Option<u64>> {
+        budget::read_native(self.accounts)?;
+        budget::bound_native(self.accounts.device)?;
+        let address = host::native_allocate(self.size, self.handle, pool::is_in_fixed())?;
+        budget::read_native(self.accounts)?;
+        Ok(address)
+    }
+}
+
+/// About the largest request of this thread's that would be served, if the driver has `device_free`
+/// bytes left. cuDNN's search sizes its workspace by this, and does not always survive a refusal.
+pub fn largest_request(device: i32, device_free: u64) -> Result<u64> {
+    let stats = api::stats(device)?;
+    let under_limit = stats.limit_bytes.saturating_sub(stats.held_bytes);
+    Ok(under_limit.min(device_free).max(stats.largest_free_bytes))
+}

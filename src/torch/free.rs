@@ -1,0 +1,108 @@
+//! Freeing a tensor, and the frees that are held back until a capture has ended.
+//!
+//! It frees through `api` and tells the accounts. An observer hears of a free before the address
+//! can be reused. A tensor whose free fails stays active for good, and harms no other.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use super::accounts::Accounts;
+use super::host;
+use super::streams::{self, TorchStream};
+use super::types::{Block, Observer};
+use crate::api;
+use crate::driver::Stream;
+use crate::error::Result;
+use crate::sync::Lock;
+
+struct Free {
+    block: Block,
+    recorded: Vec<TorchStream>,
+}
+
+/// Frees, each list under the capturing stream that it waits for.
+static HELD_BACK: Lock<Vec<(TorchStream, Vec<Free>)>> = Lock::new(Vec::new());
+static ANY_HELD_BACK: AtomicBool = AtomicBool::new(false);
+
+/// The pool's live tensor that starts at `address`.
+pub fn find(address: u64) -> Option<Block> {
+    let (device, label) = api::find_block(address).filter(|(_, label)| label.is_tensor)?;
+    Some(Block::of_tensor(device, address, &label))
+}
+
+/// False if the address is not a tensor of the pool's.
+#[inline(always)]
+pub fn free(address: u64, observer: Option<&Observer>) -> Result<bool> {
+    if observer.is_none()
+        && let Some((device, label)) = api::free_tensor_warm(address)
+    {
+        Accounts::of(device, None)?.freed_warm(&Block::of_tensor(device, address, &label));
+        return Ok(true);
+    }
+    free_in_steps(address, observer)
+}
+
+#[inline(never)]
+fn free_in_steps(address: u64, observer: Option<&Observer>) -> Result<bool> {
+    let Some(block) = find(address) else { return Ok(false) };
+    let accounts = Accounts::of(block.device, observer)?;
+    if !accounts.request_free(&block) {
+        return Ok(false);
+    }
+    let free = Free { block, recorded: streams::take_recorded(accounts.device, address) };
+    match free.capturing_user() {
+        Some(user) => hold_back(user, free),
+        None => free.carry_out(observer)?,
+    }
+    Ok(true)
+}
+
+impl Free {
+    /// A stream that is in one of PyTorch's captures, and would have to take an event for this
+    /// free. That would tie the tensor to the graph, where PyTorch has it back after the capture.
+    fn capturing_user(&self) -> Option<TorchStream> {
+        if self.recorded.is_empty() || !host::may_be_capturing_anywhere() {
+            return None;
+        }
+        let stream = Stream::new(self.block.stream as _);
+        let own = TorchStream { stream, device: self.block.device, is_own: true };
+        self.recorded.iter().copied().chain([own]).find(TorchStream::is_capturing)
+    }
+
+    fn carry_out(&self, observer: Option<&Observer>) -> Result<()> {
+        let Block { address, device, .. } = self.block;
+        self.recorded.iter().try_for_each(|user| user.record_on(device, address))?;
+        api::free(address, Stream::LEGACY)?;
+        Accounts::of(device, observer).map(Accounts::collect_finished)
+    }
+}
+
+fn hold_back(capturing: TorchStream, free: Free) {
+    let mut held_back = HELD_BACK.lock();
+    match held_back.iter_mut().find(|(user, _)| *user == capturing) {
+        Some((_, frees)) => frees.push(free),
+        None => held_back.push((capturing, vec![free])),
+    }
+    ANY_HELD_BACK.store(true, Release);
+}
+
+#[inline(always)]
+pub fn any_held_back() -> bool {
+    ANY_HELD_BACK.load(Acquire)
+}
+
+/// Makes the frees that were held back for captures which have ended.
+pub fn free_held_back(observer: Option<&Observer>) {
+    if !any_held_back() {
+        return;
+    }
+    let mut held_back = HELD_BACK.lock();
+    let due: Vec<_> = held_back.extract_if(.., |(user, _)| !user.is_capturing()).collect();
+    ANY_HELD_BACK.store(!held_back.is_empty(), Release);
+    drop(held_back);
+    for free in due.iter().flat_map(|(_, frees)| frees) {
+        if let Err(error) = free.carry_out(observer) {
+            host::warn_not_freed(&error.to_string());
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! PyTorch's allocator, less PyTorch's own vocabulary, which the C++ adapter translates.
+//!
+//! It owns the choice between the pool and PyTorch's native allocator, their shared budget, and the
+//! counts that PyTorch shows. It reaches the pool through `api`, and PyTorch through `host`.
+//!
+//! A call into PyTorch may free tensors or wait for Python's lock, so none is made with a lock of
+//! this layer held, but for `Observer::record`. These locks come before all others in `sync`.
+
+mod accounts;
+mod allocate;
+mod budget;
+mod counts;
+mod free;
+mod host;
+mod per_device;
+mod pool;
+mod segments;
+mod streams;
+mod survey;
+pub mod types;
+
+pub use allocate::{allocate, largest_request};
+pub use budget::{native_changed, set_fraction, set_threshold};
+pub use free::{find, free};
+pub use host::{attach, warn_not_freed};
+pub use pool::{allocate_pluggable, change_fixed_depth, record_stream_pluggable};
+pub use streams::record_stream;
+pub use survey::{refresh, segments, trim};

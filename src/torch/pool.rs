@@ -1,0 +1,114 @@
+//! Asking the pool for a tensor's memory, on both of PyTorch's routes.
+//!
+//! It owns the thread's depth of `fixed()`, and calls only `api` and the driver. Every block is
+//! stream-bound, which is PyTorch's rule.
+
+use std::cell::Cell;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+
+use crate::abi::POOL_ERROR_NOT_SUPPORTED;
+use crate::api::{self, HeapId, Kind, Options};
+use crate::driver::{Capture, Context, CurrentContext, Stream};
+use crate::error::Result;
+use crate::process;
+
+thread_local! {
+    /// How many `vmmpool.torch.fixed()` blocks this thread is in.
+    static FIXED_DEPTH: Cell<i32> = const { Cell::new(0) };
+}
+
+/// Returns the new depth.
+pub fn change_fixed_depth(change: i32) -> i32 {
+    FIXED_DEPTH.set(FIXED_DEPTH.get().saturating_add(change).max(0));
+    FIXED_DEPTH.get()
+}
+
+#[inline(always)]
+pub fn is_in_fixed() -> bool {
+    FIXED_DEPTH.get() > 0
+}
+
+/// The heap of the thread's `with`. A capture's tensors are the graph's, and do not follow it.
+#[inline(always)]
+fn heap(device: i32, stream: Stream) -> Result<Option<HeapId>> {
+    let Some(heap) = api::thread_heap(device) else { return Ok(None) };
+    let is_capturing = stream != Stream::LEGACY && stream.capture()? != Capture::None;
+    Ok((!is_capturing).then_some(heap))
+}
+
+#[inline(always)]
+fn options(device: i32, stream: Stream, is_tensor: bool) -> Result<Options> {
+    Ok(Options {
+        bound: true,
+        reuses_in_capture: true,
+        device: Some(device),
+        heap: heap(device, stream)?,
+        is_tensor,
+        ..Options::DEFAULT
+    })
+}
+
+/// A free block of a registered stream, so no page changes. `None` if it takes more than that.
+#[inline(always)]
+pub fn allocate_warm(size: usize, device: i32, stream: Stream) -> Result<Option<u64>> {
+    api::allocate_warm(size, stream, &options(device, stream, true)?)
+}
+
+pub fn allocate(size: usize, device: i32, stream: Stream) -> Result<u64> {
+    prepare(device)?;
+    api::allocate(size, stream, &options(device, stream, true)?)
+}
+
+/// This route keeps no accounts, and has no native allocator to serve `fixed()`.
+pub fn allocate_pluggable(size: usize, device: i32, stream: Stream) -> Result<u64> {
+    if size == 0 {
+        return Ok(0);
+    }
+    prepare(device)?;
+    let kind = if is_in_fixed() { Kind::Fixed } else { Kind::Device };
+    api::allocate(size, stream, &Options { kind, ..options(device, stream, false)? })
+}
+
+/// The pluggable hook is told no device, so a default stream may be any device's.
+pub fn record_stream_pluggable(address: u64, stream: Stream) -> Result<()> {
+    match stream.is_default() {
+        true => api::record_default_streams(address, 0..Context::devices()),
+        false => api::record_stream(address, stream),
+    }
+}
+
+/// Like `cudaMalloc`, this gives a context to a thread that has none: programs make a tensor to
+/// start CUDA, and then call the driver.
+fn prepare(device: i32) -> Result<()> {
+    process::get()?.device(device)?;
+    open_to_peers(device)?;
+    if CurrentContext::get()? == CurrentContext::NONE {
+        std::mem::forget(Context::primary(device)?.enter()?);
+    }
+    Ok(())
+}
+
+/// Enabling peer access in CUDA does not open the pool's pages, and PyTorch tells an allocator of it
+/// only in some cases. So at a device's first allocation, it and the devices already in use are
+/// opened to each other, where they can be.
+fn open_to_peers(device: i32) -> Result<()> {
+    // A bit for each device. PyTorch has at most 64.
+    static IN_USE: AtomicU64 = AtomicU64::new(0);
+    static OPENED: AtomicU64 = AtomicU64::new(0);
+    let bit = 1u64.checked_shl(device as u32).unwrap_or(0);
+    if OPENED.load(Acquire) & bit == bit {
+        return Ok(());
+    }
+    let others = IN_USE.fetch_or(bit, AcqRel) & !bit;
+    for other in (0..64).filter(|other| others >> other & 1 == 1) {
+        for (owner, peer) in [(device, other), (other, device)] {
+            match api::enable_peer(owner, peer) {
+                Err(error) if error.status() != POOL_ERROR_NOT_SUPPORTED => return Err(error),
+                _ => {}
+            }
+        }
+    }
+    OPENED.fetch_or(bit, AcqRel);
+    Ok(())
+}
