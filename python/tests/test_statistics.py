@@ -2,11 +2,12 @@
 
 import pickle
 import random
+from ctypes import byref, c_void_p
 
 import pytest
 import torch
 from support import FOREVER, GIB, MIB, block, sim
-from torch.cuda import _memory_viz
+from torch.cuda import _gpu_trace, _memory_viz
 
 import vmmpool
 
@@ -62,6 +63,55 @@ def test_a_recorded_block_is_active_until_its_stream_is_done():
     assert torch.cuda.memory_stats()["active_bytes.all.current"] == 0
 
 
+def test_recorded_blocks_complete_in_the_order_of_their_streams():
+    sim.set(latency=FOREVER)
+    torch.cuda.memory._record_memory_history(context=None)
+    addresses, streams = [], [torch.cuda.Stream(), torch.cuda.Stream()]
+    tensors = [block(48 * MIB) for _ in streams]
+    for stream in streams:
+        tensor = tensors.pop()
+        sim.read(tensor, stream.cuda_stream)
+        tensor.record_stream(stream)
+        addresses.append(tensor.data_ptr())
+        del tensor
+    streams[1].synchronize()
+    # A large request looks for finished blocks, and this one is too large to take either.
+    _kept = block(200 * MIB)
+    snapshot = torch.cuda.memory._snapshot()
+    blocks = [entry for segment in snapshot["segments"] for entry in segment["blocks"]]
+    assert [entry["address"] for entry in blocks if entry["state"] == "active_pending_free"] == addresses[:1]
+    events = snapshot["device_traces"][0]
+    assert [event["addr"] for event in events if event["action"] == "free_completed"] == addresses[1:]
+
+
+def test_a_recorded_block_whose_stream_is_idle_completes_once():
+    tensor = block(48 * MIB)
+    tensor.record_stream(torch.cuda.Stream())
+    del tensor
+    _kept = block(48 * MIB)
+    stats = torch.cuda.memory_stats()
+    assert (stats["active.all.current"], stats["active.all.freed"]) == (1, 1)
+
+
+def test_another_librarys_block_is_no_tensor():
+    library, pointer = vmmpool._library.library(), c_void_p()
+    _kept = block(30 * MIB)
+    assert library.pool_malloc_ex(byref(pointer), 10 * MIB, None, None, 0) == 0
+    assert sum(segment["allocated_size"] for segment in torch.cuda.memory_snapshot()) == 30 * MIB
+    with pytest.raises(RuntimeError, match="invalid device pointer"):
+        torch.cuda.caching_allocator_delete(pointer.value)
+    assert vmmpool.owns(pointer.value) and torch.cuda.memory_allocated() == 30 * MIB
+
+
+def test_the_gpu_sanitizer_hears_of_a_free_before_the_address_is_reused():
+    events = []
+    torch._C._activate_gpu_trace()
+    _gpu_trace.register_callback_for_memory_allocation(lambda at: events.append(("alloc", at, vmmpool.owns(at))))
+    _gpu_trace.register_callback_for_memory_deallocation(lambda at: events.append(("free", at, vmmpool.owns(at))))
+    addresses = [block(MIB).data_ptr() for _ in range(2)]
+    assert events == [(action, address, True) for address in addresses for action in ("alloc", "free")]
+
+
 def test_the_profiler_sees_allocations():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         _kept = block(8 * MIB)
@@ -107,6 +157,20 @@ def test_a_snapshot_has_python_frames_and_suits_the_viewer(tmp_path):
     assert "cudaMalloc" in _memory_viz.trace(snapshot)
     assert "total_allocated: 70.0MiB" in _memory_viz.segsum(snapshot)
     assert "local_files" in _memory_viz.trace_plot(snapshot)
+
+
+def test_frames_outlast_the_history_but_not_their_block():
+    def frames():
+        return functions(torch.cuda.memory_snapshot()[0]["blocks"][0])
+
+    torch.cuda.memory._record_memory_history(stacks="python")
+    weights = make_weights()
+    address = weights.data_ptr()
+    torch.cuda.memory._record_memory_history(None)
+    assert "make_weights" in frames()
+    del weights
+    later = block(40 * MIB)
+    assert later.data_ptr() == address and frames() == []
 
 
 def test_history_options():
