@@ -12,12 +12,17 @@ import threading
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from . import _captures
+from . import _captures, _heap
 from ._library import Error, address_of, library, library_path
 
-__all__ = ["fixed", "install", "install_pluggable"]
+if TYPE_CHECKING:
+    import torch
+
+__all__ = ["Heap", "fixed", "install", "install_pluggable"]
+
+_Self = TypeVar("_Self", bound="Heap")
 
 # Taken only after `import torch`, which comes back here through VMMPOOL=1, maybe on another thread.
 _lock = threading.Lock()
@@ -113,6 +118,38 @@ def fixed() -> Iterator[None]:
         library().pool_private_torch_fixed(-1)
 
 
+class Heap(_heap.Heap):
+    """A named set of tensors on one device, with its own statistics and limit.
+
+    Inside `with heap:`, this thread's new tensors on the heap's device come from it. It nests. Those of another thread,
+    such as autograd's, and those of a capture do not.
+    """
+
+    def __init__(self, name: str, device: torch.device | str | int | None = None) -> None:
+        """Finds or makes the heap of that name on a device, by default PyTorch's current one."""
+        super().__init__(name, _device_number(device))
+
+    def __enter__(self: _Self) -> _Self:
+        if not _is_installed():
+            raise Error(
+                f"tensors cannot come from {self!r}, because vmmpool is not PyTorch's allocator. "
+                "Run the program with VMMPOOL=1, or call vmmpool.torch.install() before the first use of the GPU."
+            )
+        return super().__enter__()
+
+
+def _device_number(device: torch.device | str | int | None) -> int | None:
+    """None if that is the thread's own. Asking PyTorch before it has started CUDA would make `install()` too late."""
+    import torch
+
+    if isinstance(device, str | torch.device):
+        parsed = torch.device(device)
+        if parsed.type != "cuda":
+            raise ValueError(f"a heap's device must be a CUDA device, not {device!r}")
+        device = parsed.index
+    return torch.cuda.current_device() if device is None and torch.cuda.is_initialized() else device
+
+
 @functools.cache
 def _announce_captures() -> None:
     """PyTorch tells an allocator neither a capture's stream nor, in 2.11, that a capture has failed."""
@@ -181,6 +218,10 @@ def _backend() -> str:
     return str(torch.cuda.get_allocator_backend())
 
 
+def _is_installed() -> bool:
+    return _pluggable is not None or _backend() == "vmmpool"
+
+
 def _check_replaceable() -> None:
     import torch
 
@@ -216,7 +257,7 @@ def _fail_at_first_use(message: str, cause: Exception) -> None:
     import torch
 
     def fail() -> None:
-        if _pluggable is None and _backend() != "vmmpool":
+        if not _is_installed():
             raise Error(f"vmmpool: {message}\nUnset VMMPOOL to run on PyTorch's own allocator.") from cause
 
     # If CUDA has started, its first use is past, and this raises at once.
