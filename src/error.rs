@@ -66,7 +66,6 @@ impl Error {
     }
 
     /// Whether a heap's own limit refused the request, so that room on the device would not help.
-    #[allow(dead_code)]
     pub(crate) fn is_over_heap_limit(&self) -> bool {
         self.0.cause == Cause::HeapLimit
     }

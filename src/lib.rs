@@ -1,8 +1,8 @@
 //! A stream-aware CUDA memory pool that closes holes by moving pages.
 //!
-//! Each layer uses only those after it: `ffi`; `api`; `process`; `record` and `snapshot`; `device`;
-//! `heap`; then `order`, `blocks` and `pages`, which do not know each other; `driver`; and the leaves,
-//! `abi` last. docs/architecture.md follows one allocation through them.
+//! Each layer uses only those after it: `ffi`; `torch`; `api`; `process`; `record` and `snapshot`;
+//! `device`; `heap`; then `order`, `blocks` and `pages`, which do not know each other; `driver`; and the
+//! leaves, `abi` last. docs/architecture.md follows one allocation through them.
 
 mod abi;
 mod api;
@@ -26,6 +26,7 @@ mod record;
 mod snapshot;
 mod stats_fields;
 mod sync;
+mod torch;
 mod tuning;
 
 pub use abi::{

@@ -1,6 +1,6 @@
 //! The library's one kind of lock.
 //!
-//! Locks are taken in this order, and never the other way:
+//! Locks are taken in this order, and never the other way. Those of `torch` come before them all.
 //!
 //! 1. a device's page supply;
 //! 2. the registrations, or the device fences and then the captures' watchers;

@@ -3,6 +3,8 @@
 //! It owns nothing. Invariant: the fences are taken before the heap has the block back, so a free that
 //! fails leaves it live.
 
+use std::ops::Range;
+
 use crate::abi::POOL_ERROR_INVALID_POINTER;
 use crate::blocks::Label;
 use crate::device::{Device, TrimCause, heap_of};
@@ -38,6 +40,11 @@ pub fn free_bound(address: u64) -> Result<()> {
     }
 }
 
+/// Frees a tensor the long way, after which it will be among its device's finished tensors.
+pub fn free_tensor(address: u64) -> Result<()> {
+    quiet_at_exit(StreamArg::new(Stream::LEGACY).and_then(|arg| free_resolving(address, arg)))
+}
+
 /// Frees a block that has no recorded stream, if its label is `wanted`, and it is stream-bound or
 /// `stream` is given. Gives its device and label, or `None` if nothing was done.
 #[inline(always)]
@@ -62,12 +69,15 @@ fn quiet_at_exit(result: Result<()>) -> Result<()> {
 }
 
 /// The live block that starts at `address`.
-pub fn locate(address: u64) -> Result<(&'static Device, Block)> {
-    let found = process::started()?.and_then(|process| {
+pub fn find_block(address: u64) -> Result<Option<(&'static Device, Block)>> {
+    Ok(process::started()?.and_then(|process| {
         let heap = heap_of(address)?;
         Some((process.device_of(heap), heap.block(address)?))
-    });
-    found.ok_or_else(|| Error::invalid_pointer(address))
+    }))
+}
+
+fn locate(address: u64) -> Result<(&'static Device, Block)> {
+    find_block(address)?.ok_or_else(|| Error::invalid_pointer(address))
 }
 
 /// Runs a free. If it names a block that a reset has taken, that address may be used again.
@@ -262,13 +272,13 @@ pub fn record_stream(address: u64, stream: Stream) -> Result<()> {
     Ok(())
 }
 
-/// `record_stream` with the legacy stream of each device that is at work.
-pub fn record_every_default_stream(address: u64) -> Result<()> {
+/// `record_stream` with the legacy stream of each of these devices that is at work.
+pub fn record_default_streams(address: u64, devices: Range<i32>) -> Result<()> {
     if address == 0 {
         return Ok(());
     }
     let (_, block) = locate(address)?;
-    for device in 0..Context::devices() {
+    for device in devices {
         if let Some(context) = Context::if_active(device)? {
             add_use(&block, &ResolvedStream::new(StreamArg::new(Stream::LEGACY)?, Some(context))?)?;
         }

@@ -9,7 +9,10 @@ mod heaps;
 mod trim_thread;
 
 pub use allocate::{allocate, allocate_warm, set_oom_callback};
-pub use free::{free, free_bound, free_sync, record_every_default_stream, record_stream};
+pub use free::{
+    find_block, free, free_bound, free_sync, free_tensor, free_warm, record_default_streams,
+    record_stream,
+};
 pub use heaps::{heap_get, heap_release, heap_set_limit, heap_stats, set_thread_heap, thread_heap};
 
 use crate::abi::{pool_block_info_t, pool_stats_t};

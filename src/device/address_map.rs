@@ -130,7 +130,6 @@ impl Device {
     }
 
     /// The live tensors, in address order.
-    #[allow(dead_code)]
     pub fn tensors(&self) -> Vec<Node> {
         let mut tensors = Vec::new();
         for heap in self.heaps_in(Extent::Device) {
@@ -142,7 +141,6 @@ impl Device {
     }
 
     /// The address and label of each freed tensor that still waits for a recorded stream or a graph.
-    #[allow(dead_code)]
     pub fn pending_tensors(&self) -> Vec<(u64, Label)> {
         let mut tensors = Vec::new();
         for heap in self.heaps_in(Extent::Device) {

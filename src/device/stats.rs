@@ -77,14 +77,12 @@ impl Device {
 
     /// A number that changes whenever the held bytes or `mapped_runs` may have. It takes no lock.
     #[inline]
-    #[allow(dead_code)]
     pub fn layout_version(&self) -> u64 {
         self.shared.pages.changes.load(Relaxed)
     }
 
     /// See `FinishedTensors`.
     #[inline]
-    #[allow(dead_code)]
     pub fn take_finished_tensors(&self) -> Vec<(u64, Label)> {
         self.shared.finished_tensors.take()
     }

@@ -6,14 +6,8 @@ use std::ffi::c_int;
 use super::boundary::status;
 use crate::abi::{pool_status, pool_stream_t};
 use crate::driver::{Context, Stream};
-use crate::order::{self, CaptureProbe, ResolvedStream, StreamArg};
+use crate::order::{self, ResolvedStream, StreamArg};
 use crate::process;
-
-/// `probe` is asked before each device fence, with no lock held that an allocation takes.
-#[unsafe(no_mangle)]
-pub extern "C" fn pool_private_set_capture_probe(probe: CaptureProbe) {
-    order::set_capture_probe(probe);
-}
 
 /// Makes a device fence for the memory that is idle, since none can be made in a capture.
 #[unsafe(no_mangle)]

@@ -115,7 +115,7 @@ pub extern "C" fn pool_private_torch_free_tensor(
 /// False if the tensor is not the pool's.
 #[unsafe(no_mangle)]
 pub extern "C" fn pool_private_torch_find_tensor(tensor: *const c_void, out: &mut Block) -> bool {
-    guard(|| Ok(torch::find(tensor as u64))).flatten().map(|block| *out = block).is_some()
+    guard(|| torch::find(tensor as u64)).flatten().map(|block| *out = block).is_some()
 }
 
 /// `stream` is one of `device`'s, and must outlive the tensor.
@@ -160,7 +160,10 @@ pub extern "C" fn pool_private_torch_segments(
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn pool_private_torch_trim(device: c_int, observer: Option<&Observer>) -> pool_status {
+pub extern "C" fn pool_private_torch_trim(
+    device: c_int,
+    observer: Option<&Observer>,
+) -> pool_status {
     status(|| torch::trim(device, observer))
 }
 

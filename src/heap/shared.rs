@@ -156,7 +156,7 @@ impl Totals {
     }
 }
 
-/// Freed tensors that had to wait for a recorded stream or a graph, and no longer do. PyTorch counts
+/// Tensors that were freed the long way, and wait for no recorded stream or graph. PyTorch counts
 /// such a block as active until then. Whoever allocates tensors must keep taking them from here.
 #[derive(Default)]
 pub struct FinishedTensors {

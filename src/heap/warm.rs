@@ -149,20 +149,27 @@ impl Block {
         node.ok_or_else(|| Error::invalid_pointer(self.address))
     }
 
-    /// A tensor with recorded streams is added to the finished tensors when its wait is over, even
-    /// if that is at once.
+    /// A tensor is added to the finished tensors when its wait is over, even if that is at once.
     pub fn free(&self, mut fences: FreeFences) -> Result<AfterFree> {
         let state = &mut *self.heap.lock();
         let node = self.node(state)?;
         if state.blocks[node].has_uses {
             state.uses.remove(&node);
-            fences.waiting_tensor = Some(self.label).filter(|label| label.is_tensor);
         }
+        fences.waiting_tensor = Some(self.label).filter(|label| label.is_tensor);
         state.note_caller(fences.own.timeline);
         state.vacate(node);
         let run = state.pending.free_or_queue(&mut state.blocks, node, fences);
         state.check();
         Ok(run.map_or(AfterFree::Nothing, |run| after_free(state, run)))
+    }
+
+    /// Notes that the block has a use which `add_use` will name later, so `free_at_once` passes it over.
+    pub fn expect_use(&self) -> Result<()> {
+        let mut state = self.heap.lock();
+        let node = self.node(&state)?;
+        state.uses_of(node);
+        Ok(())
     }
 
     /// Notes one more stream that uses the block, and the capture that the stream is in.

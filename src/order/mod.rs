@@ -16,7 +16,7 @@ mod resolved;
 mod table;
 mod timeline;
 
-pub use captures::{CaptureProbe, open_graphs, set_capture_probe};
+pub use captures::{open_graphs, set_capture_probe};
 pub use device_fence::{
     device_timeline, fence_device, hold_fences, synchronize, wait_for_captures, wait_for_devices,
 };

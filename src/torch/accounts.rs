@@ -1,9 +1,10 @@
 //! What PyTorch is told of one device: its counts, its mapped runs, and the events that change them.
 //!
-//! It reads the device and changes nothing there. The heaps hold the live tensors; only those whose
-//! free has not completed are listed here. Events are recorded under one lock, in an order that can
-//! be replayed: a range is mapped before a tensor lies in it, and a free completes before its
-//! address is reused or unmapped.
+//! It reads the device and changes nothing there. The heaps know the tensors, so none is listed here.
+//! Events are recorded under one lock, in an order that can be replayed: a range is mapped before a
+//! tensor lies in it, and a free completes before its address is reused or unmapped.
+
+use std::collections::BTreeSet;
 
 use super::counts::{Counts, Measure};
 use super::per_device::PerDevice;
@@ -13,15 +14,14 @@ use crate::blocks::{ALIGNMENT, Label};
 use crate::device::Device;
 use crate::driver::Stream;
 use crate::error::Result;
-use crate::hash::Map;
 use crate::process;
 use crate::sync::{Guard, Lock};
 
 #[derive(Default)]
 struct Books {
     counts: Counts,
-    /// By address: the tensors whose free was requested and has not completed.
-    freeing: Map<u64, Block>,
+    /// The ids of tensors that the program has dropped and their heaps still take to be live.
+    dropped: BTreeSet<u64>,
     /// The device's runs at this `layout_version`.
     runs: Vec<Run>,
     layout_version: Option<u64>,
@@ -66,9 +66,7 @@ impl<'a> Accounts<'a> {
     #[inline(always)]
     pub fn allocated_warm(self, requested: u64) {
         let mut books = self.lock();
-        if !books.freeing.is_empty() {
-            self.complete_frees(&mut books);
-        }
+        self.complete_frees(&mut books);
         let used = requested.next_multiple_of(ALIGNMENT);
         books.counts.allocated(&Block { requested, used, ..Block::default() });
     }
@@ -93,7 +91,7 @@ impl<'a> Accounts<'a> {
     /// False if its free was requested before.
     pub fn request_free(self, block: &Block) -> bool {
         let mut books = self.lock();
-        if books.freeing.insert(block.address, *block) == Some(*block) {
+        if !books.dropped.insert(block.id) {
             return false;
         }
         self.record(Action::FreeRequested, block);
@@ -102,8 +100,11 @@ impl<'a> Accounts<'a> {
         true
     }
 
-    pub fn collect_finished(self) {
-        self.complete_frees(&mut self.lock());
+    /// Comes after the pool's free.
+    pub fn freed(self, block: &Block) {
+        let mut books = self.lock();
+        books.dropped.remove(&block.id);
+        self.complete_frees(&mut books);
     }
 
     pub fn follow(self) {
@@ -139,13 +140,14 @@ impl<'a> Accounts<'a> {
     pub fn segments(self) -> Vec<(Vec<SegmentPart>, bool)> {
         let (number, mut books) = (self.device.number, self.lock());
         self.follow_device(&mut books);
-        // A tensor whose free is held back is still live in its heap.
-        let live = self.device.tensors().into_iter();
-        let live = live.filter(|node| !books.freeing.contains_key(&node.address));
-        let live = live.map(|node| Block::of_tensor(number, node.address, &node.label()));
-        let freeing = books.freeing.values().map(|&block| (block, State::FreeRequested));
-        let all = live.map(|block| (block, State::Allocated)).chain(freeing);
-        let mut tensors: Vec<_> = all.map(|(block, state)| SegmentPart { block, state }).collect();
+        let part = |(address, label): (u64, Label), is_live: bool| {
+            let is_allocated = is_live && !books.dropped.contains(&label.id);
+            let state = if is_allocated { State::Allocated } else { State::FreeRequested };
+            SegmentPart { block: Block::of_tensor(number, address, &label), state }
+        };
+        let live = self.device.tensors().into_iter().map(|node| (node.address, node.label()));
+        let mut tensors: Vec<_> = live.map(|tensor| part(tensor, true)).collect();
+        tensors.extend(self.device.pending_tensors().into_iter().map(|tensor| part(tensor, false)));
         tensors.sort_unstable_by_key(|tensor| tensor.block.address);
         let fill = |(run, is_small): &Run| (segments::fill(number, run, &tensors), *is_small);
         books.runs.iter().map(fill).collect()
@@ -166,13 +168,12 @@ impl<'a> Accounts<'a> {
         }
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn complete_frees(self, books: &mut Books) {
-        for address in self.device.take_finished_tensors() {
-            if let Some(block) = books.freeing.remove(&address) {
-                self.record(Action::FreeCompleted, &block);
-                books.counts.free_completed(&block);
-            }
+        for (address, label) in self.device.take_finished_tensors() {
+            let block = Block::of_tensor(self.device.number, address, &label);
+            self.record(Action::FreeCompleted, &block);
+            books.counts.free_completed(&block);
         }
     }
 
@@ -181,9 +182,7 @@ impl<'a> Accounts<'a> {
         let version = Some(self.device.layout_version());
         // The runs are read first, so every free in a range that has gone is among the finished.
         let runs = (version != books.layout_version).then(|| self.device.mapped_runs());
-        if !books.freeing.is_empty() {
-            self.complete_frees(books);
-        }
+        self.complete_frees(books);
         let Some(runs) = runs else { return };
         for gone in segments::uncovered(&books.runs, &runs) {
             self.record(Action::Unmap, &Block::of_range(self.device.number, gone));

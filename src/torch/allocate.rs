@@ -6,10 +6,13 @@
 use super::accounts::Accounts;
 use super::types::{Observer, Route};
 use super::{budget, free, host, pool, streams, survey};
-use crate::abi::{POOL_ERROR_INVALID_CONTEXT, POOL_ERROR_OUT_OF_MEMORY, pool_stream_t};
+use crate::abi::{
+    POOL_ERROR_INVALID_CONTEXT, POOL_ERROR_OUT_OF_MEMORY, pool_stats_t, pool_stream_t,
+};
 use crate::api;
 use crate::driver::Stream;
 use crate::error::{Error, Result};
+use crate::heap::HeapId;
 
 struct Request<'a> {
     size: usize,
@@ -45,7 +48,7 @@ pub fn allocate(
 /// Whether more memory on the device would let the request through.
 fn is_device_short(result: &Result<u64>) -> bool {
     let is_short =
-        |error: &Error| error.status() == POOL_ERROR_OUT_OF_MEMORY && !error.is_heap_limit();
+        |error: &Error| error.status() == POOL_ERROR_OUT_OF_MEMORY && !error.is_over_heap_limit();
     result.as_ref().is_err_and(is_short)
 }
 
@@ -118,7 +121,8 @@ impl Request<'_> {
             budget::read_native(self.accounts)?;
         }
         let address = pool::allocate(self.size, self.device, Stream::new(self.handle))?;
-        self.accounts.allocated(&free::find(address).ok_or_else(|| Error::invalid_pointer(address))?);
+        self.accounts
+            .allocated(&free::find(address)?.ok_or_else(|| Error::invalid_pointer(address))?);
         Ok(address)
     }
 
@@ -135,7 +139,10 @@ impl Request<'_> {
 /// About the largest request of this thread's that would be served, if the driver has `device_free`
 /// bytes left. cuDNN's search sizes its workspace by this, and does not always survive a refusal.
 pub fn largest_request(device: i32, device_free: u64) -> Result<u64> {
-    let stats = api::stats(device)?;
-    let under_limit = stats.limit_bytes.saturating_sub(stats.held_bytes);
-    Ok(under_limit.min(device_free).max(stats.largest_free_bytes))
+    let under_limit = |stats: &pool_stats_t| stats.limit_bytes.saturating_sub(stats.held_bytes);
+    let all = api::stats(device)?;
+    let on_device = under_limit(&all).min(device_free).max(all.largest_free_bytes);
+    let heap = api::thread_heap(device).map(HeapId::number);
+    let own = api::heap_stats(heap.map_or_else(|| api::heap_get(device, "default"), Ok)?)?;
+    Ok(on_device.min(under_limit(&own).max(own.largest_free_bytes)))
 }

@@ -83,9 +83,15 @@ pub fn read_native(accounts: Accounts) -> Result<()> {
 /// Bounds the native allocator by what the pool leaves of the budget.
 pub fn bound_native(device: &Device) -> Result<()> {
     let fraction = match device.budget().bytes {
-        Some(bytes) => bytes.saturating_sub(device.held_bytes()) as f64 / device.total_bytes()? as f64,
+        Some(bytes) => {
+            bytes.saturating_sub(device.held_bytes()) as f64 / device.total_bytes()? as f64
+        }
         None => 1.0,
     };
     let before = NATIVE.of(device).fraction.lock().replace(fraction);
-    if before == Some(fraction) { Ok(()) } else { host::native_set_fraction(device.number, fraction) }
+    if before == Some(fraction) {
+        Ok(())
+    } else {
+        host::native_set_fraction(device.number, fraction)
+    }
 }

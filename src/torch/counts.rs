@@ -108,7 +108,8 @@ impl Counts {
     /// raised, so that pages which the pool has given back make no peak with native's new ones.
     pub fn set_native(&mut self, usage: Usage) {
         let changes = std::iter::zip(usage.as_flattened(), self.native.as_flattened());
-        for (stat, (now, before)) in self.stats.measures.as_flattened_mut().iter_mut().zip(changes) {
+        for (stat, (now, before)) in self.stats.measures.as_flattened_mut().iter_mut().zip(changes)
+        {
             stat.current += now - before;
         }
         self.native = usage;

@@ -10,10 +10,10 @@ use super::accounts::Accounts;
 use super::host;
 use super::streams::{self, TorchStream};
 use super::types::{Block, Observer};
-use crate::api;
 use crate::driver::Stream;
 use crate::error::Result;
 use crate::sync::Lock;
+use crate::{api, process};
 
 struct Free {
     block: Block,
@@ -25,16 +25,18 @@ static HELD_BACK: Lock<Vec<(TorchStream, Vec<Free>)>> = Lock::new(Vec::new());
 static ANY_HELD_BACK: AtomicBool = AtomicBool::new(false);
 
 /// The pool's live tensor that starts at `address`.
-pub fn find(address: u64) -> Option<Block> {
-    let (device, label) = api::find_block(address).filter(|(_, label)| label.is_tensor)?;
-    Some(Block::of_tensor(device, address, &label))
+pub fn find(address: u64) -> Result<Option<Block>> {
+    let found = api::find_block(address)?.filter(|(_, block)| block.label.is_tensor);
+    Ok(found.map(|(device, block)| Block::of_tensor(device.number, address, &block.label)))
 }
 
 /// False if the address is not a tensor of the pool's.
 #[inline(always)]
 pub fn free(address: u64, observer: Option<&Observer>) -> Result<bool> {
     if observer.is_none()
-        && let Some((device, label)) = api::free_tensor_warm(address)
+        && let Some(process) = process::started()?
+        && let Some((device, label)) =
+            api::free_warm(process, address, None, |label| label.is_tensor)
     {
         Accounts::of(device, None)?.freed_warm(&Block::of_tensor(device, address, &label));
         return Ok(true);
@@ -44,7 +46,7 @@ pub fn free(address: u64, observer: Option<&Observer>) -> Result<bool> {
 
 #[inline(never)]
 fn free_in_steps(address: u64, observer: Option<&Observer>) -> Result<bool> {
-    let Some(block) = find(address) else { return Ok(false) };
+    let Some(block) = find(address)? else { return Ok(false) };
     let accounts = Accounts::of(block.device, observer)?;
     if !accounts.request_free(&block) {
         return Ok(false);
@@ -72,8 +74,8 @@ impl Free {
     fn carry_out(&self, observer: Option<&Observer>) -> Result<()> {
         let Block { address, device, .. } = self.block;
         self.recorded.iter().try_for_each(|user| user.record_on(device, address))?;
-        api::free(address, Stream::LEGACY)?;
-        Accounts::of(device, observer).map(Accounts::collect_finished)
+        api::free_tensor(address)?;
+        Accounts::of(device, observer).map(|accounts| accounts.freed(&self.block))
     }
 }
 

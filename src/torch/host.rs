@@ -25,7 +25,11 @@ fn host() -> &'static Host {
 }
 
 fn unless_thrown(returned: bool) -> Result<()> {
-    if returned { Ok(()) } else { Err(Error::new(POOL_ERROR_INTERNAL, "PyTorch threw an exception")) }
+    if returned {
+        Ok(())
+    } else {
+        Err(Error::new(POOL_ERROR_INTERNAL, "PyTorch threw an exception"))
+    }
 }
 
 /// `None` if it is out of memory.

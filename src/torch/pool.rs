@@ -8,10 +8,11 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use crate::abi::POOL_ERROR_NOT_SUPPORTED;
-use crate::api::{self, HeapId, Kind, Options};
 use crate::driver::{Capture, Context, CurrentContext, Stream};
 use crate::error::Result;
-use crate::process;
+use crate::heap::{HeapId, Kind, Options};
+use crate::order::StreamArg;
+use crate::{api, process};
 
 thread_local! {
     /// How many `vmmpool.torch.fixed()` blocks this thread is in.
@@ -52,7 +53,12 @@ fn options(device: i32, stream: Stream, is_tensor: bool) -> Result<Options> {
 /// A free block of a registered stream, so no page changes. `None` if it takes more than that.
 #[inline(always)]
 pub fn allocate_warm(size: usize, device: i32, stream: Stream) -> Result<Option<u64>> {
-    api::allocate_warm(size, stream, &options(device, stream, true)?)
+    let arg = StreamArg { bound: true, ..StreamArg::new(stream)? };
+    if stream.is_default() && arg.current == CurrentContext::NONE {
+        // The thread is owed a context.
+        return Ok(None);
+    }
+    Ok(api::allocate_warm(process::get()?, size as u64, arg, &options(device, stream, true)?))
 }
 
 pub fn allocate(size: usize, device: i32, stream: Stream) -> Result<u64> {

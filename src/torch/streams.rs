@@ -1,8 +1,8 @@
 //! PyTorch's streams: which are its own, and which have been recorded on a tensor.
 //!
-//! It registers streams and flags tensors through `api`. PyTorch never destroys its own streams, so
+//! It registers streams, and marks tensors. PyTorch never destroys its own streams, so
 //! only those are registered, or asked whether they capture. A tensor with recorded streams is
-//! flagged in its heap, so that the warm free passes it over.
+//! marked in its heap, so that the warm free passes it over.
 
 use super::per_device::PerDevice;
 use super::types::Route;
@@ -11,7 +11,7 @@ use crate::driver::{Capture, Context, Stream};
 use crate::error::Result;
 use crate::hash::Map;
 use crate::sync::Lock;
-use crate::{api, order, process};
+use crate::{api, order};
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct TorchStream {
@@ -70,12 +70,13 @@ fn register(device: i32, stream: Stream) -> Result<()> {
 
 /// False if the tensor is not the pool's.
 pub fn record_stream(address: u64, stream: Stream, device: i32, is_own: bool) -> Result<bool> {
-    let Some((home, label)) = api::find_block(address).filter(|(_, label)| label.is_tensor) else {
+    let Some((home, block)) = api::find_block(address)?.filter(|(_, block)| block.label.is_tensor)
+    else {
         return Ok(false);
     };
-    if (device, stream.number()) != (home, label.stream) {
-        api::flag_tensor(address)?;
-        let mut streams = STREAMS.of(process::get()?.device(home)?).lock();
+    if (device, stream.number()) != (home.number, block.label.stream) {
+        block.expect_use()?;
+        let mut streams = STREAMS.of(home).lock();
         let (recorded, user) =
             (streams.recorded.entry(address).or_default(), TorchStream { stream, device, is_own });
         if !recorded.contains(&user) {
