@@ -92,6 +92,18 @@ def test_a_sticky_driver_failure_is_not_called_out_of_memory(either_route):
     assert in_pool(block(GIB))
 
 
+def test_the_native_allocators_own_error_reaches_the_program_once(full):
+    block(1)
+    sim.driver.cudasim_fail(b"cuMemAlloc_v2", c_size_t(1), c_size_t(1), 999)
+    with vmmpool.torch.fixed():
+        with pytest.raises(torch.AcceleratorError, match=r"^CUDA error"):
+            block(GIB)
+        assert not in_pool(block(GIB))
+    sim.driver.cudasim_fail(b"cuMemCreate", c_size_t(1), c_size_t(FOREVER), 700)
+    with pytest.raises(RuntimeError, match=r"^vmmpool: .*cuMemCreate"):
+        block(GIB)
+
+
 def test_empty_cache_gives_memory_back_on_each_device(either_route):
     sim.set(latency=FOREVER)
     for device in (0, 1):
@@ -345,9 +357,12 @@ def test_a_forked_child_drops_tensors_while_another_thread_allocates(full):
 
 
 def test_a_free_that_cannot_be_ordered_keeps_the_block_and_ends_nothing(full):
-    tensor = block(MIB)
+    # A device that has not been started has no work to wait for.
+    tensor, _theirs = block(MIB), block(1, "cuda:1")
     address = tensor.data_ptr()
     tensor.record_stream(torch.cuda.default_stream(1))
     sim.driver.cudasim_fail(b"cuEventRecord", c_size_t(1), c_size_t(1), 999)
     del tensor
     assert vmmpool.owns(address)
+    assert (torch.cuda.memory_allocated(), torch.cuda.memory_stats()["active_bytes.all.current"]) == (0, MIB)
+    assert torch.cuda.memory_snapshot()[0]["blocks"][0]["state"] == "active_pending_free"

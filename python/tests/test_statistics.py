@@ -2,6 +2,7 @@
 
 import pickle
 import random
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_void_p
 
 import pytest
@@ -187,13 +188,10 @@ def test_history_options():
     assert actions() == []
 
 
-def test_history_replays_to_the_final_state():
-    """What the viewer relies on: every block lies in mapped memory, and the events explain the segments."""
-    sim.set(latency=FOREVER)
-    torch.cuda.memory._record_memory_history(context=None)
-    choose, streams, tensors = random.Random(1), [torch.cuda.Stream() for _ in range(3)], {}
+def churn(seed, tensors):
+    choose, streams = random.Random(seed), [torch.cuda.Stream() for _ in range(3)]
     for step in range(600):
-        with torch.cuda.stream(choose.choice(streams)):
+        with torch.cuda.stream(choose.choice(streams)), vmmpool.torch.Heap("even" if seed % 2 == 0 else "default"):
             tensors[choose.randrange(16)] = tensor = block(choose.choice([1000, MIB, 30 * MIB, 170 * MIB]) + step)
             sim.write(tensor)
         if step % 5 == 0:
@@ -202,6 +200,16 @@ def test_history_replays_to_the_final_state():
             torch.cuda.synchronize()
         if step % 250 == 0:
             torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_history_replays_to_the_final_state(threads):
+    """What the viewer relies on: every block lies in mapped memory, and the events explain the segments."""
+    sim.set(latency=FOREVER)
+    torch.cuda.memory._record_memory_history(context=None)
+    tensors = {}
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(lambda seed: churn(seed, tensors), range(1, threads + 1)))
     assert vmmpool.stats()["moves"] > 0
     snapshot = torch.cuda.memory._snapshot()
 
