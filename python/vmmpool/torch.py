@@ -142,12 +142,15 @@ def _device_number(device: torch.device | str | int | None) -> int | None:
     """None if that is the thread's own. Asking PyTorch before it has started CUDA would make `install()` too late."""
     import torch
 
-    if isinstance(device, str | torch.device):
+    number: int | None
+    if isinstance(device, (str, torch.device)):
         parsed = torch.device(device)
         if parsed.type != "cuda":
             raise ValueError(f"a heap's device must be a CUDA device, not {device!r}")
-        device = parsed.index
-    return torch.cuda.current_device() if device is None and torch.cuda.is_initialized() else device
+        number = parsed.index
+    else:
+        number = device
+    return torch.cuda.current_device() if number is None and torch.cuda.is_initialized() else number
 
 
 @functools.cache
