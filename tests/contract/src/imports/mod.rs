@@ -14,6 +14,7 @@ use tree::{Import, Tree};
 const LAYERS: &[&[&str]] = &[
     &["buffer"],
     &["ffi"],
+    &["torch"],
     &["api"],
     &["process"],
     &["record", "snapshot"],
