@@ -115,8 +115,12 @@ impl<T> SortedMap<T> {
     #[inline(always)]
     fn search(&self, key: u64) -> Option<(u64, &'static T)> {
         let filled = self.filled();
-        let entry =
-            filled[..filled.partition_point(|entry| entry.key.load(Relaxed) <= key)].last()?;
+        let is_at_or_before = |entry: &Entry<T>| entry.key.load(Relaxed) <= key;
+        // Most programs' maps have one entry, or ask for their newest.
+        let entry = match filled.last()? {
+            last if is_at_or_before(last) => last,
+            _ => filled[..filled.partition_point(is_at_or_before)].last()?,
+        };
         Some((entry.key.load(Relaxed), entry.value.get()?))
     }
 

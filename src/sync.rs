@@ -36,7 +36,7 @@ impl<T> Lock<T> {
         Self(Mutex::new(value))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
         self.0.lock().unwrap_or_else(|_| refuse())
     }

@@ -31,7 +31,7 @@ impl Bins {
         Box::new(Self { summary: 0, words: [0; WORDS], heads: [NIL; BINS] })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, nodes: &mut Arena, id: NodeId) {
         let node = &mut nodes[id];
         let bin = bin_of(node.size);
@@ -42,7 +42,7 @@ impl Bins {
         self.summary |= 1 << (bin / 64);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, nodes: &mut Arena, id: NodeId) {
         let Node { previous, next, size, .. } = nodes[id];
         nodes[next].previous = previous;
@@ -58,7 +58,7 @@ impl Bins {
     }
 
     /// The first bin at or above `bin` that has a block.
-    #[inline]
+    #[inline(always)]
     fn at_or_above(&self, bin: usize) -> Option<usize> {
         let here = self.words.get(bin / 64)? >> (bin % 64);
         if here != 0 {
@@ -76,7 +76,7 @@ impl Bins {
     }
 
     /// The smallest block of at least `size` bytes, and of those the lowest.
-    #[inline]
+    #[inline(always)]
     pub fn best_fit(&self, nodes: &Arena, size: u64) -> Option<NodeId> {
         let mut bin = bin_of(size);
         loop {

@@ -20,12 +20,12 @@ impl Index {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn slot(&self, address: u64) -> usize {
         hash::spread(address, self.heads.len())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, nodes: &mut Arena, id: NodeId) {
         self.count += 1;
         if self.count * 2 > self.heads.len() {
@@ -34,7 +34,7 @@ impl Index {
         self.chain(nodes, id);
     }
 
-    #[inline]
+    #[inline(always)]
     fn chain(&mut self, nodes: &mut Arena, id: NodeId) {
         let node = &mut nodes[id];
         let slot = self.slot(node.address);
@@ -53,7 +53,7 @@ impl Index {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, nodes: &Arena, address: u64) -> Option<NodeId> {
         let mut id = self.heads[self.slot(address)];
         while id != NIL && nodes[id].address != address {
@@ -62,7 +62,7 @@ impl Index {
         (id != NIL).then_some(id)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, nodes: &mut Arena, id: NodeId) {
         let (slot, next) = (self.slot(nodes[id].address), nodes[id].next);
         self.count -= 1;

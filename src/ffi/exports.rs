@@ -78,8 +78,13 @@ pub unsafe extern "C" fn pool_malloc_ex(
     // SAFETY: the caller gives a writable pointer, and `options_size` readable bytes.
     status(|| unsafe {
         structs::write(out, size_of::<*mut c_void>(), || {
-            let options = structs::read_options(options, options_size)?;
-            Ok(api::allocate(size, Stream::new(stream), &options)? as *mut c_void)
+            // Matched in place: moving the options out of the result would stall their reads.
+            match structs::read_options(options, options_size) {
+                Ok(ref options) => {
+                    Ok(api::allocate(size, Stream::new(stream), options)? as *mut c_void)
+                }
+                Err(error) => Err(error),
+            }
         })
     })
 }

@@ -51,48 +51,75 @@ pub unsafe fn read_heap_name<'a>(name: *const std::ffi::c_char) -> Result<&'a st
         .map_err(|error| Error::invalid_argument(format!("the heap's name is not UTF-8: {error}")))
 }
 
+/// The caller's options, checked. NULL is all zeros.
+///
 /// # Safety
 /// `given` is NULL or has `size` readable bytes.
+#[inline(always)]
 pub unsafe fn read_options(given: *const pool_options_t, size: usize) -> Result<Options> {
-    if given.is_null() {
-        return Ok(Options::DEFAULT);
-    }
     // SAFETY: by this function's contract.
-    let bytes = unsafe { std::slice::from_raw_parts(given.cast::<u8>(), size) };
-    let (known, unknown) = bytes.split_at(size.min(size_of::<pool_options_t>()));
-    let mut raw = pool_options_t::default();
-    // SAFETY: `known` is no longer than the struct, in which every bit pattern is valid.
-    unsafe { (&raw mut raw).cast::<u8>().copy_from_nonoverlapping(known.as_ptr(), known.len()) };
-
-    let refuse = |what: String| Err(Error::invalid_argument(format!("pool_options_t: {what}")));
-    if raw.reserved != 0 || unknown.iter().any(|&byte| byte != 0) {
-        return refuse("a field that this version does not know is not zero".into());
+    let bytes = if given.is_null() {
+        &[]
+    } else {
+        unsafe { std::slice::from_raw_parts(given.cast::<u8>(), size) }
+    };
+    let (raw, unknown) = match bytes.split_at_checked(size_of::<pool_options_t>()) {
+        // SAFETY: it is all there, and every bit pattern is valid.
+        Some((_, unknown)) => (unsafe { given.read_unaligned() }, unknown),
+        None => (from_shorter(bytes), &[][..]),
+    };
+    let pool_options_t { alignment, tag, kind, flags, device, reserved, heap } = raw;
+    if reserved != 0 || unknown.iter().any(|&byte| byte != 0) {
+        return Err(refusal("a field that this version does not know is not zero"));
     }
-    if raw.flags & !(POOL_FLAG_SYNC | POOL_FLAG_DEVICE | POOL_FLAG_STREAM_BOUND) != 0 {
-        return refuse(format!("flags {:#x} has a bit that this version does not know", raw.flags));
+    if flags & !(POOL_FLAG_SYNC | POOL_FLAG_DEVICE | POOL_FLAG_STREAM_BOUND) != 0 {
+        return Err(refusal(&format!(
+            "flags {flags:#x} has a bit that this version does not know"
+        )));
     }
-    let [sync, bound] = [POOL_FLAG_SYNC, POOL_FLAG_STREAM_BOUND]
-        .map(|mark_has_uses| raw.flags & mark_has_uses != 0);
+    let (sync, bound) = (flags & POOL_FLAG_SYNC != 0, flags & POOL_FLAG_STREAM_BOUND != 0);
     if sync && bound {
-        return refuse("POOL_FLAG_SYNC and POOL_FLAG_STREAM_BOUND exclude each other".into());
+        return Err(refusal("POOL_FLAG_SYNC and POOL_FLAG_STREAM_BOUND exclude each other"));
     }
-    if raw.alignment != 0 && !raw.alignment.is_power_of_two() {
-        return refuse(format!("alignment {} is not a power of two", raw.alignment));
+    if alignment != 0 && !alignment.is_power_of_two() {
+        return Err(refusal(&format!("alignment {alignment} is not a power of two")));
     }
-    let kind = match raw.kind {
+    let kind = match kind {
         POOL_KIND_DEVICE => Kind::Device,
         POOL_KIND_MANAGED => Kind::Managed,
         POOL_KIND_FIXED => Kind::Fixed,
-        other => return refuse(format!("kind {other} is not known to this version")),
+        other => return Err(refusal(&format!("kind {other} is not known to this version"))),
     };
     Ok(Options {
-        alignment: raw.alignment.max(Options::DEFAULT.alignment),
-        tag: raw.tag,
+        alignment: alignment.max(Options::DEFAULT.alignment),
+        tag,
         kind,
         sync,
         bound,
-        heap: HeapId::from_number(raw.heap),
-        device: (raw.flags & POOL_FLAG_DEVICE != 0 || raw.device != 0).then_some(raw.device),
+        heap: HeapId::from_number(heap),
+        device: (flags & POOL_FLAG_DEVICE != 0 || device != 0).then_some(device),
         ..Options::DEFAULT
     })
+}
+
+#[cold]
+fn refusal(what: &str) -> Error {
+    Error::invalid_argument(format!("pool_options_t: {what}"))
+}
+
+/// The options of a caller that knows fewer fields. It goes word by word, since a copy of varying
+/// length stalls the reads that follow it.
+#[inline(always)]
+fn from_shorter(bytes: &[u8]) -> pool_options_t {
+    let (whole, rest) = bytes.as_chunks::<8>();
+    let word = |index: usize| match whole.get(index) {
+        Some(word) => *word,
+        None if index == whole.len() && !rest.is_empty() => {
+            std::array::from_fn(|at| rest.get(at).copied().unwrap_or(0))
+        }
+        None => [0; 8],
+    };
+    let words: [[u8; 8]; size_of::<pool_options_t>() / 8] = std::array::from_fn(word);
+    // SAFETY: every bit pattern is valid.
+    unsafe { std::mem::transmute(words) }
 }

@@ -10,7 +10,7 @@ use super::counts::{Counts, Peaks, Usage};
 use super::id::HeapId;
 use super::pending::PendingFrees;
 use super::recent_frees::RecentFrees;
-use super::request::{Placement, Request};
+use super::request::{Placement, Request, Space};
 use super::shared::{Bytes, DeviceShared, ID_BATCH};
 use super::uses::BlockUses;
 use crate::blocks::{Blocks, Label, Merge, NodeId};
@@ -239,7 +239,7 @@ impl HeapState {
             Placement::Shared if self.stale.is_empty() => {
                 self.blocks.take(space.0, owner, size, align)
             }
-            Placement::Shared => self.take_off_stale_addresses(request),
+            Placement::Shared => self.take_off_stale_addresses(space, owner, size, align),
             Placement::Whole => {
                 let sizes = (size, request.largest_whole());
                 let slab = self.blocks.best_uncut(space.0, &[owner, NOBODY], sizes, align)?;
@@ -251,8 +251,13 @@ impl HeapState {
 
     /// Takes ever more than the request until a part of it starts at an address that is not stale.
     #[cold]
-    fn take_off_stale_addresses(&mut self, request: &Request) -> Option<NodeId> {
-        let Request { space, owner, size, align, .. } = *request;
+    fn take_off_stale_addresses(
+        &mut self,
+        space: Space,
+        owner: TimelineId,
+        size: u64,
+        align: u64,
+    ) -> Option<NodeId> {
         let mut spare = 0;
         loop {
             let node = self.blocks.take(space.0, owner, size + spare, align)?;

@@ -119,7 +119,9 @@ impl Heap {
         let after = after_free(&state, run);
         state.check();
         drop(state);
-        event_due.inspect(|timeline| timeline.fence_stamps());
+        if let Some(timeline) = event_due {
+            timeline.fence_stamps();
+        }
         Some((label, after))
     }
 

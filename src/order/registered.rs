@@ -14,7 +14,7 @@ use crate::fence::Fence;
 use crate::hash;
 use crate::lock_free::SortedMap;
 
-const CACHED: usize = 64;
+const CACHED: usize = 128;
 
 /// A call's stream argument. A default stream goes with the context that is current.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,54 +66,63 @@ pub struct RegisteredStream {
     epoch: u64,
 }
 
-#[derive(Clone, Copy)]
+type Found = Option<(&'static Slot, &'static Context)>;
+
+/// Each field is a cell of its own, so that a hit reads them one by one and copies nothing.
 struct Cached {
-    arg: StreamArg,
-    epoch: u64,
-    found: Option<(&'static Slot, &'static Context)>,
+    stream: Cell<Stream>,
+    current: Cell<CurrentContext>,
+    epoch: Cell<u64>,
+    found: Cell<Found>,
 }
 
 impl Cached {
-    const EMPTY: Self = Self {
-        arg: StreamArg { stream: Stream::LEGACY, current: CurrentContext::NONE, bound: false },
-        epoch: 0,
-        found: None,
-    };
-}
-
-// No destructor, so it works inside other thread-local destructors.
-thread_local! {
-    static CACHE: [Cell<Cached>; CACHED] = const { [const { Cell::new(Cached::EMPTY) }; CACHED] };
-}
-
-impl RegisteredStream {
-    #[inline]
-    pub fn find(arg: StreamArg) -> Option<Self> {
-        let number = arg.stream.number() ^ arg.current.number() as u64;
-        let index = hash::spread(number, CACHED) ^ usize::from(arg.bound);
-        let epoch = EPOCH.load(SeqCst);
-        let mut cached = CACHE.with(|cache| cache[index].get());
-        if cached.epoch != epoch || cached.arg != arg {
-            cached = Self::look_up(arg, epoch, index);
-        }
-        cached.found.map(|(slot, context)| Self { slot, context, epoch })
+    const fn empty() -> Self {
+        let (stream, current) = (Cell::new(Stream::LEGACY), Cell::new(CurrentContext::NONE));
+        Self { stream, current, epoch: Cell::new(0), found: Cell::new(None) }
     }
 
     #[cold]
-    fn look_up(arg: StreamArg, epoch: u64, index: usize) -> Cached {
+    fn fill(&self, stream: Stream, current: CurrentContext, bound: bool, epoch: u64) {
         let on = |device| {
-            let slot = PUBLISHED.get(Key::new(arg.stream, device, arg.bound).0)?;
+            let slot = PUBLISHED.get(Key::new(stream, device, bound).0)?;
             Some((slot, slot.context()))
         };
-        let found = match arg.stream {
+        self.found.set(match stream {
             Stream::LEGACY => (0..Context::devices())
                 .filter_map(on)
-                .find(|&(_, context)| arg.current.selects(context)),
+                .find(|&(_, context)| current.selects(context)),
             _ => on(0),
-        };
-        let cached = Cached { arg, epoch, found };
-        CACHE.with(|cache| cache[index].set(cached));
-        cached
+        });
+        self.stream.set(stream);
+        self.current.set(current);
+        self.epoch.set(epoch);
+    }
+}
+
+// The odd entries are for stream-bound blocks. It has no destructor, so it works inside other
+// thread-local destructors.
+thread_local! {
+    static CACHE: [Cached; CACHED] = const { [const { Cached::empty() }; CACHED] };
+}
+
+impl RegisteredStream {
+    #[inline(always)]
+    pub fn find(StreamArg { stream, current, bound }: StreamArg) -> Option<Self> {
+        let number = stream.number() ^ current.number() as u64;
+        let index = 2 * hash::spread(number, CACHED / 2) + usize::from(bound);
+        let epoch = EPOCH.load(SeqCst);
+        let found = CACHE.with(|cache| {
+            let cached = &cache[index];
+            if cached.epoch.get() != epoch
+                || cached.stream.get() != stream
+                || cached.current.get() != current
+            {
+                cached.fill(stream, current, bound, epoch);
+            }
+            cached.found.get()
+        });
+        found.map(|(slot, context)| Self { slot, context, epoch })
     }
 
     /// The same with a reference that keeps the timeline. A default stream is that of `context`.
