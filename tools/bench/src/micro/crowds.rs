@@ -1,12 +1,15 @@
-//! Calls whose cost must not grow with the number of living graphs or of live blocks.
+//! Calls whose cost must not grow with the number of living graphs, live blocks or empty heaps.
 
+use std::ffi::{CString, c_char};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use cudasim_api::CaptureMode;
+use cudasim_api::{CaptureMode, Stream};
+use vmmpool_cli::pool::Options;
 use vmmpool_cli::size::MIB;
 use vmmpool_cli::{isolate, locate};
 
+use super::warm::STRETCH;
 use super::{Rig, Scale, Subject};
 use crate::calls;
 use crate::table::{Table, median};
@@ -17,9 +20,12 @@ pub(super) fn beside_many(scale: Scale) -> Result<()> {
     let headings = ["Call".to_owned(), format!("Beside {FEW}"), format!("Beside {}", scale.crowd)];
     let mut table = Table::new("Median host time, ns", headings);
     type Measure = fn(usize) -> Result<f64>;
-    let rows: [(&str, Measure); 2] = [
+    let rows: [(&str, Measure); 5] = [
         ("A miss, beside graphs", miss),
         ("pool_query of a foreign pointer, beside blocks", query),
+        ("A warm pair in the default heap, beside empty heaps", |heaps| pair_in("default", heaps)),
+        ("A warm pair in a named heap, beside empty heaps", |heaps| pair_in("named", heaps)),
+        ("A miss in a named heap, beside empty heaps", miss_beside_heaps),
     ];
     for (name, measure) in rows {
         let fastest = |count| -> Result<String> {
@@ -74,4 +80,53 @@ fn query(blocks: usize) -> Result<f64> {
         ensure!(query(foreign, 0, 0) != 0, "the pool claims a foreign pointer");
         Ok(())
     })
+}
+
+/// A heap of the library's, beside others that were used once and are empty again.
+struct AmongHeaps {
+    rig: Rig,
+    stream: Stream,
+    malloc_ex: extern "C" fn(&mut u64, u64, Stream, &Options, usize) -> calls::Status,
+    options: Options,
+}
+
+impl AmongHeaps {
+    fn new(name: &str, others: usize) -> Result<Self> {
+        type Get = extern "C" fn(i32, *const c_char, &mut u64) -> calls::Status;
+        type Trim = extern "C" fn(i32, usize) -> calls::Status;
+        let (rig, library) = (Rig::start(Subject::Registered)?, calls::open(&locate::library()?)?);
+        // SAFETY: each type is its symbol's declaration in vmmpool.h.
+        let (get, trim, malloc_ex) = unsafe {
+            (
+                *library.get::<Get>("pool_heap_get")?,
+                *library.get::<Trim>("pool_trim")?,
+                *library.get("pool_malloc_ex")?,
+            )
+        };
+        let mut among = Self { rig, stream: rig.stream()?, malloc_ex, options: Options::default() };
+        for name in (0..others).map(|number| number.to_string()).chain([name.to_owned()]) {
+            rig.calls.check(trim(0, 0))?;
+            rig.calls.check(get(0, CString::new(name)?.as_ptr(), &mut among.options.heap))?;
+            rig.calls.give(among.take(4096)?, among.stream)?;
+        }
+        Ok(among)
+    }
+
+    fn take(&self, bytes: u64) -> Result<u64> {
+        let mut address = 0;
+        let status =
+            (self.malloc_ex)(&mut address, bytes, self.stream, &self.options, size_of::<Options>());
+        self.rig.calls.check(status).map(|()| address)
+    }
+}
+
+fn pair_in(name: &str, others: usize) -> Result<f64> {
+    let among = AmongHeaps::new(name, others)?;
+    let pair = |_| among.rig.calls.give(among.take(4096)?, among.stream);
+    Ok(median_ns(|| (0..STRETCH).try_for_each(pair))? / STRETCH as f64)
+}
+
+fn miss_beside_heaps(others: usize) -> Result<f64> {
+    let among = AmongHeaps::new("named", others)?;
+    median_ns(|| among.take(48 * MIB).map(drop))
 }

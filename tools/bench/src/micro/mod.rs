@@ -47,7 +47,7 @@ struct Scale {
     stretches: usize,
     live_blocks: &'static [usize],
     streams: &'static [usize],
-    /// Of graphs, and of live blocks.
+    /// Of graphs, of live blocks and of heaps.
     crowd: usize,
 }
 
