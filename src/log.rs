@@ -1,4 +1,6 @@
 //! Logging to standard error, through a subscriber that only this library's events reach.
+//!
+//! It owns that subscriber. Invariant: a host's own subscriber is never replaced.
 
 use std::fmt::{Debug, Write as _};
 use std::io::Write as _;
@@ -23,9 +25,12 @@ pub fn scoped(emit: impl FnOnce()) {
     }
 }
 
-/// `log!(debug, ...)` is `tracing::debug!(...)` on the library's subscriber.
+/// `log!(debug, ...)` is `tracing::debug!(...)` on the library's subscriber. Users' filters name the
+/// target, so it is fixed, and not the path of a module that may move.
 macro_rules! log {
-    ($level:ident, $($event:tt)+) => { $crate::log::scoped(|| tracing::$level!($($event)+)) };
+    ($level:ident, $($event:tt)+) => {
+        $crate::log::scoped(|| tracing::$level!(target: "vmmpool::pool", $($event)+))
+    };
 }
 pub(crate) use log;
 

@@ -178,6 +178,7 @@ fn the_log_is_silent_unless_asked_for() {
         ("off", false),
         ("debug", true),
         ("vmmpool=trace", true),
+        ("vmmpool::pool=debug", true),
         ("other=trace,vmmpool=off", false),
     ] {
         let outputs = Setup::pages().ordinary().env("VMMPOOL_LOG", filter).run(|rig| {
