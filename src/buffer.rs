@@ -1,4 +1,7 @@
 //! The interface for Rust programs: a block as a cudarc slice, and the pool's controls.
+//!
+//! It calls only the C functions, of whichever copy of the pool the process uses. Invariant: safe
+//! code cannot use a block after its free.
 
 mod heap;
 mod process_pool;

@@ -1,4 +1,7 @@
 //! Free blocks of one owner by size: best fit in constant time.
+//!
+//! It owns the lists' heads, and writes the links in free nodes. Invariant: a bin's bit is set
+//! exactly while its list has a node.
 
 use super::ALIGNMENT;
 use super::node::{Arena, NIL, Node, NodeId};

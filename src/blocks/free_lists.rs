@@ -1,4 +1,7 @@
 //! Free blocks by owner and space, and the owners that have any.
+//!
+//! It owns each owner's bins, and the order in which owners are polled. Invariant: its totals are
+//! those of the nodes in the bins.
 
 use std::collections::VecDeque;
 

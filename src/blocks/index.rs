@@ -1,4 +1,7 @@
 //! Live blocks by address: a hash table chained through the nodes themselves.
+//!
+//! It owns the table's heads, and writes the link in live nodes. Invariant: it holds exactly the
+//! live nodes.
 
 use super::node::{Arena, NIL, NodeId};
 use crate::hash;

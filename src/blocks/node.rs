@@ -1,4 +1,6 @@
 //! One range of addresses, and the arena that holds them all.
+//!
+//! Invariant: an id stays valid until its node is removed, and slot 0 is never a range.
 
 use std::ops::{Index, IndexMut, Range};
 

@@ -1,4 +1,6 @@
 //! Regions and their holes: what a miss or a trim does to the blocks.
+//!
+//! Invariant: holes that touch are one hole, and nothing merges across a region's ends.
 
 use std::ops::Range;
 

@@ -93,7 +93,7 @@ fn no_block_overlaps_another_or_escapes_its_fence() {
                     );
                     let id = blocks.find(address).unwrap();
                     issued[list] += 1;
-                    // Parked blocks come back with fences older than the newest.
+                    // Pending blocks come back with fences older than the newest.
                     let sequence = issued[list].saturating_sub(random.u64(0..3) * 4).max(1);
                     let fence = Fence { timeline, sequence };
                     model.of(&blocks[id]).fill(Unit::Free(fence));

@@ -1,4 +1,7 @@
 //! The `VMMPOOL_*` settings, read once at first use.
+//!
+//! It reads the environment and calls no driver. Invariant: a bad value is an error that names its
+//! variable, and is never taken for the default.
 
 mod names;
 pub mod units;

@@ -1,6 +1,9 @@
 //! The statistics of a device and of its heaps, and the pointer query.
 //!
 //! They never take the supply's lock, so a slow mapping call does not hold them up.
+//!
+//! Invariant: a device's counts are its active heaps' plus what its heaps had counted when they
+//! became empty.
 
 use std::sync::atomic::Ordering::Relaxed;
 

@@ -1,4 +1,7 @@
 //! Primary contexts: finding one, making it current for a while, and noticing a device reset.
+//!
+//! It owns one leaked `Context` for each life of a primary context. Invariant: a context that is
+//! not primary is never taken for one.
 
 use std::marker::PhantomData;
 use std::ptr::null_mut;

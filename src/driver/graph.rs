@@ -1,4 +1,7 @@
 //! The graph that a stream is capturing into: its end, and the order of its nodes.
+//!
+//! It asks the driver about a capture, and attaches user objects to graphs. Invariant: nothing here
+//! adds a node to a graph.
 
 use std::collections::VecDeque;
 use std::ffi::c_void;

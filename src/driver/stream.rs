@@ -1,4 +1,7 @@
 //! Streams, events and captures.
+//!
+//! It owns the pool's events, and only borrows callers' streams. Invariant: a call that could harm
+//! another thread's capture takes a `Relaxed` guard.
 
 use std::marker::PhantomData;
 use std::ptr::null_mut;

@@ -1,4 +1,6 @@
 //! Turns failures and panics into the thread's last status and message.
+//!
+//! It owns those two thread-local values. Invariant: no panic passes it.
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};

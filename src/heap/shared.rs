@@ -1,6 +1,9 @@
 //! What a device's heaps share with it and with each other, so that a warm call needs no second lock.
 //!
 //! The device owns it and sets the thresholds. Heaps add to the totals and raise the requests.
+//!
+//! Invariant: while the totals are kept, they are the sum of what each heap had when it was last
+//! unlocked.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 

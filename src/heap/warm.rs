@@ -2,6 +2,8 @@
 //!
 //! It takes the heap's lock, and a stream's own lock to record an event. What needs the device is
 //! left to the caller: a miss, a fence or a trim.
+//!
+//! Invariant: the heap's lock is never held over a driver call.
 
 use std::sync::atomic::Ordering::Relaxed;
 

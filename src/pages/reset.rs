@@ -1,4 +1,6 @@
 //! After a device reset. Slabs went with the context; pages and reservations did not.
+//!
+//! Invariant: what is left over serves no block, and counts as held until it is released.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,6 @@
 //! Plain driver allocations, for where pages cannot be mapped.
+//!
+//! Invariant: a slab that is not padded for alignment starts where the driver's allocation does.
 
 use std::ops::Range;
 

@@ -1,4 +1,6 @@
 //! Where each of a plan's pages comes from: the driver, the heap's own idle runs, or another heap.
+//!
+//! It only reads the blocks. Invariant: it picks no page twice, and stays within the rules' room.
 
 use std::ops::Range;
 

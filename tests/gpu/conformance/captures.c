@@ -159,35 +159,35 @@ static void dependencies(UNUSED int variant) {
 static CUevent spare;
 
 /*
- * A witness is a stream that is forked from a capturing one and joined straight back, in relaxed
+ * A watcher is a stream that is forked from a capturing one and joined straight back, in relaxed
  * mode. It then tells whether that capture is still open. NULL asks for a new one.
  */
-static CUstream attach_witness(CUstream witness, CUstream capturing) {
+static CUstream attach_watcher(CUstream watcher, CUstream capturing) {
     int mode = CU_STREAM_CAPTURE_MODE_RELAXED;
     MUST(cuThreadExchangeStreamCaptureMode(&mode));
-    if (!witness) witness = new_stream(CU_STREAM_NON_BLOCKING);
+    if (!watcher) watcher = new_stream(CU_STREAM_NON_BLOCKING);
     if (!spare) MUST(cuEventCreate(&spare, CU_EVENT_DISABLE_TIMING));
     MUST(cuEventRecord(spare, capturing));
-    MUST(cuStreamWaitEvent(witness, spare, 0));
-    MUST(cuEventRecord(spare, witness));
+    MUST(cuStreamWaitEvent(watcher, spare, 0));
+    MUST(cuEventRecord(spare, watcher));
     MUST(cuStreamWaitEvent(capturing, spare, 0));
     MUST(cuThreadExchangeStreamCaptureMode(&mode));
-    return witness;
+    return watcher;
 }
 
 enum watched { ORIGIN, OPEN_FORK, JOINED_FORK };
 
-/* Witnesses come before any node and after the last, and the origin is a blocking stream. */
-static void witness_is_harmless(int watched) {
+/* Watchers come before any node and after the last, and the origin is a blocking stream. */
+static void watcher_is_harmless(int watched) {
     CUstream origin = new_stream(CU_STREAM_DEFAULT), stream = watched == ORIGIN ? origin : new_stream(CU_STREAM_NON_BLOCKING);
     CUgraph graph;
     size_t nodes;
     MUST(cuStreamBeginCapture(origin, CU_STREAM_CAPTURE_MODE_GLOBAL));
     if (watched != ORIGIN) wait_for(stream, origin);
-    attach_witness(NULL, stream);
+    attach_watcher(NULL, stream);
     spin(stream, 0);
     if (watched == JOINED_FORK) wait_for(origin, stream);
-    attach_witness(NULL, stream);
+    attach_watcher(NULL, stream);
     if (watched == OPEN_FORK) wait_for(origin, stream);
     CUresult result = cuStreamEndCapture(origin, &graph);
     if (result) answer("invalidated (%d)", result);
@@ -197,15 +197,15 @@ static void witness_is_harmless(int watched) {
     answer("harmless, %d nodes added", (int)nodes - 1);
 }
 
-static void print_status(const char *before, CUstream witness) {
+static void print_status(const char *before, CUstream watcher) {
     int status;
-    CUresult result = cuStreamIsCapturing(witness, &status);
+    CUresult result = cuStreamIsCapturing(watcher, &status);
     if (result) printf("%serror %d", before, result);
     else printf("%s%d", before, status);
 }
 
 /* The first capture is watched on a fork that has been joined, and the second on its origin. */
-static void witness_status(int is_invalidated) {
+static void watcher_status(int is_invalidated) {
     CUstream first = new_stream(CU_STREAM_NON_BLOCKING), second = new_stream(CU_STREAM_NON_BLOCKING);
     CUstream side = new_stream(CU_STREAM_NON_BLOCKING);
     CUgraph graph;
@@ -213,22 +213,22 @@ static void witness_status(int is_invalidated) {
     wait_for(side, first);
     spin(side, 0);
     wait_for(first, side);
-    CUstream witness = attach_witness(NULL, side);
+    CUstream watcher = attach_watcher(NULL, side);
     spin(first, 0);
-    print_status("status ", witness);
+    print_status("status ", watcher);
     if (is_invalidated) {
         cuStreamQuery(first);
-        print_status(", ", witness);
+        print_status(", ", watcher);
     }
     cuStreamEndCapture(first, &graph);
-    print_status(", ", witness);
+    print_status(", ", watcher);
 
     MUST(cuStreamBeginCapture(second, CU_STREAM_CAPTURE_MODE_GLOBAL));
-    attach_witness(witness, second);
+    attach_watcher(watcher, second);
     spin(second, 0);
-    print_status(", ", witness);
+    print_status(", ", watcher);
     CUresult result = cuStreamEndCapture(second, &graph);
-    print_status(", ", witness);
+    print_status(", ", watcher);
     answer("%s", result ? ", but the later capture fails" : "");
 }
 
@@ -328,7 +328,7 @@ static void loose_object(int question) {
 
 #define HARMLESS "accepted, harmless", during_capture
 #define FATAL "refused, invalidated", during_capture
-#define NO_TRACE "harmless, 0 nodes added", witness_is_harmless
+#define NO_TRACE "harmless, 0 nodes added", watcher_is_harmless
 
 const struct question capture_questions[] = {
     {RULE, "During a capture: cuMemAlloc", FATAL, ALLOCATE},
@@ -369,11 +369,11 @@ const struct question capture_questions[] = {
     {RULE, "Do a capture's tips and dependencies show a fork and its join?", "yes", dependencies, 0},
     {RULE, "Ask about an invalidated capture", "error 0, status 2", invalidated_info, 0},
     {OPEN, "What else does it tell?", "no id, no graph", invalidated_info, 1},
-    {RULE, "Relaxed: fork a new stream, a witness, from an origin and join it at once", NO_TRACE, ORIGIN},
+    {RULE, "Relaxed: fork a new stream, a watcher, from an origin and join it at once", NO_TRACE, ORIGIN},
     {RULE, "The same from a fork", NO_TRACE, OPEN_FORK},
     {RULE, "The same from a fork that has been joined", NO_TRACE, JOINED_FORK},
-    {RULE, "A witness's status: open, ended, then open and ended in a later capture", "status 1, 0, 1, 0", witness_status, 0},
-    {RULE, "The same, with the first capture invalidated before its end", "status 1, 2, 0, 1, 0", witness_status, 1},
+    {RULE, "A watcher's status: open, ended, then open and ended in a later capture", "status 1, 0, 1, 0", watcher_status, 0},
+    {RULE, "The same, with the first capture invalidated before its end", "status 1, 2, 0, 1, 0", watcher_status, 1},
     {RULE, "When does a graph's user object end?", "after the last launch", user_object, 0},
     {RULE, "Does it end when its capture fails?", "yes", user_object, 1},
     {RULE, "Does an object never attached end within 1 s of its release?", "yes", loose_object, ENDS_PROMPTLY},
