@@ -57,10 +57,10 @@ pub unsafe fn read_heap_name<'a>(name: *const std::ffi::c_char) -> Result<&'a st
 /// `given` is NULL or has `size` readable bytes.
 #[inline(always)]
 pub unsafe fn read_options(given: *const pool_options_t, size: usize) -> Result<Options> {
-    // SAFETY: by this function's contract.
     let bytes = if given.is_null() {
         &[]
     } else {
+        // SAFETY: by this function's contract.
         unsafe { std::slice::from_raw_parts(given.cast::<u8>(), size) }
     };
     let (raw, unknown) = match bytes.split_at_checked(size_of::<pool_options_t>()) {
