@@ -5,7 +5,7 @@
 //! 1. a device's page supply;
 //! 2. the registrations, or the device fences and then the captures' watchers;
 //! 3. a device's state;
-//! 4. one heap, and never two at once;
+//! 4. one heap; or several, by address, for the holder of the device's state;
 //! 5. the table of timelines, the index of pointers, the stale addresses or the finished tensors;
 //! 6. one timeline, or the writers of a `SortedMap`;
 //! 7. a device's spare events.

@@ -41,6 +41,9 @@ constants! {
     /// Old addresses that may wait for their fence at once. Each costs a mapping. Those of
     /// stream-bound blocks wait long, so this covers the budget of moves of a large device.
     retiring_cap = 4096.0;
+    /// The old address of a stream-bound page stays mapped until a device fence, and keeps its heap from
+    /// becoming empty. So one is made each time that this many such pages have passed between heaps.
+    passes_per_fence = 128.0;
     /// A miss in a capture can make no device fence. So one is made ahead, once blocks that were freed
     /// in captures take this share of the device or the limit.
     unfenced_share = 0.0625;

@@ -1,5 +1,6 @@
 """Statistics, history and snapshots."""
 
+import contextlib
 import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,7 @@ from ctypes import byref, c_void_p
 
 import pytest
 import torch
-from support import FOREVER, GIB, MIB, block, sim
+from support import FOREVER, GIB, MIB, block, runtime, sim
 from torch.cuda import _gpu_trace, _memory_viz
 
 import vmmpool
@@ -262,3 +263,27 @@ def test_warm_allocations_are_counted_like_the_first():
     cold, misses = once(), vmmpool.stats()["misses"]
     assert once() == cold and vmmpool.stats()["misses"] == misses
     assert (cold["allocation.all.peak"], cold["active.all.current"], cold["allocation.small_pool.freed"]) == (6, 3, 2)
+
+
+def test_threads_that_pass_memory_to_each_other_make_no_false_peak(full):
+    sim.set(capacity=4 * GIB)
+    block(3 * GIB)
+
+    def take_turns():
+        for _ in range(3000):
+            with contextlib.suppress(torch.OutOfMemoryError):
+                block(3 * GIB)
+
+    with ThreadPoolExecutor(3) as threads:
+        for done in [threads.submit(take_turns) for _ in range(3)]:
+            done.result()
+    assert torch.cuda.max_memory_allocated() == 3 * GIB
+
+
+def test_tensors_that_a_device_reset_takes_are_counted_no_more(full):
+    lost = [block(100 * MIB), block(1000)]
+    assert runtime.cudaDeviceReset() == runtime.cudaSetDevice(0) == runtime.cudaFree(None) == 0
+    _kept = block(50 * MIB)
+    lost.clear()
+    stats = torch.cuda.memory_stats()
+    assert stats["allocated_bytes.all.current"] == stats["active_bytes.all.current"] == 50 * MIB

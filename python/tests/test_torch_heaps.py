@@ -173,3 +173,24 @@ def test_tensors_outlive_their_heap(full):
     tensors.clear()
     torch.cuda.empty_cache()
     assert torch.cuda.memory_stats()["active_bytes.all.current"] == torch.cuda.memory_reserved() == 0
+
+
+def test_a_mempool_that_lends_on_oom_does_not_get_past_a_heaps_limit(full):
+    sim.set(capacity=GIB)
+    heap, lender = Heap("limited"), torch.cuda.MemPool(use_on_oom=True)
+    heap.set_limit(600 * MIB)
+    with torch.cuda.use_mem_pool(lender):
+        block(900 * MIB)
+    with heap, pytest.raises(torch.OutOfMemoryError, match="limited"):
+        block(200 * MIB)
+    assert not in_pool(block(200 * MIB))
+
+
+def test_heaps_that_take_turns_for_long_hold_what_one_needs(either_route):
+    sim.set(capacity=80 * GIB)
+    heaps = [Heap(str(number)) for number in range(10)]
+    for heap in heaps * 4:
+        with heap:
+            block(4 * GIB)
+        torch.cuda.synchronize()
+    assert vmmpool.stats()["peak_held_bytes"] < 1.02 * 4 * GIB

@@ -20,6 +20,15 @@ class HeapTest < PoolTest
     refute_equal first, Heap.new("é", device: 0)
   end
 
+  def test_marshal_finds_a_heap_by_its_name
+    first = heap
+    dumped = Marshal.dump(first)
+    first.release
+    again = Marshal.load(dumped) # rubocop:disable Security/MarshalLoad
+    assert_equal [heap, 0], [again, again.stats[:requested_bytes]]
+    refute_equal first, again
+  end
+
   def test_a_heap_counts_its_own_buffers_and_outlives_its_object
     buffers = [Buffer.new(1000, heap:), Buffer.new(24)]
     GC.start

@@ -89,7 +89,7 @@ fn allocate_resolving(
             && std::mem::replace(&mut frees_seen, frees) != frees
             && call_back(device.number, size);
         if !retry {
-            device.count_failure(heap, size);
+            device.count_failure(heap, options.heap, size);
             log!(warn, "{error}");
             if error.status() == POOL_ERROR_OUT_OF_MEMORY {
                 if let Some(recorder) = &process.recorder {

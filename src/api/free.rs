@@ -11,7 +11,7 @@ use crate::device::{Device, TrimCause, heap_of};
 use crate::driver::{Context, CurrentContext, Stream, code};
 use crate::error::{Error, Result};
 use crate::fence::keep_latest;
-use crate::heap::{AfterFree, Block, FreeFences, RecordedStream};
+use crate::heap::{AfterFree, Block, FreeFences, Heap, RecordedStream};
 use crate::order::{self, RegisteredStream, ResolvedStream, StreamArg};
 use crate::pages::stale;
 use crate::process::{self, Process};
@@ -24,7 +24,8 @@ pub fn free(address: u64, stream: Stream) -> Result<()> {
     let Some(process) = process::started()? else { return Err(Error::invalid_pointer(address)) };
     let arg = StreamArg::new(stream);
     if let Some(stream) = arg.as_ref().ok().and_then(|&arg| RegisteredStream::find(arg))
-        && free_warm(process, address, Some(&stream), |_| true).is_some()
+        && let Some(heap) = heap_of(address)
+        && free_warm(process, heap, address, Some(&stream), |_| true).is_some()
     {
         return Ok(());
     }
@@ -34,7 +35,9 @@ pub fn free(address: u64, stream: Stream) -> Result<()> {
 /// `free` for a stream-bound block, which makes no driver call.
 #[inline(always)]
 pub fn free_bound(address: u64) -> Result<()> {
-    match process::started()?.and_then(|process| free_warm(process, address, None, |_| true)) {
+    match process::started()?
+        .and_then(|process| free_warm(process, heap_of(address)?, address, None, |_| true))
+    {
         Some(_) => Ok(()),
         None => free(address, Stream::LEGACY),
     }
@@ -46,21 +49,24 @@ pub fn free_tensor(address: u64) -> Result<()> {
 }
 
 /// Frees a block that has no recorded stream, if its label is `wanted`, and it is stream-bound or
-/// `stream` is given. Gives its device and label, or `None` if nothing was done.
+/// `stream` is given. Gives its label, or `None` if nothing was done.
 #[inline(always)]
 pub fn free_warm(
     process: &Process,
+    heap: &'static Heap,
     address: u64,
     stream: Option<&RegisteredStream>,
     wanted: impl Fn(&Label) -> bool,
-) -> Option<(i32, Label)> {
+) -> Option<Label> {
     // Only the long way writes the trace.
-    let heap = heap_of(address).filter(|_| process.recorder.is_none())?;
+    if process.recorder.is_some() {
+        return None;
+    }
     let (label, after) = heap.free_at_once(address, stream, wanted)?;
     if after == AfterFree::Trim {
         process.device_of(heap).trim_unasked(TrimCause::Free(heap));
     }
-    Some((heap.device, label))
+    Some(label)
 }
 
 /// Once the driver has shut down there is nothing left to protect.

@@ -10,7 +10,7 @@ use crate::driver::{Context, memory};
 use crate::error::Result;
 use crate::heap::{Kind, Space, now_ns};
 
-/// A device, with each of its heaps as it was at one instant.
+/// A device at one instant.
 pub struct AddressMap {
     /// False if `POOL_KIND_DEVICE` is served from slabs.
     pub on_pages: bool,
@@ -41,7 +41,7 @@ pub struct Region {
 }
 
 impl Device {
-    /// Copies each heap in turn, so that warm calls wait only for that.
+    /// Copies the heaps, so that warm calls wait only for that.
     pub fn address_map(&self) -> Result<AddressMap> {
         // As for statistics, a broken device is no reason to say nothing.
         let context = self.living_context().ok().flatten();
@@ -50,8 +50,9 @@ impl Device {
         let device_free_bytes = context.and_then(|context| free_bytes(context).ok());
         let state = self.state.lock();
         let (mut regions, mut heaps, mut active) = (Vec::<Region>::new(), Vec::new(), Vec::new());
-        for heap in state.heaps.all() {
-            let mut locked = state.heaps.lock_up_to_date(heap);
+        let all: Vec<_> = state.heaps.all().collect();
+        let mut all_locked = state.heaps.lock_together(&all);
+        for (heap, locked) in all.into_iter().zip(&mut all_locked) {
             for &node in locked.blocks.walk() {
                 match regions.last_mut() {
                     Some(region) if node.before().is_some() => region.nodes.push(node),
@@ -76,8 +77,9 @@ impl Device {
                 stats,
             });
         }
-        regions.sort_unstable_by_key(|region| region.nodes[0].address);
         let stats = self.stats_of(&state, active.into_iter(), config);
+        drop(all_locked);
+        regions.sort_unstable_by_key(|region| region.nodes[0].address);
         let on_slabs = match supply.mapping {
             Mapping::Works => false,
             Mapping::RefusedFrom(_) => stats.reserved_bytes == 0,

@@ -31,7 +31,8 @@ impl Device {
                 self.miss(heap, stream, &request, options)?
             }
         };
-        if wants_upkeep {
+        // A miss may itself have asked for a fence.
+        if wants_upkeep || (hit.is_none() && self.shared.wants_fence.load(Relaxed)) {
             self.fence_or_collect(stream);
         }
         Ok(address)

@@ -63,6 +63,17 @@ impl Heaps {
         state
     }
 
+    /// Locks several heaps at once, so that they are read at one instant. Only the holder of the
+    /// device's state does this, and always in the order of their addresses.
+    pub fn lock_together(&self, heaps: &[&'static Heap]) -> Vec<LockedHeap<'static>> {
+        let mut order: Vec<_> = (0..heaps.len()).collect();
+        order.sort_unstable_by_key(|&index| std::ptr::from_ref(heaps[index]));
+        let mut locked: Vec<_> =
+            order.into_iter().map(|index| (index, self.lock_up_to_date(heaps[index]))).collect();
+        locked.sort_unstable_by_key(|&(index, _)| index);
+        locked.into_iter().map(|(_, heap)| heap).collect()
+    }
+
     /// Takes a named heap off the active list, and forgets its blocks and regions.
     pub fn deactivate(&mut self, heap: &'static Heap) {
         let mut state = heap.lock();
@@ -133,7 +144,18 @@ impl Device {
     pub fn heap(&self, id: Option<HeapId>) -> Result<&'static Heap> {
         let Some(id) = id else { return Ok(self.default_heap) };
         let found = self.heap_slots.get(id.slot()).filter(|heap| heap.answers_to(id));
-        found.ok_or_else(|| Error::invalid_heap(id.number()))
+        found.ok_or_else(|| self.not_a_heap(id))
+    }
+
+    /// It names the heap, unless another has taken its slot.
+    #[cold]
+    fn not_a_heap(&self, id: HeapId) -> Error {
+        match self.heap_slots.get(id.slot()).map(Heap::id_and_name) {
+            Some((last, name)) if last == id => Error::invalid_argument(format!(
+                "\"{name}\" is not a heap any more: it was released"
+            )),
+            _ => Error::invalid_heap(id.number()),
+        }
     }
 
     /// Ends a heap's id and name, and says what is left to trim.
@@ -199,9 +221,13 @@ impl Device {
         }
     }
 
-    /// Adds to the counts of a heap that may not be active.
-    pub(super) fn count(&self, heap: &Heap, add: impl FnOnce(&mut Counts)) {
+    /// Adds to the counts of a heap that may not be active. If the caller `named` it and it has been
+    /// released since, it may be another heap by now, so the device alone counts.
+    pub(super) fn count(&self, heap: &Heap, named: Option<HeapId>, add: impl FnOnce(&mut Counts)) {
         let heaps = &mut self.state.lock().heaps;
+        if named.is_some_and(|id| !heap.answers_to(id)) {
+            return add(&mut heaps.earlier_counts);
+        }
         let mut state = heap.lock();
         add(&mut state.counts);
         if state.context.is_none() && !heap.is(self.default_heap) {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::hash::Map;
 
-/// Old memory is last_search for this many times in a timeout, so it goes at most one step late.
+/// Old memory is looked for this many times in a timeout, so it goes at most one step late.
 const STEPS: u32 = 8;
 
 #[derive(Default)]

@@ -10,10 +10,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::config::DeviceConfig;
 use super::{Device, DeviceState};
 use crate::abi::*;
-use crate::blocks::{Label, State};
+use crate::blocks::State;
 use crate::driver::Stream;
 use crate::error::Result;
-use crate::heap::{Counts, Heap, HeapId, Kind, Space, Usage, now_ns};
+use crate::heap::{Counts, FinishedTensor, Heap, HeapId, Kind, Space, Usage, now_ns};
 
 impl Device {
     pub fn stats(&self) -> Result<pool_stats_t> {
@@ -24,7 +24,12 @@ impl Device {
 
     pub(super) fn read_stats(&self, config: &DeviceConfig) -> pool_stats_t {
         let state = self.state.lock();
-        self.stats_of(&state, state.heaps.active().iter().map(|heap| heap.lock().usage()), config)
+        if let [only] = state.heaps.active() {
+            // Programs ask at every step, and this way allocates nothing on the host.
+            return self.stats_of(&state, std::iter::once(only.lock().usage()), config);
+        }
+        let mut heaps = state.heaps.lock_together(state.heaps.active());
+        self.stats_of(&state, heaps.iter_mut().map(|heap| heap.usage()), config)
     }
 
     /// The device's statistics, from those of its active heaps.
@@ -86,19 +91,19 @@ impl Device {
 
     /// See `FinishedTensors`.
     #[inline]
-    pub fn take_finished_tensors(&self) -> Vec<(u64, Label)> {
+    pub fn take_finished_tensors(&self) -> Vec<FinishedTensor> {
         self.shared.finished_tensors.take()
     }
 
-    pub fn count_failure(&self, heap: &Heap, size: u64) {
-        self.count(heap, |counts| {
+    pub fn count_failure(&self, heap: &Heap, named: Option<HeapId>, size: u64) {
+        self.count(heap, named, |counts| {
             counts.failures += 1;
             counts.largest_request = counts.largest_request.max(size);
         });
     }
 
     pub fn count_stall(&self, heap: &Heap) {
-        self.count(heap, |counts| counts.host_stalls += 1);
+        self.count(heap, None, |counts| counts.host_stalls += 1);
     }
 
     /// The device's memory, without starting a context.

@@ -3,6 +3,8 @@
 //! Only misses and trims touch it. Invariant: each entry of `retiring` is a `Retiring` node of its
 //! heap, and that address is still mapped.
 
+use std::sync::atomic::Ordering;
+
 use super::idle_times::IdleTimes;
 use super::index;
 use crate::blocks::{NodeId, State};
@@ -11,6 +13,7 @@ use crate::error::Result;
 use crate::fence::Fence;
 use crate::heap::{Heap, HeapState};
 use crate::pages::Pages;
+use crate::{order, tuning};
 
 pub struct PageSupply {
     pub pages: Pages,
@@ -21,6 +24,8 @@ pub struct PageSupply {
     pub most_held: u64,
     /// Bytes created since the last trim although another heap had idle pages: see `miss::passing`.
     pub created_to_settle: u64,
+    /// Stream-bound pages that have passed between heaps since a device fence was last asked for.
+    unfenced_passes: u64,
     pub mapping: Mapping,
     /// The driver has given more than `cuMemGetInfo` called free, and has refused nothing since.
     pub estimate_is_low: bool,
@@ -67,6 +72,7 @@ impl PageSupply {
             move_budget: 0.0,
             most_held: 0,
             created_to_settle: 0,
+            unfenced_passes: 0,
             mapping: Mapping::Works,
             estimate_is_low: false,
             unreleasable: 0,
@@ -86,6 +92,17 @@ impl PageSupply {
         state.blocks.set_aside(node, State::Retiring);
         state.counts.retiring += state.blocks[node].size;
         self.retiring.push(RetiringPage { heap, node, address: state.blocks[node].address, fence });
+    }
+
+    /// Notes that a page has left a heap, and asks for a device fence once enough of them need one.
+    pub fn note_pass(&mut self, from: &mut HeapState, fence: Fence) {
+        from.has_lost_pages = true;
+        self.unfenced_passes +=
+            u64::from(!fence.is_done() && order::lacks_device_fence(fence.timeline));
+        if self.unfenced_passes >= tuning::passes_per_fence() as u64 {
+            self.unfenced_passes = 0;
+            from.shared.wants_fence.store(true, Ordering::Relaxed);
+        }
     }
 
     /// Gives back a region that is one hole. It stays one meanwhile: only the supply's holder fills holes.

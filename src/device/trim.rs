@@ -25,10 +25,10 @@ const SMALLEST_PAGE: u64 = 2 * MIB;
 /// Why memory is given back with no call of `pool_trim`.
 #[derive(Clone, Copy)]
 pub enum TrimCause {
-    /// A free in this heap. It leaves slabs alone, since `cuMemFree` may wait for the whole device.
+    /// A free in this heap.
     Free(&'static Heap),
     HeapReleased(&'static Heap),
-    /// A round of the trim thread.
+    /// A round of the trim thread. Only this releases slabs: `cuMemFree` may wait for the whole device.
     Timer,
 }
 
@@ -122,7 +122,7 @@ impl Device {
         };
         let Some(mut supply) = supply else { return Ok(()) };
         let (is_timer, scope) = (matches!(cause, TrimCause::Timer), DriverScope::enter(context)?);
-        let may_go = |unit: PageOrSlab| !unit.is_slab || !matches!(cause, TrimCause::Free(_));
+        let may_go = |unit: PageOrSlab| !unit.is_slab || is_timer;
         let heaps = self.heaps_in(extent);
         for &heap in &heaps {
             self.release_over_limit(&mut supply, &scope, heap, &may_go)?;
@@ -139,7 +139,7 @@ impl Device {
         Ok(())
     }
 
-    /// Releases what a heap holds beyond its own limit.
+    /// Releases what a heap holds beyond its own limit or, once it is released, all that it can.
     fn release_over_limit(
         &self,
         supply: &mut PageSupply,
@@ -147,13 +147,14 @@ impl Device {
         heap: &'static Heap,
         may_go: &dyn Fn(PageOrSlab) -> bool,
     ) -> Result<()> {
-        let (extent, limit) = (Extent::Heap(heap), heap.lock().limit);
+        let (extent, limit) =
+            (Extent::Heap(heap), if heap.is_released() { 0 } else { heap.lock().limit });
         if heap.pages.held() > limit {
             self.poll(supply, extent, Polling::All)?;
             self.release_down_to(supply, scope, (extent, limit), may_go)?;
         }
         let mut state = heap.lock();
-        state.is_over_limit = heap.pages.held() > state.limit;
+        state.is_over_limit = heap.is_released() || heap.pages.held() > state.limit;
         Ok(())
     }
 

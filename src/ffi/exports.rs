@@ -213,9 +213,9 @@ pub extern "C" fn pool_heap_set_limit(heap: pool_heap_t, bytes: usize) -> pool_s
 /// Ends a heap's handle and name at once. Its live blocks stay valid, and are freed as before.
 ///
 /// This call and those frees give the driver the pages whose work has finished, and wait for no
-/// stream. What is left, and managed or fixed memory that is freed later, goes to other heaps or
-/// to the next trim. Fails with `POOL_ERROR_INVALID_ARGUMENT` for the default heap, and for one that
-/// was released or never given.
+/// stream. The rest, and all managed, fixed and stream-bound memory, goes when another heap needs
+/// memory, or in a trim. Fails with `POOL_ERROR_INVALID_ARGUMENT` for the default heap, and for one
+/// that was released or never given.
 #[unsafe(no_mangle)]
 pub extern "C" fn pool_heap_release(heap: pool_heap_t) -> pool_status {
     status(|| api::heap_release(heap))

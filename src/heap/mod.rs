@@ -26,7 +26,7 @@ pub use counts::{Counts, Usage};
 pub use id::HeapId;
 pub use polling::Polling;
 pub use request::{Kind, Options, Placement, Request, Space};
-pub use shared::DeviceShared;
+pub use shared::{DeviceShared, FinishedTensor};
 pub use state::{HeapState, now_ns};
 pub use uses::{FreeFences, RecordedStream};
 pub use warm::{AfterFree, Block};
@@ -82,11 +82,10 @@ impl Heap {
         self.valid_id.load(Ordering::Acquire) == 0
     }
 
-    /// Ends its id. A limit of 0 then makes it give back whatever is freed.
+    /// Ends its id. From now on it is to give back whatever is freed.
     pub fn release(&self) {
         self.valid_id.store(0, Ordering::Release);
-        let mut state = self.lock();
-        (state.limit, state.is_over_limit) = (0, true);
+        self.lock().is_over_limit = true;
     }
 
     /// Makes a heap that is released and empty a new one.

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use super::request::Space;
-use super::shared::FinishedTensors;
+use super::shared::{FinishedTensor, FinishedTensors};
 use super::uses::FreeFences;
 use crate::blocks::{Blocks, Label, Merge, NodeId, State};
 use crate::fence::{Fence, TimelineId};
@@ -86,7 +86,11 @@ impl PendingFrees {
         (fence, merge): (Fence, Merge),
     ) -> NodeId {
         if let Some(label) = waited_for.waiting_tensor {
-            self.finished_tensors.add(blocks[node].address, label);
+            self.finished_tensors.add(FinishedTensor {
+                address: blocks[node].address,
+                label,
+                was_lost: false,
+            });
         }
         blocks.free(node, fence, merge)
     }

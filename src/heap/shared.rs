@@ -159,24 +159,32 @@ impl Totals {
     }
 }
 
-/// Tensors that were freed the long way, and wait for no recorded stream or graph. PyTorch counts
-/// such a block as active until then. Whoever allocates tensors must keep taking them from here.
+/// A tensor whose memory the heap has back.
+pub struct FinishedTensor {
+    pub address: u64,
+    pub label: Label,
+    /// Whether a device reset took it while it was live.
+    pub was_lost: bool,
+}
+
+/// PyTorch counts a freed block as active until its recorded streams and graphs have finished.
+/// Whoever allocates tensors must keep taking them from here.
 #[derive(Default)]
 pub struct FinishedTensors {
     any: AtomicBool,
-    list: Lock<Vec<(u64, Label)>>,
+    list: Lock<Vec<FinishedTensor>>,
 }
 
 impl FinishedTensors {
-    pub(super) fn add(&self, address: u64, label: Label) {
+    pub(super) fn add(&self, tensor: FinishedTensor) {
         let mut list = self.list.lock();
-        list.push((address, label));
+        list.push(tensor);
         self.any.store(true, Relaxed);
     }
 
-    /// Each one's address and label, oldest first. It takes no lock if there are none.
+    /// Oldest first. It takes no lock if there are none.
     #[inline]
-    pub fn take(&self) -> Vec<(u64, Label)> {
+    pub fn take(&self) -> Vec<FinishedTensor> {
         if !self.any.load(Relaxed) {
             return Vec::new();
         }

@@ -11,9 +11,9 @@ use super::id::HeapId;
 use super::pending::PendingFrees;
 use super::recent_frees::RecentFrees;
 use super::request::{Placement, Request, Space};
-use super::shared::{Bytes, DeviceShared, ID_BATCH};
+use super::shared::{Bytes, DeviceShared, FinishedTensor, ID_BATCH};
 use super::uses::BlockUses;
-use crate::blocks::{Blocks, Label, Merge, NodeId};
+use crate::blocks::{Blocks, Label, Merge, NodeId, State};
 use crate::driver::Context;
 use crate::fence::{NOBODY, TimelineId};
 use crate::hash::{self, Map};
@@ -25,7 +25,7 @@ pub struct HeapState {
     pub shared: &'static DeviceShared,
     /// The most bytes that it may hold.
     pub limit: u64,
-    /// Whether it holds more than that, so that frees give memory back.
+    /// Whether it holds more than that, or is released, so that frees give memory back.
     pub is_over_limit: bool,
     /// Whether another heap has ever taken idle memory from it.
     pub has_lost_pages: bool,
@@ -102,7 +102,13 @@ impl HeapState {
     /// Drops all blocks and regions, as after a reset. Live blocks count as freed.
     pub fn forget_blocks(&mut self) {
         for (address, label) in self.pending.tensors(&self.blocks) {
-            self.shared.finished_tensors.add(address, label);
+            self.shared.finished_tensors.add(FinishedTensor { address, label, was_lost: false });
+        }
+        for node in
+            self.blocks.walk().filter(|node| node.state == State::Live && node.label().is_tensor)
+        {
+            let (address, label) = (node.address, node.label());
+            self.shared.finished_tensors.add(FinishedTensor { address, label, was_lost: true });
         }
         let frees = self.counts.allocations;
         *self = Self {
@@ -342,7 +348,7 @@ impl HeapState {
 
     #[cfg(feature = "check")]
     pub fn check(&self) {
-        use crate::blocks::State::{Live, Pending, Retiring};
+        use State::{Live, Pending, Retiring};
         self.blocks.check();
         let of = |state| self.blocks.walk().filter(move |node| node.state == state);
         let bytes = |state| of(state).map(|node| node.size).sum::<u64>();

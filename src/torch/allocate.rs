@@ -5,7 +5,7 @@
 
 use super::accounts::Accounts;
 use super::types::{Observer, Route};
-use super::{budget, free, host, pool, streams, survey};
+use super::{budget, free, host, pool, streams, whole_device};
 use crate::abi::{
     POOL_ERROR_INVALID_CONTEXT, POOL_ERROR_OUT_OF_MEMORY, pool_stats_t, pool_stream_t,
 };
@@ -79,7 +79,8 @@ impl Request<'_> {
                 result = self.try_pool();
             }
         }
-        if is_device_short(&result) {
+        // A tensor of the native allocator's would escape its heap's limit and statistics.
+        if is_device_short(&result) && api::thread_heap(self.device).is_none() {
             return self.borrow_from_native()?.map_or(result, Ok);
         }
         match result {
@@ -96,7 +97,7 @@ impl Request<'_> {
         let has_kept_cache =
             host::may_be_capturing_anywhere() && !host::may_be_capturing(self.device);
         if has_kept_cache {
-            survey::trim(self.device, self.observer)?;
+            whole_device::trim(self.device, self.observer)?;
         }
         if has_kept_cache || host::native_lends() { self.try_native() } else { Ok(None) }
     }
@@ -106,7 +107,7 @@ impl Request<'_> {
             return Ok(address);
         }
         self.accounts.count_retry();
-        survey::trim(self.device, self.observer)?;
+        whole_device::trim(self.device, self.observer)?;
         self.try_native()?.ok_or_else(|| {
             Error::new(
                 POOL_ERROR_OUT_OF_MEMORY,

@@ -10,6 +10,7 @@ use super::accounts::Accounts;
 use super::host;
 use super::streams::{self, TorchStream};
 use super::types::{Block, Observer};
+use crate::device::heap_of;
 use crate::driver::Stream;
 use crate::error::Result;
 use crate::sync::Lock;
@@ -35,11 +36,15 @@ pub fn find(address: u64) -> Result<Option<Block>> {
 pub fn free(address: u64, observer: Option<&Observer>) -> Result<bool> {
     if observer.is_none()
         && let Some(process) = process::started()?
-        && let Some((device, label)) =
-            api::free_warm(process, address, None, |label| label.is_tensor)
+        && let Some(heap) = heap_of(address)
     {
-        Accounts::of(device, None)?.freed_warm(&Block::of_tensor(device, address, &label));
-        return Ok(true);
+        let free = || {
+            let label = api::free_warm(process, heap, address, None, |label| label.is_tensor)?;
+            Some(Block::of_tensor(heap.device, address, &label))
+        };
+        if Accounts::of(heap.device, None)?.free_warm(free) {
+            return Ok(true);
+        }
     }
     free_in_steps(address, observer)
 }

@@ -16,8 +16,8 @@ mod per_device;
 mod pool;
 mod segments;
 mod streams;
-mod survey;
 pub mod types;
+mod whole_device;
 
 pub use allocate::{allocate, largest_request};
 pub use budget::{native_changed, set_fraction, set_threshold};
@@ -25,4 +25,4 @@ pub use free::{find, free};
 pub use host::{attach, warn_not_freed};
 pub use pool::{allocate_pluggable, change_fixed_depth, record_stream_pluggable};
 pub use streams::record_stream;
-pub use survey::{refresh, segments, trim};
+pub use whole_device::{refresh, segments, trim};

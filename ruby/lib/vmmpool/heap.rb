@@ -37,6 +37,10 @@ module VmmPool
     def hash = [Heap, handle].hash
     def inspect = "#<#{self.class} #{name.inspect} on device #{device}>"
 
+    # Marshal carries a heap by name, since its handle may mean another heap in another process.
+    def marshal_dump = [name, device]
+    def marshal_load((name, device)) = initialize(name, device:)
+
     private
 
     # Refuses what a C string of UTF-8 cannot carry. The library judges the rest.

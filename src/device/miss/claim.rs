@@ -137,7 +137,7 @@ impl Claim {
                 Origin::OtherHeap(OfferedPage { heap, node, fence, .. }) => {
                     supply.pages.hand_over(to.range.start);
                     let state = &mut *heap.lock();
-                    state.has_lost_pages = true;
+                    supply.note_pass(state, fence);
                     supply.retire(heap, state, node, fence);
                 }
             }

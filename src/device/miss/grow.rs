@@ -95,6 +95,9 @@ impl Miss<'_> {
             Placement::Exact => requested,
         };
         self.short = (bytes + align - ALIGNMENT).saturating_sub(room);
+        if self.short == 0 {
+            self.release_before_growing(supply, &self.heaps_with_idle(1), bytes);
+        }
         let (managed, guards) = (space.kind() == Kind::Managed, self.scope.guards());
         let start =
             match supply.pages.add_slab(&self.heap.pages, (bytes, align), managed, room, guards) {

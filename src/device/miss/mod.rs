@@ -108,7 +108,7 @@ impl Device {
                 break is_over_heap_limit;
             }
         };
-        // Another thread may have released the heap meanwhile, which takes its limit to 0.
+        // If another thread has released the heap meanwhile, that is the error.
         self.heap(request.heap)?;
         // If a capture stood in the way, at least the next try after it finds the memory.
         if self.state.lock().unfenced_bytes > 0 {

@@ -23,6 +23,10 @@ use crate::tuning;
 /// Free blocks of one owner among which a slab is looked for, so that the search has a bound.
 const SLAB_CANDIDATES: usize = 64;
 
+/// Old addresses past which no page passes. They pile up so far only while no device fence can be
+/// made, or none completes. A device has some 500,000 mappings.
+const MOST_RETIRING: usize = 1 << 16;
+
 /// An idle page of another heap, claimed there.
 pub struct OfferedPage {
     pub heap: &'static Heap,
@@ -70,7 +74,7 @@ impl Offers {
 
 impl Miss<'_> {
     /// The other heaps that have at least `bytes` idle.
-    fn heaps_with_idle(&self, bytes: u64) -> Vec<&'static Heap> {
+    pub(super) fn heaps_with_idle(&self, bytes: u64) -> Vec<&'static Heap> {
         let mut heaps = self.device.heaps_in(Extent::Device);
         heaps.retain(|heap| {
             let state = heap.lock();
@@ -84,7 +88,7 @@ impl Miss<'_> {
     fn poll_other(&self, heap: &Heap) -> Result<()> {
         // From now on that heap's registered streams record events, as another stream is looking.
         heap.lock().note_caller(self.request.owner);
-        heap.poll(Polling::Few { caller: NOBODY }, std::iter::empty())
+        heap.poll(Polling::All, std::iter::empty())
     }
 
     /// Claims, in other heaps, idle pages for those that an attempt would otherwise create.
@@ -98,19 +102,25 @@ impl Miss<'_> {
         let asked = if may_grow { self.heaps_with_idle(rules.small_page) } else { Vec::new() };
         let wanted = if asked.is_empty() { None } else { self.pages_wanted(supply, rules) };
         let Some(mut wanted) = wanted else { return Ok(Offers::default()) };
+        let may_pass = attempt.moves != Moves::None && supply.retiring.len() < MOST_RETIRING;
         let mut offers = Offers { pages: Vec::new(), asked };
-        for heap in offers.asked.clone() {
+        // Polling costs driver calls, so what is known to be usable comes first.
+        for (polls, heap) in [false, true]
+            .into_iter()
+            .flat_map(|polls| offers.asked.iter().map(move |&heap| (polls, heap)))
+        {
             if wanted.large + wanted.small == 0 {
                 break;
             }
-            let owners = self.poll_other(heap).and_then(|()| self.usable_owners(heap, attempt));
-            match owners {
-                Ok(_) if rules.moves == Moves::None => {}
-                Ok(owners) => {
+            let polled = if polls { self.poll_other(heap) } else { Ok(()) };
+            let attempt = Attempt { waits: attempt.waits && polls, ..attempt };
+            match polled.and_then(|()| self.usable_owners(heap, attempt)) {
+                Ok(owners) if may_pass => {
                     offers.pages.extend(claim_pages(supply, heap, &owners, rules, &mut wanted))
                 }
+                Ok(_) => {}
                 Err(error) => {
-                    offers.give_back_unused();
+                    offers.pages.into_iter().for_each(OfferedPage::give_back);
                     return Err(error);
                 }
             }
@@ -134,17 +144,26 @@ impl Miss<'_> {
                 return Some(Offered { large: large as usize, small: small as usize });
             }
         };
-        // Two heaps that each need a page in turn would pass it to and fro at every call. So a heap
-        // that has lost pages before may create a few instead, and such a loop settles.
-        let allowed = (self.peak() as f64 * (tuning::slack() - 1.0)) as u64;
-        let created = supply.created_to_settle + plan.new_bytes();
-        if has_lost_pages && created <= allowed.max(self.config.large_page) {
-            supply.created_to_settle = created;
+        if has_lost_pages && self.may_create_to_settle(supply, plan.new_bytes()) {
             return None;
         }
         let new = || plan.fills.iter().filter(|fill| fill.source == Source::New);
         let large = new().filter(|fill| fill.range.end - fill.range.start == large_page).count();
         (plan.new_bytes() > 0).then(|| Offered { large, small: new().count() - large })
+    }
+
+    /// Heaps that each need a page in turn would pass it round at every call. So one that has lost
+    /// pages before may create a few instead, and such a loop settles.
+    fn may_create_to_settle(&self, supply: &mut PageSupply, bytes: u64) -> bool {
+        let slack = (self.peak() as f64 * (tuning::slack() - 1.0)) as u64;
+        let one_of_each = self.config.large_page + self.config.small_page;
+        let heaps = self.device.heaps_in(Extent::Device).len() as u64;
+        let created = supply.created_to_settle + bytes;
+        let may = created <= slack || (bytes <= one_of_each && created <= heaps * one_of_each);
+        if may {
+            supply.created_to_settle = created;
+        }
+        may
     }
 
     /// Releases the finished pages of `heaps`, as far as creating `bytes` would pass the device's peak.
@@ -159,8 +178,9 @@ impl Miss<'_> {
             return;
         }
         let held: Vec<_> = heaps.iter().map(|heap| heap.pages.held()).collect();
-        // `cuMemFree` may wait for the whole device, so slabs stay until the memory is needed.
-        let may_go = &|unit: PageOrSlab| !unit.is_slab;
+        // `cuMemFree` may wait for the whole device, so a slab goes only if its heap has ended.
+        let has_ended = |start| index::heap_of(start).is_some_and(Heap::is_released);
+        let may_go = &|unit: PageOrSlab| !unit.is_slab || has_ended(unit.start);
         // What cannot be released now stays retiring, and the request does not depend on it.
         let _ = self.device.release(
             supply,
@@ -184,7 +204,7 @@ impl Miss<'_> {
         // What a graph has freed stays in its heap, as its pages do.
         let owner = if self.stream.graph().is_some() { NOBODY } else { owner };
         let room = self.heap_room();
-        for heap in self.heaps_with_idle(size) {
+        for heap in self.heaps_with_idle(1) {
             self.poll_other(heap)?;
             let mut state = heap.lock();
             let blocks = &mut state.blocks;

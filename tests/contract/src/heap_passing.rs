@@ -3,7 +3,7 @@
 use crate::support::*;
 
 #[test]
-fn pages_pass_on_a_busy_stream_with_no_growth_wait_or_fence() {
+fn pages_pass_on_a_busy_stream_with_no_growth_or_wait() {
     for bound in [false, true] {
         Setup::pages().label(bound).run(|rig| {
             let (stream, heaps) = (rig.stream(), rig.heaps(["one", "default", "other"]));
@@ -20,7 +20,7 @@ fn pages_pass_on_a_busy_stream_with_no_growth_wait_or_fence() {
                 (stats.peak_held_bytes, stats.moves, stats.stream_waits),
                 (40 * PAGE, 240, 0)
             );
-            assert_eq!((rig.sim.calls("cuMemCreate"), rig.device_fences()), (40, 0));
+            assert_eq!((rig.sim.calls("cuMemCreate"), rig.device_fences()), (40, u64::from(bound)));
             rig.assert_nothing_leaks();
         });
     }
@@ -109,21 +109,22 @@ fn no_request_fails_while_another_heap_has_idle_memory() {
 }
 
 #[test]
-fn two_heaps_that_take_turns_with_a_page_settle() {
-    for size in [KIB, 10 * MIB] {
-        Setup::pages().label(size).run(|rig| {
-            let (stream, heaps) = (rig.stream(), rig.heaps(["default", "other"]));
-            let turns = |count| {
-                heaps
-                    .iter()
-                    .cycle()
-                    .take(count)
-                    .for_each(|&heap| _ = rig.churn_in(heap, size, stream))
+fn heaps_that_take_turns_with_a_page_settle() {
+    for sizes in [&[KIB][..], &[10 * MIB], &[KIB, 10 * MIB]] {
+        Setup::pages().label(sizes).run(|rig| {
+            let (stream, heaps) = (rig.stream(), rig.heaps(["default", "b", "c", "d", "e"]));
+            let rounds = |count: usize| {
+                for &heap in heaps.iter().cycle().take(count * heaps.len()) {
+                    sizes.iter().for_each(|&size| _ = rig.churn_in(heap, size, stream));
+                }
             };
-            turns(4);
+            rounds(10);
             let calls = rig.sim.counts().memory_calls;
-            turns(100);
-            assert_eq!((rig.sim.counts().memory_calls, rig.stats().pages), (calls, 2));
+            rounds(100);
+            assert_eq!(
+                (rig.sim.counts().memory_calls, rig.stats().pages),
+                (calls, 5 * sizes.len() as u64)
+            );
         });
     }
 }
@@ -168,5 +169,56 @@ fn a_page_that_has_passed_is_open_to_peers() {
             rig.share(block, stream, peer);
         }
         assert_eq!(rig.stats().moves, 2);
+    });
+}
+
+#[test]
+fn heaps_that_come_and_go_with_stream_bound_blocks_never_fill_the_device() {
+    for pages in [1, 40] {
+        Setup::pages().label(pages).run(|rig| {
+            let stream = rig.stream();
+            for _ in 0..5000 / pages {
+                let [heap] = rig.heaps(["job"]);
+                let options = rig.options().bound().in_heap(heap);
+                let block =
+                    rig.without_stall(|| rig.try_malloc_ex(pages * PAGE, stream, options)).unwrap();
+                rig.write(block, stream);
+                rig.free(block, stream);
+                rig.pool.heap_release(heap).unwrap();
+                rig.settle();
+                assert!(
+                    rig.stats().retiring_bytes <= 200 * PAGE
+                        && rig.stats().reserved_bytes < 200 * GIB
+                );
+            }
+            assert_eq!(rig.stats().peak_held_bytes, pages * PAGE);
+        });
+    }
+}
+
+#[test]
+fn the_pages_of_any_number_of_finished_streams_pass() {
+    Setup::pages().run(|rig| {
+        let (streams, [heap]) = (rig.streams::<32>(), rig.heaps(["other"]));
+        let blocks = streams.map(|stream| rig.malloc(2 * PAGE, stream));
+        blocks.into_iter().zip(streams).for_each(|(block, stream)| rig.free(block, stream));
+        rig.settle();
+        rig.malloc_in(heap, 64 * PAGE, rig.stream());
+        assert_eq!(rig.stats().peak_held_bytes, 64 * PAGE);
+    });
+}
+
+#[test]
+fn a_new_slab_takes_the_place_of_finished_pages_and_of_a_released_heaps_slabs() {
+    Setup::on(&[Backend::Managed, Backend::Fixed]).run(|rig| {
+        let (stream, [one, other]) = (rig.stream(), rig.heaps(["one", "other"]));
+        rig.free(rig.try_malloc_ex(10 * PAGE, stream, Options::default()).unwrap(), stream);
+        rig.settle();
+        rig.churn_in(one, 10 * PAGE, stream);
+        rig.settle();
+        rig.pool.heap_release(one).unwrap();
+        assert_eq!(rig.sim.calls("cuMemFree"), 0, "that may wait for the device");
+        rig.malloc_in(other, 2 * PAGE, stream);
+        assert_eq!((rig.stats().peak_held_bytes, rig.held()), (10 * PAGE, 2 * PAGE));
     });
 }

@@ -265,3 +265,36 @@ fn a_release_may_race_with_allocations() {
         rig.assert_nothing_leaks();
     });
 }
+
+#[test]
+fn the_devices_statistics_are_of_one_instant() {
+    Setup::pages().registered().run(|rig| {
+        let (stream, heaps) = (rig.stream(), rig.heaps(["default", "one", "other"]));
+        let live = heaps.map(|heap| rig.malloc_in(heap, 512, stream));
+        std::thread::scope(|scope| {
+            let turns = heaps.iter().cycle().take(300_000);
+            let worker = scope.spawn(move || {
+                turns.for_each(|&heap| {
+                    rig.free(rig.try_malloc_in(heap, MIB, stream).unwrap(), stream)
+                })
+            });
+            while !worker.is_finished() {
+                assert!(rig.stats().peak_requested_bytes <= MIB + 512 * live.len() as u64);
+            }
+        });
+    });
+}
+
+#[test]
+fn a_failure_is_not_counted_for_the_next_heap_in_a_released_ones_place() {
+    Setup::pages().ordinary().run(|rig| {
+        let [released] = rig.heaps(["released"]);
+        rig.pool.on_out_of_memory(move |_, _| {
+            rig.pool.heap_release(released).unwrap();
+            rig.heaps(["next"]);
+            false
+        });
+        refused(rig.try_malloc_in(released, 1000 * GIB, Stream::NULL), Status::OUT_OF_MEMORY);
+        assert_eq!((rig.heap_stats(rig.heaps(["next"])[0]).failures, rig.stats().failures), (0, 1));
+    });
+}
