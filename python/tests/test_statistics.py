@@ -1,10 +1,9 @@
 """Statistics, history and snapshots."""
 
-import contextlib
 import pickle
 import random
-from concurrent.futures import ThreadPoolExecutor
-from ctypes import byref, c_void_p
+from concurrent.futures import ThreadPoolExecutor, wait
+from ctypes import byref, c_uint64, c_void_p
 
 import pytest
 import torch
@@ -265,19 +264,21 @@ def test_warm_allocations_are_counted_like_the_first():
     assert (cold["allocation.all.peak"], cold["active.all.current"], cold["allocation.small_pool.freed"]) == (6, 3, 2)
 
 
-def test_threads_that_pass_memory_to_each_other_make_no_false_peak(full):
-    sim.set(capacity=4 * GIB)
-    block(3 * GIB)
-
-    def take_turns():
-        for _ in range(3000):
-            with contextlib.suppress(torch.OutOfMemoryError):
-                block(3 * GIB)
-
-    with ThreadPoolExecutor(3) as threads:
-        for done in [threads.submit(take_turns) for _ in range(3)]:
-            done.result()
-    assert torch.cuda.max_memory_allocated() == 3 * GIB
+def test_a_free_is_counted_before_another_thread_counts_a_new_tensor(full):
+    # A free in a released heap calls the driver once the heap has the block back. It is held there.
+    block(30 * MIB)
+    with vmmpool.torch.Heap("released") as heap:
+        freed = [block(1000)]
+    heap.release()
+    torch.cuda.reset_peak_memory_stats()
+    sim.driver.cudasim_hold(b"cuCtxGetId", c_uint64(1))
+    with ThreadPoolExecutor(2) as threads:
+        threads.submit(freed.clear)
+        assert sim.driver.cudasim_wait_held(b"cuCtxGetId", c_uint64(20_000))
+        made = threads.submit(block, 30 * MIB)
+        wait([made], timeout=0.2)
+        sim.driver.cudasim_release(b"cuCtxGetId")
+    assert torch.cuda.max_memory_allocated() == 30 * MIB
 
 
 def test_tensors_that_a_device_reset_takes_are_counted_no_more(full):
