@@ -84,7 +84,8 @@ fn compares_the_pool_with_pytorchs_real_allocators() {
         assert_eq!(of(name)["smallest_bytes"], 200 * MIB, "{name}");
         assert!(of(name)["time"]["warm_ns"].is_f64(), "{name}");
     }
-    assert_eq!(of("default")["roomy"]["counts"]["modelled_ms"], 0.176);
+    // Two calls of cudaMalloc, at 88 us and 0.1 us for each MiB.
+    assert_eq!(of("default")["roomy"]["counts"]["modelled_ms"], 0.206);
     assert_eq!(row(&text, "Tight: completes")[2], "met");
     assert_eq!(row(&text, "Held, `llama7b-fsdp`")[2], "not measured");
     let verdict = if held > 205 * MIB { "MISSED" } else { "met" };

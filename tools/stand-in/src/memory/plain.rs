@@ -62,7 +62,7 @@ impl Memory {
             usage.held_async += if kind == Kind::Async { held } else { 0 };
         });
         if matches!(kind, Kind::Plain | Kind::Managed) {
-            self.modelled_us += cost::ALLOC;
+            self.modelled_us += cost::ALLOC.of(size);
         }
         Ok(address)
     }
@@ -89,7 +89,7 @@ impl Memory {
         let region = self.allocation(address, kinds)?;
         region.check_idle(address, clock, time);
         if matches!(region.kind, Kind::Plain | Kind::Managed) {
-            self.modelled_us += cost::FREE;
+            self.modelled_us += cost::FREE.of(region.size);
         }
         self.remove_allocation(address);
         Ok(())

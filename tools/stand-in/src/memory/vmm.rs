@@ -91,8 +91,8 @@ impl Memory {
 
     pub fn release(&mut self, handle: u64) -> Result {
         self.handle(handle)?.handles -= 1;
+        self.modelled_us += cost::RELEASE.of(self.physical[handle].size);
         self.collect_handle(handle);
-        self.modelled_us += cost::RELEASE;
         Ok(())
     }
 
@@ -129,7 +129,7 @@ impl Memory {
         self.regions.insert(address, Region::new(Kind::Mapping, size, device, None, handle));
         self.physical[handle].regions += 1;
         self.account(device, |usage| usage.mappings += 1);
-        self.modelled_us += cost::MAP;
+        self.modelled_us += cost::MAP.of(size);
         Ok(())
     }
 

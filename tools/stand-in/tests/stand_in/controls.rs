@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use cudasim_api::{Error, Stream};
 
-use crate::harness::{PAGE, assert_passed, assert_stopped, passes, run, stops};
+use crate::harness::{MIB, PAGE, assert_passed, assert_stopped, passes, run, stops};
 
 #[test]
 fn settings_come_from_the_environment() {
@@ -86,12 +86,39 @@ fn counts_follow_the_cost_model() {
         assert_eq!((counts.held_bytes, counts.peak_held_bytes), (PAGE as u64, 3 * PAGE as u64));
         assert_eq!((counts.calls, counts.memory_calls, gpu.sim.calls("cuMemMap")), (14, 12, 3));
         assert_eq!((counts.synchronizations, counts.stalls), (2, 1));
-        assert!(
-            (counts.modelled_memory_us - (3.0 * (10.0 + 77.4 + 38.0) + 2.0 * 36.0)).abs() < 1e-6
-        );
+        let modelled = 3.0 * (10.0 + 77.072 + 38.74) + 2.0 * 36.0;
+        assert!((counts.modelled_memory_us - modelled).abs() < 1e-6);
         assert_eq!(gpu.sim.device_counts(1).peak_held_bytes, 0);
         gpu.sim.reset_counts();
         assert_eq!((gpu.sim.counts().calls, gpu.sim.counts().peak_held_bytes), (0, PAGE as u64));
+    });
+}
+
+#[test]
+fn memory_calls_are_charged_by_size() {
+    passes(|gpu| {
+        let charged = |call: &str, microseconds: f64| {
+            let found = gpu.sim.counts().modelled_memory_us;
+            assert!((found - microseconds).abs() < 1e-6, "{call} cost {found}");
+            gpu.sim.reset_counts();
+        };
+        let size = 1000 * MIB;
+        let base = gpu.address_reserve(2 * size).unwrap();
+        let handle = gpu.mem_create(size, 0).unwrap();
+        charged("a create", 10.0);
+        for address in [base, base + size as u64] {
+            gpu.mem_map(address, size, handle).unwrap();
+            gpu.mem_set_access(address, size, 0).unwrap();
+            charged("a map", 77.0 + 36.0);
+        }
+        gpu.mem_unmap(base, 2 * size).unwrap();
+        charged("an unmap of two mappings", 2.0 * 36.0);
+        gpu.mem_release(handle).unwrap();
+        charged("a release", 38.0 + 370.0);
+        let plain = gpu.mem_alloc(size).unwrap();
+        charged("cuMemAlloc", 88.0 + 100.0);
+        gpu.mem_free(plain).unwrap();
+        charged("cuMemFree", 75.0 + 370.0);
     });
 }
 
