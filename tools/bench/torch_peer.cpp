@@ -63,6 +63,11 @@ int32_t peer_record_stream(void* block, cudaStream_t stream) {
   });
 }
 
+// empty_cache, which is a trim to 0 of every device.
+int32_t peer_trim(int, size_t) {
+  return guarded([] { caching::emptyCache(); });
+}
+
 int32_t peer_last_status() { return last_status; }
 const char* peer_last_error() { return last_error.c_str(); }
 const char* peer_version() { return TORCH_VERSION; }

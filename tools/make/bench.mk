@@ -1,5 +1,5 @@
 # The benchmarks. ARGS reaches vmmpool-bench: see `make bench ARGS=--help`.
-TRACES ?= tests/traces
+TRACES ?= tests/traces tests/traces/survivors
 BENCH := $(RELEASE)/vmmpool-bench
 TORCH_PEER := $(BUILD)/bench/libtorch_peer.so
 SWEEP_TARGET := $(CURDIR)/target/sweep

@@ -11,8 +11,15 @@ use crate::calls::{Calls, OUT_OF_MEMORY, Status};
 
 const INVALID_POINTER: Status = 2;
 
-pub const CALLS: Calls =
-    Calls { malloc, free, record_stream, register_stream: None, last_status, last_error };
+pub const CALLS: Calls = Calls {
+    malloc,
+    free,
+    record_stream,
+    register_stream: None,
+    trim: None,
+    last_status,
+    last_error,
+};
 
 #[derive(Default)]
 struct Heap {

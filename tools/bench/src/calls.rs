@@ -1,7 +1,7 @@
 //! An allocator as C functions. Every allocator is called this way, so none is inlined into a
 //! timed loop and each pays the same for the call.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_int};
 use std::path::Path;
 use std::sync::OnceLock;
 
@@ -23,6 +23,7 @@ pub struct Calls {
     pub free: extern "C" fn(u64, Stream) -> Status,
     pub record_stream: extern "C" fn(u64, Stream) -> Status,
     pub register_stream: Option<extern "C" fn(Stream) -> Status>,
+    pub trim: Option<extern "C" fn(c_int, usize) -> Status>,
     pub last_status: extern "C" fn() -> Status,
     pub last_error: extern "C" fn() -> *const c_char,
 }
@@ -78,6 +79,7 @@ impl Calls {
                 free: *library.get(name("free"))?,
                 record_stream: *library.get(name("record_stream"))?,
                 register_stream: library.get(name("register_stream")).ok().map(|call| *call),
+                trim: Some(*library.get(name("trim"))?),
                 last_status: *library.get(name("last_status"))?,
                 last_error: *library.get(name("last_error"))?,
             })
@@ -134,5 +136,9 @@ impl Allocator for Calls {
 
     fn register_stream(&mut self, stream: Stream) -> Result<()> {
         self.register(stream)
+    }
+
+    fn trim(&mut self, keep_bytes: u64) -> Result<()> {
+        self.check(self.trim.map_or(0, |trim| trim(0, keep_bytes as usize)))
     }
 }

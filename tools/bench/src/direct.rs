@@ -37,7 +37,15 @@ pub fn plain(cuda: &'static Cuda) -> Calls {
         sim.set("free_waits", 1);
     }
     STATE.set(Some(State { cuda, users: BTreeMap::new(), failure: Default::default() }));
-    Calls { malloc, free, record_stream, register_stream: None, last_status, last_error }
+    Calls {
+        malloc,
+        free,
+        record_stream,
+        register_stream: None,
+        trim: None,
+        last_status,
+        last_error,
+    }
 }
 
 /// `cuMemAllocAsync` and `cuMemFreeAsync`, for this thread, at their best: the driver keeps its

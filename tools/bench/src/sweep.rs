@@ -111,14 +111,14 @@ pub fn main(args: &Args) -> Result<()> {
         for workload in workload::read(file, None)? {
             eprintln!("[{}/{}] {}", index + 1, files.len(), workload.name);
             setup.variable = None;
-            let both = [Contender::Pool, Contender::Expandable];
-            let defaults = measure(&setup, &workload, &both, &figures, 0)?;
+            let all = [Contender::Pool, Contender::Default, Contender::Expandable];
+            let defaults = measure(&setup, &workload, &all, &figures, 0)?;
             for (trial @ &(name, value), rows) in trials.iter().zip(&mut results) {
                 let mut row = defaults.clone();
                 if !constants.contains(trial) {
                     let variable = format!("VMMPOOL_TUNE_{}", name.to_uppercase());
                     setup.variable = Some((variable, value.to_string()));
-                    let changed = measure(&setup, &workload, &both[..1], &figures, 0);
+                    let changed = measure(&setup, &workload, &all[..1], &figures, 0);
                     row.figures
                         .extend(changed.with_context(|| format!("{name} = {value}"))?.figures);
                 }

@@ -88,11 +88,32 @@ fn compares_the_pool_with_pytorchs_real_allocators() {
     assert_eq!(of("default")["roomy"]["counts"]["modelled_ms"], 0.206);
     assert_eq!(row(&text, "Tight: completes")[2], "met");
     assert_eq!(row(&text, "Held, `llama7b-fsdp`")[2], "not measured");
-    let verdict = if held > 205 * MIB { "MISSED" } else { "met" };
+    let verdict = if held > 204 * MIB { "MISSED" } else { "met" };
     assert_eq!(row(&text, "Held, median")[2], verdict);
 
     let chart = fs::read_to_string(folder.0.join("out.svg")).unwrap();
     assert!(chart.contains(">growing<") && chart.contains("not a GPU"));
+}
+
+#[test]
+fn a_loop_that_empties_the_cache_pays_again_at_each_step() {
+    let folder = Folder::new("empty_cache");
+    let step = |id| format!("m step\na {id} 104857600 0\nf {id} 0\ns 0\n");
+    fs::write(folder.0.join("loop.trace"), [1, 2, 3].map(step).concat()).unwrap();
+    let mut command = folder.bench("compare --stand-in --figures empty-cache --json out.json .");
+    let text = output(command.args(["--torch-peer", &built("TORCH_PEER")])).unwrap();
+
+    let all = folder.figures();
+    let [growing, looping] = [0, 1].map(|index| &all["traces"][index]["figures"]);
+    assert!(growing["pool"]["empty_cache"].is_null(), "a trace without steps is no loop");
+    let ms = |name: &str, run: &str| looping[name][run]["counts"]["modelled_ms"].as_f64().unwrap();
+    // Three calls of cudaMalloc at 98 us, and two of cudaFree at 112 us.
+    assert_eq!(ms("default", "empty_cache"), 0.518);
+    for name in ["pool", "expandable"] {
+        assert!(ms(name, "empty_cache") > 2.0 * ms(name, "roomy"), "{name}");
+    }
+    let verdict = if ms("pool", "empty_cache") > 2.0 * 0.518 { "MISSED" } else { "met" };
+    assert_eq!(row(&text, "The same with `empty_cache` at each step")[2], verdict);
 }
 
 #[test]

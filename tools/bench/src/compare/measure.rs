@@ -7,7 +7,7 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use vmmpool_cli::isolate;
 use vmmpool_cli::replay::{self, DriverCounts};
-use vmmpool_cli::trace::Event;
+use vmmpool_cli::trace::{Event, Trace};
 
 use super::timing::{self, Time};
 use super::{Contender, Setup, Workload};
@@ -22,6 +22,8 @@ pub enum Figure {
     Smallest,
     /// Driver time and host stalls on a device of 1.03 x peak live + 96 MiB
     Tight,
+    /// Driver time on a roomy device, with a trim to 0 between steps
+    EmptyCache,
     /// Host time an operation
     Time,
 }
@@ -40,6 +42,7 @@ pub struct Figures {
     pub roomy: Option<Completed>,
     pub smallest_bytes: Option<u64>,
     pub tight: Option<Completed>,
+    pub empty_cache: Option<Completed>,
     pub time: Option<Time>,
 }
 
@@ -51,6 +54,12 @@ pub struct Row {
 }
 
 impl Row {
+    /// Synthetic: small, long-lived blocks between large, brief ones. These have a target of their
+    /// own, and count in no median or sum.
+    pub fn is_survivors(&self) -> bool {
+        self.name.starts_with("survivors-")
+    }
+
     pub fn held(&self, contender: Contender) -> Option<f64> {
         Some(self.figures.get(&contender)?.roomy?.held_bytes as f64 / self.peak_live as f64)
     }
@@ -65,6 +74,10 @@ impl Row {
 
     pub fn tight(&self, contender: Contender) -> Option<Completed> {
         self.figures.get(&contender)?.tight
+    }
+
+    pub fn empty_cache_ms(&self, contender: Contender) -> Option<f64> {
+        Some(self.figures.get(&contender)?.empty_cache?.counts?.modelled_ms)
     }
 
     pub fn time(&self, contender: Contender) -> Option<Time> {
@@ -103,12 +116,19 @@ fn memory(
     contender: Contender,
     wanted: &[Figure],
 ) -> Result<Figures> {
-    let replay = |capacity, check_races| {
-        isolate::run(|| replay_here(setup, workload, contender, capacity, check_races))
+    let replay_of = |trace: &Trace, capacity, check_races| {
+        isolate::run(|| replay_here(setup, trace, contender, capacity, check_races))
     };
+    let replay = |capacity, check_races| replay_of(&workload.trace, capacity, check_races);
     let mut figures = Figures { roomy: replay(None, true)?, ..Figures::default() };
     if wanted.contains(&Figure::Tight) {
         figures.tight = replay(Some(replay::tight_device(workload.peak_live)), true)?;
+    }
+    if wanted.contains(&Figure::EmptyCache)
+        && setup.driver.counts_calls()
+        && let Some(trace) = workload.with_empty_cache()
+    {
+        figures.empty_cache = replay_of(&trace, None, true)?;
     }
     if wanted.contains(&Figure::Smallest) {
         let guess = figures.roomy.map_or(ROOMY, |run| run.held_bytes);
@@ -120,13 +140,13 @@ fn memory(
 
 fn replay_here(
     setup: &Setup,
-    workload: &Workload,
+    trace: &Trace,
     contender: Contender,
     capacity: Option<u64>,
     check_races: bool,
 ) -> Result<Option<Completed>> {
     let (cuda, mut calls) = setup.start(contender, capacity, check_races)?;
-    let (trace, counted) = (&workload.trace, setup.driver.counts_calls());
+    let counted = setup.driver.counts_calls();
     let free_before = cuda.mem_info()?.0;
     let mut least_free = free_before;
     let run = replay::play(cuda, &mut calls, trace, true, |moment| {

@@ -38,7 +38,7 @@ pub struct Args {
     #[arg(long)]
     stream_bound: bool,
     /// Held is always measured
-    #[arg(long, value_delimiter = ',', default_value = "held,smallest,tight,time")]
+    #[arg(long, value_delimiter = ',', default_value = "held,smallest,tight,empty-cache,time")]
     figures: Vec<Figure>,
     /// Timed replays for each allocator
     #[arg(long, default_value = "7")]

@@ -28,6 +28,7 @@ fn summed<'a>(heading: &'a str, value: &'a dyn Fn(&Row, Contender) -> Option<f64
 }
 
 fn print(title: &str, rows: &[Row], contenders: &[Contender], groups: &[Columns]) {
+    let (survivors, rows): (Vec<_>, Vec<_>) = rows.iter().partition(|row| row.is_survivors());
     let all = || {
         let pairs = |group| contenders.iter().map(move |&contender| (group, contender));
         groups.iter().flat_map(pairs)
@@ -41,10 +42,11 @@ fn print(title: &str, rows: &[Row], contenders: &[Contender], groups: &[Columns]
         let value = value.filter(|&value| value != f64::INFINITY);
         value.map_or("fails".to_owned(), |value| format!("{value:.*}", group.decimals))
     };
-    for row in rows {
+    let add = |table: &mut Table, row: &Row| {
         let name = format!("{} ({:.1} GiB)", row.name, row.peak_live as f64 / GIB as f64);
         table.row(name, all().map(|(group, of)| show(group, (group.value)(row, of))));
-    }
+    };
+    rows.iter().for_each(|row| add(&mut table, row));
     let totals = all().map(|(group, of)| {
         let values = rows.iter().map(|row| (group.value)(row, of));
         let total = match group.summed {
@@ -53,7 +55,10 @@ fn print(title: &str, rows: &[Row], contenders: &[Contender], groups: &[Columns]
         };
         show(group, total)
     });
-    table.row(if groups[0].summed { "sum" } else { "median" }, totals);
+    if !rows.is_empty() {
+        table.row(if groups[0].summed { "sum" } else { "median" }, totals);
+    }
+    survivors.iter().for_each(|row| add(&mut table, row));
     println!("{table}");
 }
 
@@ -75,6 +80,13 @@ pub fn figures(rows: &[Row], contenders: &[Contender], wanted: &[Figure], counte
             driver.extend([summed("Tight, ms", &tight_ms), summed("Tight, stalls", &stalls)]);
         }
         print("Modelled driver time, and host stalls", rows, contenders, &driver);
+
+        let is_loop = |row: &&Row| contenders.iter().any(|&of| row.empty_cache_ms(of).is_some());
+        let loops: Vec<_> = rows.iter().filter(is_loop).cloned().collect();
+        if !loops.is_empty() {
+            let title = "Modelled driver time with `empty_cache` at each step";
+            print(title, &loops, contenders, &[summed("80 GiB, ms", &Row::empty_cache_ms)]);
+        }
     } else if wanted.contains(&Figure::Tight) {
         let fits = |row: &Row, of| row.tight(of).map(|_| 1.0);
         print("Tight device", rows, contenders, &[summed("Completes", &fits)]);

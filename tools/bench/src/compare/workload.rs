@@ -13,6 +13,21 @@ pub struct Workload {
     pub peak_live: u64,
 }
 
+impl Workload {
+    /// The same loop, if it called `empty_cache` between its steps. `None` unless it has two steps.
+    pub fn with_empty_cache(&self) -> Option<Trace> {
+        let (mut events, mut steps) = (Vec::new(), 0);
+        for &event in &self.trace.events {
+            if matches!(event, Event::Step) {
+                events.extend((steps > 0).then_some(Event::Trim(0)));
+                steps += 1;
+            }
+            events.push(event);
+        }
+        (steps > 1).then(|| Trace { events, ..self.trace.clone() })
+    }
+}
+
 /// The files among `paths`, and the traces and snapshots in the folders among them.
 pub fn files(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
