@@ -4,8 +4,8 @@ BENCH := $(RELEASE)/vmmpool-bench
 TORCH_PEER := $(BUILD)/bench/libtorch_peer.so
 SWEEP_TARGET := $(CURDIR)/target/sweep
 
-.PHONY: bench microbench sweep record-traces test-bench bundle-bench bench-tool torch-peer
-TESTS += test-bench
+.PHONY: bench microbench sweep record-traces record-bounds test-bounds test-bench bundle-bench bench-tool torch-peer
+TESTS += test-bounds test-bench
 BUNDLE_PARTS += bundle-bench
 
 bench-tool: lib sim
@@ -35,6 +35,12 @@ sweep: bench-tool torch-peer
 
 record-traces: wheel sim-runtime torch-venv
 	$(WITH_PACKAGE) $(TORCH_PYTHON) tools/bench/workloads/recorder.py tests/traces
+
+record-bounds: bench-tool
+	$(BENCH) bounds --record tests/traces
+
+test-bounds: bench-tool
+	$(BENCH) bounds tests/traces
 
 test-bench: bench-tool torch-peer
 	$(CARGO) build --features sweep --target-dir $(SWEEP_TARGET)

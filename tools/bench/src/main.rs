@@ -1,6 +1,7 @@
 //! The benchmarks. docs/performance.md gives their method and their figures.
 
 mod baseline;
+mod bounds;
 mod calls;
 mod compare;
 mod direct;
@@ -21,6 +22,8 @@ enum Command {
     Compare(compare::Args),
     /// Replays traces with each tuning constant changed in turn, on the stand-in driver
     Sweep(sweep::Args),
+    /// Checks or records the pool's figures on a folder of traces, on the stand-in driver
+    Bounds(bounds::Args),
     /// What `micro` runs under callgrind
     #[command(hide = true)]
     Counted(micro::instructions::Args),
@@ -33,6 +36,7 @@ fn main() -> Result<()> {
         Command::Micro(args) => micro::main(&args),
         Command::Compare(args) => compare::main(&args),
         Command::Sweep(args) => sweep::main(&args),
+        Command::Bounds(args) => bounds::main(&args),
         Command::Counted(args) => micro::instructions::main(&args),
     }
 }

@@ -154,6 +154,40 @@ fn a_sweep_changes_the_library() {
 }
 
 #[test]
+fn bounds_name_the_trace_and_the_figure_that_moved() {
+    let folder = Folder::new("bounds");
+    let write = |name: &str, mebibytes: &[u64]| {
+        let lines =
+            mebibytes.iter().zip(1..).map(|(size, id)| format!("a {id} {} 0\n", size * MIB));
+        fs::write(folder.0.join(name), lines.collect::<String>()).unwrap();
+    };
+    let check = || output(&mut folder.bench("bounds ."));
+    let fails_with = |part: &str| {
+        let error = check().unwrap_err();
+        assert!(error.contains(part) && !error.contains("growing"), "{part}: {error}");
+    };
+    write("empty/below.trace", &[1024; 2]);
+    output(&mut folder.bench("bounds --record .")).unwrap();
+    // The caller's own settings must not reach the pool.
+    let text = output(folder.bench("bounds .").env("VMMPOOL_LIMIT", "1G")).unwrap();
+    assert!(text.contains("all 4 replays"), "{text}");
+
+    for (blocks, way) in [(4, "rose"), (1, "fell")] {
+        write("empty/below.trace", &vec![1024; blocks]);
+        for rule in ["ordinary", "stream-bound"] {
+            for figure in ["held MiB", "driver memory calls", "smallest device MiB"] {
+                fails_with(&format!("empty/below, {rule}: {figure} {way} from"));
+            }
+        }
+    }
+    fs::rename(folder.0.join("empty/below.trace"), folder.0.join("new.trace")).unwrap();
+    fails_with("empty/below, ordinary: the trace is gone");
+    fails_with("new, ordinary: has no bounds");
+    fs::write(folder.0.join("bounds.txt"), "new ordinary 1 2\n").unwrap();
+    fails_with("`new ordinary 1 2` is no record");
+}
+
+#[test]
 fn every_microbenchmark_runs_and_those_that_count_meet_their_targets() {
     let text = output(&mut Folder::new("micro").bench("micro --quick")).unwrap();
     for claim in ["The most blocks cost", "No miss makes", "Once they are known", "At most 128"] {

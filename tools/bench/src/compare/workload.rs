@@ -51,6 +51,20 @@ pub fn files(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
+/// The traces and snapshots in a folder and in every folder below it, in no order.
+pub fn files_below(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(folder).with_context(|| folder.display().to_string())? {
+        let path = entry?.path();
+        if path.is_dir() {
+            files.append(&mut files_below(&path)?);
+        } else if name(&path).is_some() {
+            files.push(path);
+        }
+    }
+    Ok(files)
+}
+
 fn name(file: &Path) -> Option<&str> {
     let name = file.file_name()?.to_str()?.trim_end_matches(".gz");
     name.strip_suffix(".trace").or(name.strip_suffix(".pickle"))
