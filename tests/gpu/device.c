@@ -19,7 +19,7 @@ __asm__(".pushsection .rodata\nkernels_ptx: .incbin \"kernels.ptx\"\n.byte 0\n.p
 static struct kernels {
     /* Tells a context that was reset. */
     unsigned long long context_id;
-    CUfunction spin, fill, count;
+    CUfunction spin, fill, count, count_scattered;
     CUdeviceptr counter;
 } loaded[2];
 
@@ -49,6 +49,7 @@ CUcontext use_device(int device) {
     MUST(cuModuleGetFunction(&kernels->spin, module, "bundle_spin"));
     MUST(cuModuleGetFunction(&kernels->fill, module, "bundle_fill"));
     MUST(cuModuleGetFunction(&kernels->count, module, "bundle_count"));
+    MUST(cuModuleGetFunction(&kernels->count_scattered, module, "bundle_count_scattered"));
     MUST(cuMemAlloc(&kernels->counter, sizeof(uint32_t)));
     /* A kernel's first launch may wait for the device, so get that over with. */
     spin(NULL, 0);
@@ -128,12 +129,19 @@ void spin(CUstream stream, double milliseconds) {
     MUST(cuLaunchKernel(current_kernels()->spin, 1, 1, 1, 1, 1, 1, 0, stream, parameters, NULL));
 }
 
+static bool is_grid_large;
+
+void use_large_grids(void) { is_grid_large = true; }
+
+enum { THREADS = 256, FEW_BLOCKS = 256, MANY_BLOCKS = 16384 };
+
 static void sweep(CUfunction kernel, CUstream stream, CUdeviceptr address, size_t size, uint32_t seed) {
     uint64_t words = size / sizeof(uint32_t);
     /* Spread out, so that one block's pattern is not another's, shifted a little. */
     uint32_t first = seed * 0x9e3779b9u;
     void *parameters[] = {&address, &words, &first, &current_kernels()->counter};
-    MUST(cuLaunchKernel(kernel, 256, 1, 1, 256, 1, 1, 0, stream, parameters, NULL));
+    unsigned blocks = is_grid_large ? MANY_BLOCKS : FEW_BLOCKS;
+    MUST(cuLaunchKernel(kernel, blocks, 1, 1, THREADS, 1, 1, 0, stream, parameters, NULL));
 }
 
 void fill(CUstream stream, CUdeviceptr address, size_t size, uint32_t seed) {
@@ -142,6 +150,10 @@ void fill(CUstream stream, CUdeviceptr address, size_t size, uint32_t seed) {
 
 void verify(CUstream stream, CUdeviceptr address, size_t size, uint32_t seed) {
     sweep(current_kernels()->count, stream, address, size, seed);
+}
+
+void verify_scattered(CUstream stream, CUdeviceptr address, size_t size, uint32_t seed) {
+    sweep(current_kernels()->count_scattered, stream, address, size, seed);
 }
 
 uint32_t wrong_words(void) {

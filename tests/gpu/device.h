@@ -53,6 +53,12 @@ bool is_pending(CUresult query);
 void spin(CUstream stream, double milliseconds);
 void fill(CUstream stream, CUdeviceptr address, size_t size, uint32_t seed);
 void verify(CUstream stream, CUdeviceptr address, size_t size, uint32_t seed);
+/* The same in a scattered order. The size must be a power of two. */
+void verify_scattered(CUstream stream, CUdeviceptr address, size_t size, uint32_t seed);
+
+/* Makes those three fill the whole device with threads, as a measure of bandwidth needs. Otherwise
+ * they leave room for another stream's kernels. */
+void use_large_grids(void);
 
 /* Waits for the current device, and gives the number of words that `verify` has found wrong on it. */
 uint32_t wrong_words(void);

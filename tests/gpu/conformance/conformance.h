@@ -51,6 +51,13 @@ void across_pages(int transfer);
 /* Called before cuInit in every case, so that a question can be asked at exit. */
 void prepare_for_exit(void);
 
+/* Makes device 0 current, and says so if the figures that follow are the stand-in's. */
+void begin_measuring(void);
+
+/* The smallest time that at least that share of them does not exceed. It sorts them. */
+double percentile(double *times, size_t count, int percent);
+
 int measure_costs(void);
+int measure_bandwidth(void);
 
 #endif

@@ -3,12 +3,30 @@
 #include <stdlib.h>
 
 #include "conformance.h"
+#include "cudasim.h"
 
 #pragma weak cuCtxRecordEvent
+#pragma weak cudasim_counts
 
 enum step { CREATE, MAP, GRANT, UNMAP, RELEASE, ALLOCATE, FREE, STEPS };
 
 static const char *const step_names[STEPS] = {"create", "map", "set access", "unmap", "release", "cuMemAlloc", "cuMemFree"};
+
+/* The cost model of docs/stand-in.md, in microseconds. Its figure for a map includes the access. */
+static double modelled(enum step step, size_t size) {
+    static const struct {
+        double fixed, per_mib;
+    } model[STEPS] = {[CREATE] = {10, 0},     [MAP] = {77, 0.036},    [UNMAP] = {36, 0},
+                      [RELEASE] = {38, 0.37}, [ALLOCATE] = {88, 0.1}, [FREE] = {75, 0.37}};
+    return model[step].fixed + model[step].per_mib * (double)size / MIB;
+}
+
+/* What the stand-in has charged so far. A GPU's driver charges nothing. */
+static double charged(void) {
+    cudasim_counts_t counts = {0};
+    if (is_stand_in()) cudasim_counts(-1, &counts);
+    return counts.modelled_memory_us;
+}
 
 struct page {
     size_t size;
@@ -18,7 +36,7 @@ struct page {
 
 /* Gives the microseconds that it took. */
 static double take_step(enum step step, struct page *page) {
-    double start = seconds_now();
+    double before = charged(), start = seconds_now();
     switch (step) {
     case CREATE: page->handle = create(page->size); break;
     case MAP: MUST(cuMemMap(page->address, page->size, 0, page->handle, 0)); break;
@@ -28,7 +46,9 @@ static double take_step(enum step step, struct page *page) {
     case ALLOCATE: MUST(cuMemAlloc(&page->plain, page->size)); break;
     default: MUST(cuMemFree(page->plain));
     }
-    return 1e6 * (seconds_now() - start);
+    double microseconds = 1e6 * (seconds_now() - start), error = charged() - before - modelled(step, page->size);
+    if (is_stand_in() && (error < -0.001 || error > 0.001)) finish(1, "The stand-in has another cost for %s", step_names[step]);
+    return microseconds;
 }
 
 static int ascending(const void *left, const void *right) {
@@ -37,15 +57,14 @@ static int ascending(const void *left, const void *right) {
 }
 
 /* A row stops short of its samples after this long, so that a slow driver leaves time for the other rows. */
-enum { MOST_SAMPLES = 100, SECONDS_FOR_A_ROW = 2 };
+enum { MOST_SAMPLES = 100, SECONDS_FOR_A_ROW = 1 };
 
 static const struct {
     const char *name;
     int percent;
 } ranks[] = {{"median", 50}, {"p90", 90}, {"max", 100}};
 
-/* The smallest time that at least that share of them does not exceed. */
-static double percentile(double *times, size_t count, int percent) {
+double percentile(double *times, size_t count, int percent) {
     qsort(times, count, sizeof *times, ascending);
     return times[(count * percent + 99) / 100 - 1];
 }
@@ -73,20 +92,25 @@ static void time_handles(size_t size) {
     MUST(cuMemAddressFree(base, batch * size));
 
     for (size_t rank = 0; rank < COUNT(ranks); rank++) {
-        if (rank == 0) printf("%6zu %8zu %7s", size / MIB, count, ranks[rank].name);
-        else printf("%23s", ranks[rank].name);
+        if (rank == 0) printf("%6zu %8zu %8s", size / MIB, count, ranks[rank].name);
+        else printf("%24s", ranks[rank].name);
         for (int step = 0; step < STEPS; step++) printf(" %11.1f", percentile(times[step], count, ranks[rank].percent));
         putchar('\n');
     }
+    printf("%24s", "modelled");
+    for (int step = 0; step < STEPS; step++) {
+        if (step == GRANT) printf(" %11s", "in map");
+        else printf(" %11.1f", modelled(step, size));
+    }
+    putchar('\n');
 }
 
 static void by_handle_size(void) {
-    static const size_t mebibytes[] = {2, 8, 24, 64, 256, 1024};
-    printf("Microseconds for each handle\n%6s %8s %7s", "MiB", "handles", "");
+    static const size_t mebibytes[] = {2, 8, 32, 64, 128, 256, 1024};
+    printf("Microseconds for each handle\n%6s %8s %8s", "MiB", "handles", "");
     for (int step = 0; step < STEPS; step++) printf(" %11s", step_names[step]);
     putchar('\n');
     for (size_t row = 0; row < COUNT(mebibytes); row++) time_handles((mebibytes[row] * MIB + granule() - 1) / granule() * granule());
-    printf("%23s %11s %23s %11s %11s %11s %11s\n", "modelled", "10", "77.4 for the two", "36", "38", "88", "75");
 }
 
 enum device_call { MEMORY_INFO, RECORD_CONTEXT, RECORD_AND_WAIT, SYNC_CONTEXT };
@@ -205,11 +229,15 @@ static void stalls(const char *name, CUstream stream) {
     }
 }
 
-int measure_costs(void) {
+void begin_measuring(void) {
     /* What has been measured stays in the report if the check is killed. */
     setlinebuf(stdout);
     use_device(0);
     if (is_stand_in()) puts("These are the stand-in's own times on the host. They say nothing about a GPU.\n");
+}
+
+int measure_costs(void) {
+    begin_measuring();
     by_handle_size();
     by_stream_count();
     small_calls();

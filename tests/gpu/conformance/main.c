@@ -104,6 +104,7 @@ int main(int count, char **arguments) {
     if (strcmp(wanted, "describe") == 0) return describe();
     if (strcmp(wanted, "managed-fits") == 0) return managed_fits();
     if (strcmp(wanted, "costs") == 0) return measure_costs();
+    if (strcmp(wanted, "bandwidth") == 0) return measure_bandwidth();
     for (const struct group *group = groups; group < groups + COUNT(groups); group++) {
         if (strcmp(wanted, group->name) != 0) continue;
         if (count == 2 && bundle) return compare(group, bundle);
@@ -113,5 +114,5 @@ int main(int count, char **arguments) {
             group->questions[index].ask(group->questions[index].variant);
         }
     }
-    finish(2, "usage: BUNDLE=folder conformance describe|managed-fits|costs|memory|streams|captures|process [question's index]");
+    finish(2, "usage: BUNDLE=folder conformance describe|managed-fits|costs|bandwidth|memory|streams|captures|process [question's index]");
 }

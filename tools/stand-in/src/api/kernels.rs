@@ -1,4 +1,4 @@
-//! Modules and kernels. No code is run: the three kernels of `tests/gpu/kernels.ptx` are modelled by
+//! Modules and kernels. No code is run: the four kernels of `tests/gpu/kernels.ptx` are modelled by
 //! name, and any other is work that touches nothing.
 
 use std::ffi::{c_char, c_void};
@@ -43,7 +43,7 @@ driver_calls! {
         function.put(match name.text()? {
             "bundle_spin" => SPIN,
             "bundle_fill" => FILL,
-            "bundle_count" => COUNT,
+            "bundle_count" | "bundle_count_scattered" => COUNT,
             _ => OTHER,
         })
     }
