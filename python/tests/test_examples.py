@@ -25,7 +25,7 @@ def test_ctypes_example():
 
 def test_the_benchmark_runs():
     rows = run(os.environ["TORCH_PAIR"], vmmpool.library_path(), _adapter.build()).stdout.splitlines()[1:]
-    assert [float(row.split()[-1]) > 0 for row in rows] == [True] * 3
+    assert [float(row.split()[-1]) > 0 for row in rows] == [True] * 7
 
 
 def test_the_transformer_reserves_far_less_than_by_default():

@@ -7,6 +7,7 @@ PYTHON_SITE := $(BUILD)/python-site
 PYTEST_SITE := $(BUILD)/python-test
 PYTORCH_CHECKS := $(BUILD)/pytorch-checks
 TORCH_PAIR ?= $(BUILD)/torch-pair
+TEXT_TRACES := $(patsubst tests/%.gz,$(BUILD)/%,$(wildcard tests/traces/*.trace.gz tests/traces/*/*.trace.gz))
 # PyTorch is installed without bytecode, and an import that cannot cache any takes several times as long.
 WITH_PACKAGE = PYTHONPATH=$(PYTHON_SITE):$(PYTEST_SITE) PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX=$(BUILD)/pycache \
   TORCH_EXTENSIONS_DIR=$(BUILD)/adapters CXX="$(CXX) -Werror" $(ON_SIM)
@@ -53,12 +54,16 @@ example-torch: wheel sim-runtime torch-venv
 
 $(TORCH_PAIR): python/benchmark/pair.cpp | sim-runtime torch-venv
 	torch=$$($(TORCH_PYTHON) -c 'import importlib.util as u; print(*u.find_spec("torch").submodule_search_locations)') && \
-	$(CXX) -std=c++20 -O2 -Wall -Wextra -Werror -isystem "$$torch/include" -isystem $(RUNTIME_INCLUDE) $< -o $@ \
-	  -L"$$torch/lib" -lc10_cuda -lc10 $(RUNTIME_DIR)/libcudart.so.13 -ldl -Wl,-rpath,"$$torch/lib"
+	$(CXX) -std=c++20 -O2 -Wall -Wextra -Werror -isystem "$$torch/include" -isystem $(RUNTIME_INCLUDE) -Itools/stand-in/include \
+	  $< -o $@ -L"$$torch/lib" -lc10_cuda -lc10 $(RUNTIME_DIR)/libcudart.so.13 $(SIM_DRIVER) -ldl -Wl,-rpath,"$$torch/lib"
 
-bench-torch: wheel $(TORCH_PAIR)
+$(BUILD)/traces/%.trace: tests/traces/%.trace.gz
+	@mkdir -p $(@D)
+	@gzip -dc $< > $@
+
+bench-torch: wheel $(TORCH_PAIR) $(TEXT_TRACES)
 	@adapter=$$($(WITH_PACKAGE) $(TORCH_PYTHON) -c 'from vmmpool import _adapter; print(_adapter.build())') && \
-	$(ON_SIM) $(TORCH_PAIR) $(PYTHON_SITE)/vmmpool/libvmmpool.so.1 "$$adapter"
+	$(ON_SIM) $(TORCH_PAIR) $(PYTHON_SITE)/vmmpool/libvmmpool.so.1 "$$adapter" $(TEXT_TRACES)
 
 # This part of the GPU bundle is put together apart, so that the tests can run it without the rest.
 pytorch-checks: wheel
