@@ -36,6 +36,10 @@ impl Hasher for Multiply {
         self.0 = (self.0 ^ word).wrapping_mul(MULTIPLIER).rotate_left(26);
     }
 
+    fn write_u32(&mut self, word: u32) {
+        self.write_u64(word.into());
+    }
+
     fn write_usize(&mut self, word: usize) {
         self.write_u64(word as u64);
     }

@@ -1,4 +1,4 @@
-//! Allocating: the short way for a registered stream, the long way, and the out-of-memory callback.
+//! Allocating: the short way for a stream that has been met, the long way, and the out-of-memory callback.
 //!
 //! It owns the callback. Invariant: the callback runs with no lock held, in the caller's own context.
 
@@ -12,7 +12,7 @@ use crate::driver::{Context, CurrentContext, Stream};
 use crate::error::{Error, Result};
 use crate::heap::{Options, Request};
 use crate::log::log;
-use crate::order::{RegisteredStream, ResolvedStream, StreamArg};
+use crate::order::{KnownStream, OrdinaryStream, RegisteredStream, ResolvedStream, StreamArg};
 use crate::process::{self, Process};
 use crate::snapshot;
 
@@ -25,31 +25,45 @@ pub fn allocate(size: usize, stream: Stream, options: &Options) -> Result<u64> {
     }
     let process = process::get()?;
     let arg = StreamArg { bound: options.bound, ..StreamArg::new(stream)? };
-    match allocate_warm(process, size as u64, arg, options) {
-        Some(address) => Ok(address),
-        None => allocate_resolving(process, size as u64, arg, options),
+    let known = match RegisteredStream::find(arg) {
+        Some(registered) => Some(registered.known),
+        None if may_be_warm(process, options) => {
+            OrdinaryStream::find(arg)?.map(|found| found.known)
+        }
+        None => None,
+    };
+    if let Some(known) = known
+        && let Some(address) = allocate_warm(process, size as u64, stream, known, options)
+    {
+        return Ok(address);
     }
+    allocate_resolving(process, size as u64, arg, options)
 }
 
-/// A free block of a registered stream, or `None` if the request takes more than that. It changes
-/// no page. `size` is not 0.
+#[inline(always)]
+fn may_be_warm(process: &Process, options: &Options) -> bool {
+    // Only the long way writes the trace.
+    !options.sync && process.recorder.is_none()
+}
+
+/// A free block of a stream, or `None` if the request takes more than that. It changes no page.
+/// `size` is not 0.
 #[inline(always)]
 pub fn allocate_warm(
     process: &Process,
     size: u64,
-    arg: StreamArg,
+    handle: Stream,
+    stream: KnownStream,
     options: &Options,
 ) -> Option<u64> {
-    // Only the long way writes the trace.
-    if options.sync || process.recorder.is_some() {
+    if !may_be_warm(process, options) {
         return None;
     }
-    let stream = RegisteredStream::find(arg)?;
     let device = Some(stream.context.device)
         .filter(|&own| options.device.is_none_or(|named| named == own))?;
     let heap = process.devices[device as usize].heap(options.heap).ok()?;
-    let request = Request::new(size, arg.stream, stream.timeline().id, options, process.settings);
-    heap.allocate_registered(&stream, &request)
+    let request = Request::new(size, handle, stream.timeline().id, options, process.settings);
+    heap.allocate_at_once(stream, &request)
 }
 
 #[inline(never)]

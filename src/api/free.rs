@@ -10,9 +10,9 @@ use crate::blocks::Label;
 use crate::device::{Device, TrimCause, heap_of};
 use crate::driver::{Context, CurrentContext, Stream, code};
 use crate::error::{Error, Result};
-use crate::fence::keep_latest;
-use crate::heap::{AfterFree, Block, FreeFences, Heap, RecordedStream};
-use crate::order::{self, RegisteredStream, ResolvedStream, StreamArg};
+use crate::fence::{Fence, keep_latest};
+use crate::heap::{Block, FreeFences, FreedOn, Heap, RecordedStream, WarmFree};
+use crate::order::{self, OrdinaryStream, RegisteredStream, ResolvedStream, StreamArg};
 use crate::pages::stale;
 use crate::process::{self, Process};
 
@@ -22,25 +22,42 @@ pub fn free(address: u64, stream: Stream) -> Result<()> {
         return Ok(());
     }
     let Some(process) = process::started()? else { return Err(Error::invalid_pointer(address)) };
-    let arg = StreamArg::new(stream);
-    if let Some(stream) = arg.as_ref().ok().and_then(|&arg| RegisteredStream::find(arg))
-        && let Some(heap) = heap_of(address)
-        && free_warm(process, heap, address, Some(&stream), |_| true).is_some()
-    {
-        return Ok(());
+    quiet_at_exit(free_on(process, address, stream))
+}
+
+#[inline(always)]
+fn free_on(process: &Process, address: u64, stream: Stream) -> Result<()> {
+    let arg = StreamArg::new(stream)?;
+    if let Some(heap) = heap_of(address) {
+        let on = RegisteredStream::find(arg).map_or(FreedOn::Unknown, FreedOn::Registered);
+        match free_warm(process, heap, address, on, |_| true) {
+            WarmFree::Done(_) => return Ok(()),
+            WarmFree::NeedsFence(context) => {
+                if let Some(stream) = OrdinaryStream::find(arg)?
+                    && stream.known.context.is(context)
+                    && let Some(fence) = stream.fence()?
+                    && let on = FreedOn::Fenced(context, fence)
+                    && let WarmFree::Done(_) = free_warm(process, heap, address, on, |_| true)
+                {
+                    return Ok(());
+                }
+            }
+            _ => {}
+        }
     }
-    quiet_at_exit(arg.and_then(|arg| free_resolving(address, arg)))
+    free_resolving(address, arg)
 }
 
 /// `free` for a stream-bound block, which makes no driver call.
 #[inline(always)]
 pub fn free_bound(address: u64) -> Result<()> {
-    match process::started()?
-        .and_then(|process| free_warm(process, heap_of(address)?, address, None, |_| true))
+    if let Some(process) = process::started()?
+        && let Some(heap) = heap_of(address)
+        && let WarmFree::Done(_) = free_warm(process, heap, address, FreedOn::Unknown, |_| true)
     {
-        Some(_) => Ok(()),
-        None => free(address, Stream::LEGACY),
+        return Ok(());
     }
+    free(address, Stream::LEGACY)
 }
 
 /// Frees a tensor the long way, after which it will be among its device's finished tensors.
@@ -49,27 +66,42 @@ pub fn free_tensor(address: u64) -> Result<()> {
 }
 
 /// Frees a block that has no recorded stream, if its label is `wanted`, and it is stream-bound or
-/// `stream` is given. Gives its label, or `None` if nothing was done.
+/// `on` gives its fence.
 #[inline(always)]
 pub fn free_warm(
     process: &Process,
     heap: &'static Heap,
     address: u64,
-    stream: Option<&RegisteredStream>,
+    on: FreedOn,
     wanted: impl Fn(&Label) -> bool,
-) -> Option<Label> {
+) -> WarmFree {
     // Only the long way writes the trace.
     if process.recorder.is_some() {
-        return None;
+        return WarmFree::Refused;
     }
-    let (label, after) = heap.free_at_once(address, stream, wanted)?;
-    if after == AfterFree::Trim {
-        process.device_of(heap).trim_unasked(TrimCause::Free(heap));
-    }
-    Some(label)
+    heap.free_at_once(address, on, wanted, || trim_after_free(process, heap))
+}
+
+/// Frees a tensor after `free_warm` has named its marks, and each of those streams has been fenced.
+/// It will be among its device's finished tensors. `None` if nothing was done.
+#[inline(always)]
+pub fn free_marked(
+    process: &Process,
+    heap: &'static Heap,
+    address: u64,
+    first: Fence,
+    others: Vec<Fence>,
+) -> Option<Label> {
+    heap.free_marked(address, first, others, || trim_after_free(process, heap))
+}
+
+#[cold]
+fn trim_after_free(process: &Process, heap: &'static Heap) {
+    process.device_of(heap).trim_unasked(TrimCause::Free(heap));
 }
 
 /// Once the driver has shut down there is nothing left to protect.
+#[inline(always)]
 fn quiet_at_exit(result: Result<()>) -> Result<()> {
     result.or_else(|error| if error.is(code::DEINITIALIZED) { Ok(()) } else { Err(error) })
 }

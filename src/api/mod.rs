@@ -10,8 +10,8 @@ mod trim_thread;
 
 pub use allocate::{allocate, allocate_warm, set_oom_callback};
 pub use free::{
-    find_block, free, free_bound, free_sync, free_tensor, free_warm, record_default_streams,
-    record_stream,
+    find_block, free, free_bound, free_marked, free_sync, free_tensor, free_warm,
+    record_default_streams, record_stream,
 };
 pub use heaps::{heap_get, heap_release, heap_set_limit, heap_stats, set_thread_heap, thread_heap};
 

@@ -91,8 +91,8 @@ impl Device {
 
     /// See `FinishedTensors`.
     #[inline]
-    pub fn take_finished_tensors(&self) -> Vec<FinishedTensor> {
-        self.shared.finished_tensors.take()
+    pub fn take_finished_tensors(&self, empty: &mut Vec<FinishedTensor>) {
+        self.shared.finished_tensors.take(empty);
     }
 
     pub fn count_failure(&self, heap: &Heap, named: Option<HeapId>, size: u64) {

@@ -165,10 +165,12 @@ impl Context {
     }
 
     /// Makes this context current until the result is dropped.
+    #[inline]
     pub fn enter(&self) -> Result<ContextGuard> {
         self.enter_from(CurrentContext::get()?)
     }
 
+    #[inline]
     pub fn enter_from(&self, current: CurrentContext) -> Result<ContextGuard> {
         if current.0 == self.handle {
             return Ok(ContextGuard { pushed: false, thread: PhantomData });
@@ -228,6 +230,15 @@ impl CurrentContext {
         if self == Self::NONE { Context::primary(0) } else { Context::find(self.0) }
     }
 
+    /// The living primary context that this is, if it has been met.
+    #[inline]
+    pub fn if_known(self) -> Result<Option<&'static Context>> {
+        match slots().iter().filter_map(load).find(|known| known.handle == self.0) {
+            Some(known) if known.is_alive()? => Ok(Some(known)),
+            _ => Ok(None),
+        }
+    }
+
     /// Whether default streams resolve through `context`, without asking the driver.
     pub fn selects(self, context: &Context) -> bool {
         self.0 == context.handle || (self == Self::NONE && context.device == 0)
@@ -251,14 +262,19 @@ fn push(handle: usize) -> Result<ContextGuard> {
     Ok(ContextGuard { pushed: true, thread: PhantomData })
 }
 
+fn pop() {
+    let mut popped = null_mut();
+    // SAFETY: this pops what `push` pushed, on the same thread.
+    let mut pop = || unsafe { call!(cuCtxPopCurrent_v2(&mut popped)) };
+    // There is nobody to report to, and the caller's context matters: try once more.
+    let _ = pop().or_else(|_| pop());
+}
+
 impl Drop for ContextGuard {
+    #[inline]
     fn drop(&mut self) {
-        let mut popped = null_mut();
-        // SAFETY: this pops what `push` pushed, on the same thread.
-        let mut pop = || unsafe { call!(cuCtxPopCurrent_v2(&mut popped)) };
         if self.pushed {
-            // There is nobody to report to, and the caller's context matters: try once more.
-            let _ = pop().or_else(|_| pop());
+            pop();
         }
     }
 }

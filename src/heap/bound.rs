@@ -3,7 +3,7 @@
 //! Invariant: while such a block is live, a reference here keeps its timeline from passing to another
 //! stream. That lets the block's free do without the stream, which may be gone.
 
-use crate::fence::TimelineId;
+use crate::fence::{Fence, TimelineId};
 use crate::order::{Timeline, TimelineRef};
 
 struct Entry {
@@ -27,6 +27,12 @@ impl BoundTimelines {
     #[inline(always)]
     pub fn get(&self, id: TimelineId) -> Option<&'static Timeline> {
         Some(self.0.get(id as usize)?.as_ref()?.timeline.uncounted())
+    }
+
+    /// The fence of a free, unless the timeline is a graph's.
+    #[inline(always)]
+    pub fn fence(&self, id: TimelineId) -> Option<Fence> {
+        self.get(id).filter(|timeline| !timeline.is_graph()).map(Timeline::defer)
     }
 
     #[inline(always)]

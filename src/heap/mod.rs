@@ -29,7 +29,7 @@ pub use request::{Kind, Options, Placement, Request, Space};
 pub use shared::{DeviceShared, FinishedTensor};
 pub use state::{HeapState, now_ns};
 pub use uses::{FreeFences, RecordedStream};
-pub use warm::{AfterFree, Block};
+pub use warm::{AfterFree, Block, FreedOn, WarmFree};
 
 use crate::pages::PageCounts;
 use crate::sync::{Guard, Lock};
@@ -38,7 +38,8 @@ use crate::sync::{Guard, Lock};
 pub const DEFAULT_NAME: &str = "default";
 
 /// It is never freed, since a warm call finds it with no lock. Once it is released and empty, it
-/// starts a new life under another name and id.
+/// starts a new life under another name and id. No two share a cache line.
+#[repr(align(128))]
 pub struct Heap {
     pub device: i32,
     pub pages: PageCounts,

@@ -3,7 +3,7 @@
 //! It owns the queues of such blocks, and reads their fences without calling the driver. Invariant:
 //! each is filed under one fence that it still waits for, and its node's state is `Pending`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use super::request::Space;
 use super::shared::{FinishedTensor, FinishedTensors};
@@ -12,39 +12,42 @@ use crate::blocks::{Blocks, Label, Merge, NodeId, State};
 use crate::fence::{Fence, TimelineId};
 use crate::order;
 
-type Queue = BTreeMap<(Fence, NodeId), FreeFences>;
+struct Waiting {
+    /// Of the fence that it is filed under, which `rest` leaves out.
+    sequence: u64,
+    node: NodeId,
+    rest: FreeFences,
+}
+
+/// The blocks that are filed under one stream's fences, oldest first. There is at least one.
+struct Queue {
+    timeline: TimelineId,
+    blocks: VecDeque<Waiting>,
+}
+
+impl Queue {
+    fn fence_of(&self, waiting: &Waiting) -> Fence {
+        Fence { timeline: self.timeline, sequence: waiting.sequence }
+    }
+}
 
 pub struct PendingFrees {
-    /// Those that wait only for streams, which is seldom long.
-    for_streams: Queue,
+    /// Those that wait only for streams, which is seldom long. By timeline.
+    for_streams: Vec<Queue>,
+    /// The memory of the last queue to become empty.
+    spare: VecDeque<Waiting>,
     /// Those that wait for a living graph. They are looked at again only when it has ended.
-    for_graphs: Queue,
+    for_graphs: BTreeMap<(Fence, NodeId), FreeFences>,
     pub bytes: u64,
     /// Where the last bounded walk over `for_streams` stopped.
     turn: TimelineId,
     finished_tensors: &'static FinishedTensors,
 }
 
-fn last_of(timeline: TimelineId) -> (Fence, NodeId) {
-    (Fence { timeline, sequence: u64::MAX }, NodeId::MAX)
-}
-
-/// The latest fence of each timeline in a queue, starting after `turn`.
-fn awaited(queue: &Queue, turn: TimelineId) -> impl Iterator<Item = Fence> {
-    let next = |after: TimelineId| {
-        let (&(first, _), _) = queue.range(last_of(after)..).next().or(queue.first_key_value())?;
-        queue.range(..=last_of(first.timeline)).next_back().map(|(&(latest, _), _)| latest)
-    };
-    let start = next(turn);
-    std::iter::successors(start, move |last| {
-        next(last.timeline).filter(|&fence| Some(fence) != start)
-    })
-}
-
 impl PendingFrees {
     pub fn new(finished_tensors: &'static FinishedTensors) -> Self {
-        let (for_streams, for_graphs) = (Queue::new(), Queue::new());
-        Self { for_streams, for_graphs, bytes: 0, turn: 0, finished_tensors }
+        let (for_streams, spare, for_graphs) = Default::default();
+        Self { for_streams, spare, for_graphs, bytes: 0, turn: 0, finished_tensors }
     }
 
     #[inline(always)]
@@ -64,17 +67,66 @@ impl PendingFrees {
         mut fences: FreeFences,
     ) -> Option<NodeId> {
         fences.others.retain(|&fence| !order::is_complete(fence));
-        let Some(&first) = fences.others.first() else {
+        if fences.others.is_empty() {
             return Some(self.finish(blocks, node, &fences, (fences.own, fences.merge())));
-        };
-        blocks.set_aside(node, State::Pending);
-        self.bytes += blocks[node].size;
+        }
+        self.set_aside(blocks, node);
         let lives = |fence: &&Fence| fences.captured && order::timeline(fence.timeline).is_graph();
         match fences.others.iter().find(lives) {
-            Some(&graph) => self.for_graphs.insert((graph, node), fences),
-            None => self.for_streams.insert((first, node), fences),
-        };
+            Some(&graph) => _ = self.for_graphs.insert((graph, node), fences),
+            None => self.file(node, fences.others.remove(0), fences),
+        }
         None
+    }
+
+    /// The same where no capture is involved, and the node also waits for `first`.
+    #[inline(always)]
+    pub fn free_or_queue_after(
+        &mut self,
+        blocks: &mut Blocks,
+        node: NodeId,
+        first: Fence,
+        rest: FreeFences,
+    ) -> Option<NodeId> {
+        if order::is_complete(first) {
+            return self.free_or_queue(blocks, node, rest);
+        }
+        self.set_aside(blocks, node);
+        self.file(node, first, rest);
+        None
+    }
+
+    #[inline(always)]
+    fn set_aside(&mut self, blocks: &mut Blocks, node: NodeId) {
+        blocks.set_aside(node, State::Pending);
+        self.bytes += blocks[node].size;
+    }
+
+    #[inline(always)]
+    fn take_back(&mut self, blocks: &mut Blocks, node: NodeId) {
+        self.bytes -= blocks[node].size;
+        blocks.set_aside(node, State::Claimed);
+    }
+
+    #[inline(always)]
+    fn position(&self, timeline: TimelineId) -> Result<usize, usize> {
+        self.for_streams.binary_search_by_key(&timeline, |queue| queue.timeline)
+    }
+
+    #[inline(always)]
+    fn file(&mut self, node: NodeId, Fence { timeline, sequence }: Fence, rest: FreeFences) {
+        let at = self.position(timeline).unwrap_or_else(|at| {
+            let blocks = std::mem::take(&mut self.spare);
+            self.for_streams.insert(at, Queue { timeline, blocks });
+            at
+        });
+        let queue = &mut self.for_streams[at].blocks;
+        if queue.back().is_none_or(|newest| newest.sequence <= sequence) {
+            queue.push_back(Waiting { sequence, node, rest });
+        } else {
+            let at = queue.partition_point(|waiting| waiting.sequence <= sequence);
+            queue.insert(at, Waiting { sequence, node, rest });
+        }
     }
 
     /// Ends a claimed node's wait, and frees it under a fence that covers what it waited for.
@@ -85,26 +137,36 @@ impl PendingFrees {
         waited_for: &FreeFences,
         (fence, merge): (Fence, Merge),
     ) -> NodeId {
-        if let Some(label) = waited_for.waiting_tensor {
-            self.finished_tensors.add(FinishedTensor {
-                address: blocks[node].address,
-                label,
-                was_lost: false,
-            });
+        if waited_for.is_tensor {
+            let (address, label) = (blocks[node].address, blocks[node].label());
+            self.finished_tensors.add(FinishedTensor { address, label, was_lost: false });
         }
         blocks.free(node, fence, merge)
     }
 
-    /// The latest fences of up to `most` of the streams that blocks wait for, each in its turn.
-    pub fn next_streams(&mut self, most: usize) -> Vec<Fence> {
-        let fences: Vec<_> = awaited(&self.for_streams, self.turn).take(most).collect();
-        self.turn = fences.last().map_or(0, |fence| fence.timeline);
-        fences
+    /// The latest fences of as many of the streams that blocks wait for as `out` takes, each in its turn.
+    #[inline(always)]
+    pub fn next_streams<'a>(&mut self, out: &'a mut [Fence]) -> &'a mut [Fence] {
+        let count = self.for_streams.len().min(out.len());
+        let mut at = self.for_streams.partition_point(|queue| queue.timeline <= self.turn);
+        self.turn = 0;
+        for fence in &mut out[..count] {
+            at = if at < self.for_streams.len() { at } else { 0 };
+            let queue = &self.for_streams[at];
+            *fence = queue.fence_of(queue.blocks.back().expect("no queue is empty"));
+            (at, self.turn) = (at + 1, queue.timeline);
+        }
+        &mut out[..count]
+    }
+
+    fn waiting(&self) -> impl Iterator<Item = (Fence, &Waiting)> {
+        let queues = self.for_streams.iter();
+        queues.flat_map(|queue| queue.blocks.iter().map(|each| (queue.fence_of(each), each)))
     }
 
     /// Every fence that stands between a block and its being ownerless, where no living graph does.
     pub fn all_fences(&self) -> impl Iterator<Item = Fence> {
-        self.for_streams.values().flat_map(FreeFences::all)
+        self.waiting().flat_map(|(first, waiting)| [first].into_iter().chain(waiting.rest.all()))
     }
 
     pub fn bytes_for_graphs(&self, blocks: &Blocks) -> u64 {
@@ -113,15 +175,19 @@ impl PendingFrees {
 
     /// The address and label of each tensor that waits.
     pub fn tensors(&self, blocks: &Blocks) -> impl Iterator<Item = (u64, Label)> {
-        let all = self.for_streams.iter().chain(&self.for_graphs);
-        all.filter_map(|(&(_, node), fences)| Some((blocks[node].address, fences.waiting_tensor?)))
+        let for_streams = self.waiting().map(|(_, waiting)| (waiting.node, &waiting.rest));
+        let for_graphs = self.for_graphs.iter().map(|(&(_, node), fences)| (node, fences));
+        let tensors = for_streams.chain(for_graphs).filter(|(_, fences)| fences.is_tensor);
+        tensors.map(|(node, _)| (blocks[node].address, blocks[node].label()))
     }
 
     /// Moves on the blocks that waited for a graph which has ended.
     pub fn graph_ended(&mut self, blocks: &mut Blocks, timeline: TimelineId) {
-        let range = (Fence { timeline, sequence: 0 }, 0)..=last_of(timeline);
+        let at = |sequence, node| (Fence { timeline, sequence }, node);
+        let range = at(0, 0)..=at(u64::MAX, NodeId::MAX);
         for key in self.for_graphs.range(range).map(|(&key, _)| key).collect::<Vec<_>>() {
-            let fences = self.remove(blocks, key);
+            let fences = self.for_graphs.remove(&key).expect("it was just found");
+            self.take_back(blocks, key.1);
             self.free_or_queue(blocks, key.1, fences);
         }
     }
@@ -130,19 +196,19 @@ impl PendingFrees {
     /// them now waits for another.
     pub fn advance(&mut self, blocks: &mut Blocks, passed: Fence) -> bool {
         let mut refiled = false;
-        let range = (Fence { sequence: 0, ..passed }, 0)..=(passed, NodeId::MAX);
-        while let Some((&key, _)) = self.for_streams.range(range.clone()).next() {
-            let fences = self.remove(blocks, key);
-            refiled |= self.free_or_queue(blocks, key.1, fences).is_none();
+        // Filing a block again may add a queue, so this one is found anew each time.
+        while let Ok(at) = self.position(passed.timeline)
+            && let queue = &mut self.for_streams[at].blocks
+            && queue[0].sequence <= passed.sequence
+        {
+            let Waiting { node, rest, .. } = queue.pop_front().expect("no queue is empty");
+            if queue.is_empty() {
+                self.spare = self.for_streams.remove(at).blocks;
+            }
+            self.take_back(blocks, node);
+            refiled |= self.free_or_queue(blocks, node, rest).is_none();
         }
         refiled
-    }
-
-    fn remove(&mut self, blocks: &mut Blocks, key: (Fence, NodeId)) -> FreeFences {
-        self.bytes -= blocks[key.1].size;
-        blocks.set_aside(key.1, State::Claimed);
-        let fences = self.for_streams.remove(&key).or_else(|| self.for_graphs.remove(&key));
-        fences.expect("it is pending")
     }
 
     /// Claims blocks of a space that wait only for streams, oldest first, up to about `bytes`.
@@ -152,15 +218,20 @@ impl PendingFrees {
         space: Space,
         bytes: u64,
     ) -> Vec<(NodeId, FreeFences)> {
-        let mut total = 0;
-        let keys = self.for_streams.keys().copied();
-        let keys = keys.filter(|&(_, node)| blocks[node].space == space.0);
-        let wanted = |&(_, node): &(Fence, NodeId)| {
-            let wanted = total < bytes;
-            total += blocks[node].size;
-            wanted
-        };
-        let keys: Vec<_> = keys.take_while(wanted).collect();
-        keys.into_iter().map(|key| (key.1, self.remove(blocks, key))).collect()
+        let (mut total, mut claimed) = (0, Vec::new());
+        for Queue { timeline, blocks: queue } in &mut self.for_streams {
+            queue.retain_mut(|Waiting { sequence, node, rest }| {
+                let is_wanted = total < bytes && blocks[*node].space == space.0;
+                if is_wanted {
+                    total += blocks[*node].size;
+                    rest.others.insert(0, Fence { timeline: *timeline, sequence: *sequence });
+                    claimed.push((*node, std::mem::take(rest)));
+                }
+                !is_wanted
+            });
+        }
+        self.for_streams.retain(|queue| !queue.blocks.is_empty());
+        claimed.iter().for_each(|&(node, _)| self.take_back(blocks, node));
+        claimed
     }
 }

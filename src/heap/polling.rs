@@ -70,7 +70,7 @@ impl HeapState {
                 keep_latest(&mut fences, fence);
             }
         }
-        let pending = self.pending.next_streams(POLLED);
+        let pending = self.pending.next_streams(&mut [Fence::DONE; POLLED]).to_vec();
         let free = self.next_owners(tuning::streams_polled() as usize, caller);
         pending.into_iter().chain(free).for_each(|fence| keep_latest(&mut fences, fence));
         fences
@@ -124,20 +124,20 @@ impl Heap {
     /// Polls only the streams that pending blocks wait for, and locks the heap again.
     #[inline(never)]
     pub(super) fn poll_pending<'a>(&'a self, mut locked: LockedHeap<'a>) -> LockedHeap<'a> {
-        let poll = |fence: Fence| {
-            let timeline = order::timeline(fence.timeline);
-            // The blocks stay pending, and a miss reports the error.
-            let _ = timeline.poll(fence.sequence);
-            passed(timeline)
-        };
+        let mut room = [Fence::DONE; POLLED];
         // A block is filed under one of its streams at a time, so it may take a round for each.
         loop {
-            let awaited = locked.pending.next_streams(POLLED);
+            let awaited = locked.pending.next_streams(&mut room);
             drop(locked);
-            let passed: Vec<_> = awaited.into_iter().map(poll).collect();
+            for fence in awaited.iter_mut() {
+                let timeline = order::timeline(fence.timeline);
+                // The blocks stay pending, and a miss reports the error.
+                let _ = timeline.poll(fence.sequence);
+                fence.sequence = timeline.completed();
+            }
             locked = self.lock();
             let HeapState { blocks, pending, .. } = &mut *locked;
-            if passed.into_iter().filter(|&fence| pending.advance(blocks, fence)).count() == 0 {
+            if awaited.iter().filter(|&&passed| pending.advance(blocks, passed)).count() == 0 {
                 return locked;
             }
         }

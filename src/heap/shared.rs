@@ -176,21 +176,21 @@ pub struct FinishedTensors {
 }
 
 impl FinishedTensors {
+    #[inline(always)]
     pub(super) fn add(&self, tensor: FinishedTensor) {
         let mut list = self.list.lock();
         list.push(tensor);
         self.any.store(true, Relaxed);
     }
 
-    /// Oldest first. It takes no lock if there are none.
+    /// Exchanges them, oldest first, for an empty list. It takes no lock if there are none.
     #[inline]
-    pub fn take(&self) -> Vec<FinishedTensor> {
-        if !self.any.load(Relaxed) {
-            return Vec::new();
+    pub fn take(&self, empty: &mut Vec<FinishedTensor>) {
+        if self.any.load(Relaxed) {
+            let mut list = self.list.lock();
+            self.any.store(false, Relaxed);
+            std::mem::swap(&mut *list, empty);
         }
-        let mut list = self.list.lock();
-        self.any.store(false, Relaxed);
-        std::mem::take(&mut list)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Who else uses a block, and so what its free must wait for. These are values: they hold no lock.
 
-use crate::blocks::{Label, Merge};
+use crate::blocks::Merge;
 use crate::driver::{Context, Stream};
 use crate::error::Result;
 use crate::fence::Fence;
@@ -33,6 +33,14 @@ pub struct BlockUses {
     pub graphs: Vec<(u64, Fence)>,
     /// The capture that it was allocated in.
     pub allocated_in: Option<u64>,
+    /// Of a tensor: bits that stand for its recorded streams, which PyTorch's layer names at the free.
+    pub marks: u64,
+}
+
+impl BlockUses {
+    pub fn has_only_marks(&self) -> bool {
+        self.streams.is_empty() && self.graphs.is_empty() && self.allocated_in.is_none()
+    }
 }
 
 /// When a freed block may be used again.
@@ -46,14 +54,14 @@ pub struct FreeFences {
     pub captured: bool,
     /// The devices of the streams that a capture has kept from taking an event.
     pub devices_to_fence: Vec<i32>,
-    /// The label of a tensor whose wait has begun, so that its end is reported.
-    pub waiting_tensor: Option<Label>,
+    /// Whether it is a tensor, so that the end of its wait is reported. Its node still has its label.
+    pub is_tensor: bool,
 }
 
 impl Default for FreeFences {
     fn default() -> Self {
         let (others, devices_to_fence) = (Vec::new(), Vec::new());
-        Self { own: Fence::DONE, others, captured: false, devices_to_fence, waiting_tensor: None }
+        Self { own: Fence::DONE, others, captured: false, devices_to_fence, is_tensor: false }
     }
 }
 

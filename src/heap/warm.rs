@@ -14,10 +14,10 @@ use super::uses::{BlockUses, FreeFences, RecordedStream};
 use super::{Heap, LockedHeap};
 use crate::blocks::{Label, Merge, NodeId};
 use crate::config::units::MIB;
-use crate::driver::Context;
+use crate::driver::{Context, Stream};
 use crate::error::{Error, Result};
 use crate::fence::{Fence, NOBODY};
-use crate::order::{self, FreedBytes, RegisteredStream, ResolvedStream, Timeline};
+use crate::order::{self, FreedBytes, KnownStream, RegisteredStream, ResolvedStream, Timeline};
 use crate::tuning;
 
 /// A live block, as it was a moment ago.
@@ -43,6 +43,26 @@ pub enum AfterFree {
     Trim,
 }
 
+/// What is known of the stream that frees a block.
+#[derive(Clone, Copy)]
+pub enum FreedOn {
+    Unknown,
+    Registered(RegisteredStream),
+    /// A stream of this context has just been given this fence.
+    Fenced(&'static Context, Fence),
+}
+
+/// What has come of a warm free. Unless it is done, nothing has changed.
+pub enum WarmFree {
+    Done(Label),
+    /// The block waits only for the stream that frees it, and belongs to this context.
+    NeedsFence(&'static Context),
+    /// It is a tensor of this context, and waits only for the streams that its marks stand for.
+    Marked(&'static Context, u64),
+    /// It takes `Block::free`.
+    Refused,
+}
+
 impl Heap {
     /// Locks the heap for an allocation. A large one first brings back the blocks whose recorded
     /// streams have finished, since cutting another block instead would fragment the heap.
@@ -65,9 +85,9 @@ impl Heap {
         named.is_none_or(|id| self.answers_to(id))
     }
 
-    /// Serves a registered stream. `None` means that it takes `allocate`, or a miss.
+    /// Serves a stream that does not capture. `None` means that it takes `allocate`, or a miss.
     #[inline(always)]
-    pub fn allocate_registered(&self, stream: &RegisteredStream, request: &Request) -> Option<u64> {
+    pub fn allocate_at_once(&self, stream: KnownStream, request: &Request) -> Option<u64> {
         let mut state = self.lock_for(request);
         if !stream.is_current()
             || !self.is_still(request.heap)
@@ -93,29 +113,53 @@ impl Heap {
         (state.take(request).map(|node| state.occupy_on(node, request, stream)), wants_upkeep)
     }
 
-    /// Frees a block that nothing else uses, if its label is `wanted`, and it is stream-bound or is
-    /// freed on a registered stream. `None` means that it takes `free`.
+    /// Frees a block that nothing else uses, if its label is `wanted`, and it is stream-bound or `on`
+    /// gives its fence. `trim` runs, with the heap unlocked, if too much is then idle.
     #[inline(always)]
     pub fn free_at_once(
         &self,
         address: u64,
-        stream: Option<&RegisteredStream>,
+        on: FreedOn,
         wanted: impl Fn(&Label) -> bool,
-    ) -> Option<(Label, AfterFree)> {
+        trim: impl FnOnce(),
+    ) -> WarmFree {
         let mut state = self.lock();
-        let node = state.blocks.find(address).filter(|&node| !state.blocks[node].has_uses)?;
-        let label = Some(state.blocks[node].label()).filter(wanted)?;
-        let mut event_due = None;
-        let fence = if label.bound_to == NOBODY {
-            let stream = stream.filter(|stream| state.belongs_to(stream.context))?;
-            let (fence, timeline) = (stream.stamp()?, stream.timeline());
-            state.note_caller(fence.timeline);
-            let is_due = state.several_streams && timeline.count_freed(freed_bytes(&state, node));
-            event_due = is_due.then_some(timeline);
-            fence
-        } else {
-            state.bound.get(label.bound_to).filter(|timeline| !timeline.is_graph())?.defer()
+        let (Some(node), Some(context)) = (state.blocks.find(address), state.context) else {
+            return WarmFree::Refused;
         };
+        let label = state.blocks[node].label();
+        if !wanted(&label) {
+            return WarmFree::Refused;
+        }
+        if state.blocks[node].has_uses {
+            let uses = &state.uses[&node];
+            let is_marked = label.is_tensor && uses.has_only_marks();
+            return if is_marked {
+                WarmFree::Marked(context, uses.marks)
+            } else {
+                WarmFree::Refused
+            };
+        }
+        let mut event_due = None;
+        let fence = match on {
+            _ if label.bound_to != NOBODY => state.bound.fence(label.bound_to),
+            FreedOn::Unknown => return WarmFree::NeedsFence(context),
+            FreedOn::Registered(stream) if state.belongs_to(stream.known.context) => {
+                stream.stamp().inspect(|fence| {
+                    let timeline = stream.known.timeline();
+                    state.note_caller(fence.timeline);
+                    let is_due =
+                        state.several_streams && timeline.count_freed(freed_bytes(&state, node));
+                    event_due = is_due.then_some(timeline);
+                })
+            }
+            FreedOn::Fenced(context, fence) if state.belongs_to(context) => {
+                state.note_caller(fence.timeline);
+                Some(fence)
+            }
+            _ => None,
+        };
+        let Some(fence) = fence else { return WarmFree::Refused };
         state.vacate(node);
         let run = state.blocks.free(node, fence, Merge::Freely);
         let after = after_free(&state, run);
@@ -124,7 +168,53 @@ impl Heap {
         if let Some(timeline) = event_due {
             timeline.fence_stamps();
         }
-        Some((label, after))
+        if after == AfterFree::Trim {
+            trim();
+        }
+        WarmFree::Done(label)
+    }
+
+    /// Adds `marks` to a live tensor, unless it was allocated on `except`, and says whether it did.
+    /// `None` if no tensor is there.
+    #[inline]
+    pub fn mark_tensor(&self, address: u64, marks: u64, except: Option<Stream>) -> Option<bool> {
+        let mut state = self.lock();
+        let node = state.blocks.find(address)?;
+        let label = Some(state.blocks[node].label()).filter(|label| label.is_tensor)?;
+        let is_marked = except != Some(Stream::from_number(label.stream));
+        if is_marked {
+            state.uses_of(node).marks |= marks;
+        }
+        Some(is_marked)
+    }
+
+    /// Frees a tensor that `free_at_once` has found marked, under the fences of those streams.
+    /// `None` means that it takes `Block::free`.
+    #[inline(always)]
+    pub fn free_marked(
+        &self,
+        address: u64,
+        first: Fence,
+        others: Vec<Fence>,
+        trim: impl FnOnce(),
+    ) -> Option<Label> {
+        let mut locked = self.lock();
+        let state = &mut *locked;
+        let node = state.blocks.find(address)?;
+        let label = state.blocks[node].label();
+        let own = state.bound.fence(label.bound_to)?;
+        state.uses.remove(&node);
+        state.note_caller(own.timeline);
+        state.vacate(node);
+        let fences = FreeFences { own, others, is_tensor: true, ..FreeFences::default() };
+        let run = state.pending.free_or_queue_after(&mut state.blocks, node, first, fences);
+        let wants_trim = run.is_some_and(|run| after_free(state, run) == AfterFree::Trim);
+        state.check();
+        drop(locked);
+        if wants_trim {
+            trim();
+        }
+        Some(label)
     }
 
     /// The live block that starts at `address`.
@@ -160,20 +250,12 @@ impl Block {
         if state.blocks[node].has_uses {
             state.uses.remove(&node);
         }
-        fences.waiting_tensor = Some(self.label).filter(|label| label.is_tensor);
+        fences.is_tensor = self.label.is_tensor;
         state.note_caller(fences.own.timeline);
         state.vacate(node);
         let run = state.pending.free_or_queue(&mut state.blocks, node, fences);
         state.check();
         Ok(run.map_or(AfterFree::Nothing, |run| after_free(state, run)))
-    }
-
-    /// Notes that the block has a use which `add_use` will name later, so `free_at_once` passes it over.
-    pub fn expect_use(&self) -> Result<()> {
-        let mut state = self.heap.lock();
-        let node = self.node(&state)?;
-        state.uses_of(node);
-        Ok(())
     }
 
     /// Notes one more stream that uses the block, and the capture that the stream is in.

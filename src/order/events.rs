@@ -19,6 +19,8 @@ const MOST: usize = 128;
 /// hold a hundred thousand events.
 const MOST_IN_A_CROWD: usize = 8;
 const CROWD: usize = 4096;
+/// Finished events that a timeline keeps, so that a record and a query in turn need no spare one.
+const KEPT: usize = 2;
 
 static IN_USE: AtomicUsize = AtomicUsize::new(0);
 /// By device, and in that by the context's id.
@@ -37,7 +39,7 @@ pub struct RecordedEvent {
 pub struct EventLog {
     /// Oldest first.
     recorded: VecDeque<RecordedEvent>,
-    /// Thinned out, and kept for the next records. So a warm loop needs nothing of the device's.
+    /// Thinned out or finished, and kept for the next records. So a warm loop needs nothing of the device's.
     thinned_out: Vec<Arc<Event>>,
     /// Its part of `IN_USE`.
     counted: usize,
@@ -45,6 +47,7 @@ pub struct EventLog {
 
 impl EventLog {
     /// `context` must be current.
+    #[inline(always)]
     pub fn record(
         &mut self,
         sequence: u64,
@@ -69,38 +72,52 @@ impl EventLog {
         self.give_back_thinned(0, context);
     }
 
+    #[inline(always)]
     fn make_room(&mut self, context: &'static Context) {
         let most = if IN_USE.load(Ordering::Relaxed) > CROWD { MOST_IN_A_CROWD } else { MOST };
         if self.recorded.len() >= most {
-            let keep = thinned(self.recorded.iter().map(|each| each.sequence).collect(), most / 2);
-            self.retain(|each| keep.binary_search(&each.sequence).is_ok());
-            self.give_back_thinned(most - self.recorded.len(), context);
+            self.thin_out(most, context);
         }
     }
 
+    #[inline(never)]
+    fn thin_out(&mut self, most: usize, context: &'static Context) {
+        let dropped = thin(self.recorded.make_contiguous(), |each| each.sequence, most / 2);
+        (0..dropped).for_each(|_| self.drop_oldest());
+        self.give_back_thinned(most - self.recorded.len(), context);
+    }
+
+    #[inline]
     pub fn drop_through(&mut self, sequence: u64, context: &'static Context) {
-        if self.recorded.front().is_some_and(|oldest| oldest.sequence <= sequence) {
-            self.retain(|each| each.sequence > sequence);
-            self.give_back_thinned(0, context);
+        let finished = self.count_below(sequence + 1);
+        if finished > 0 {
+            (0..finished).for_each(|_| self.drop_oldest());
+            self.give_back_thinned(KEPT, context);
         }
     }
 
     /// Drops one event, and gives the sequence of the newest that is left, or 0.
     pub fn remove(&mut self, sequence: u64, context: &'static Context) -> u64 {
-        self.retain(|each| each.sequence != sequence);
+        if let Ok(index) = self.recorded.binary_search_by_key(&sequence, |each| each.sequence) {
+            self.recorded.make_contiguous()[..=index].rotate_right(1);
+            self.drop_oldest();
+        }
         self.give_back_thinned(0, context);
         self.recorded.back().map_or(0, |newest| newest.sequence)
     }
 
-    fn retain(&mut self, keep: impl Fn(&RecordedEvent) -> bool) {
-        let (kept, dropped): (VecDeque<_>, VecDeque<_>) = self.recorded.drain(..).partition(keep);
-        self.recorded = kept;
+    #[inline(always)]
+    fn drop_oldest(&mut self) {
         // One that somebody else still holds is destroyed when they let go.
-        let events = dropped.into_iter().map(|each| each.event);
-        self.thinned_out.extend(events.filter(|event| Arc::strong_count(event) == 1));
+        if let Some(RecordedEvent { event, .. }) = self.recorded.pop_front()
+            && Arc::strong_count(&event) == 1
+        {
+            self.thinned_out.push(event);
+        }
     }
 
-    fn give_back_thinned(&mut self, keep: usize, context: &'static Context) {
+    #[inline]
+    pub fn give_back_thinned(&mut self, keep: usize, context: &'static Context) {
         if self.thinned_out.len() > keep {
             give_back(self.thinned_out.drain(keep..), context);
         }
@@ -121,8 +138,16 @@ impl EventLog {
         self.get(self.count_below(sequence))
     }
 
+    /// A poll mostly asks about the two ends.
+    #[inline(always)]
     pub fn count_below(&self, sequence: u64) -> usize {
-        self.recorded.partition_point(|each| each.sequence < sequence)
+        match (self.recorded.front(), self.recorded.back()) {
+            (Some(oldest), _) if sequence <= oldest.sequence => 0,
+            (_, Some(newest)) if sequence >= newest.sequence => {
+                self.recorded.len() - usize::from(sequence == newest.sequence)
+            }
+            _ => self.recorded.partition_point(|each| each.sequence < sequence),
+        }
     }
 
     pub fn get(&self, index: usize) -> Option<&RecordedEvent> {
@@ -162,25 +187,25 @@ pub fn forget_context(context: &Context) {
     spare_on_device_of(context).remove(&context.id);
 }
 
-/// At most `most` of the ascending `sequences`, the newest among them, with gaps that grow with
-/// age. A dropped event's fences fall to the next one, so each is seen complete later than it might
-/// be by only a fraction of its age.
-fn thinned(mut sequences: Vec<u64>, most: usize) -> Vec<u64> {
-    let Some(&newest) = sequences.last() else { return sequences };
-    let mut sixteenths = 1u64;
-    while sequences.len() > most {
-        let mut last = u64::MAX;
-        sequences.reverse();
-        sequences.retain(|&sequence| {
-            let gap = (newest - sequence.max(last.min(newest))).saturating_mul(sixteenths) / 16;
-            let keep = last - sequence > gap;
-            last = if keep { sequence } else { last };
-            keep
-        });
-        sequences.reverse();
-        sixteenths = sixteenths.saturating_mul(2);
+/// Keeps at most `most` of the ascending `events`, the newest among them, with gaps that grow with
+/// age. The others move to the front, and their number is given. A dropped event's fences fall to the
+/// next one, so each is seen complete later than it might be by only a fraction of its age.
+fn thin<T>(events: &mut [T], sequence_of: impl Fn(&T) -> u64, most: usize) -> usize {
+    let newest = events.last().map_or(0, &sequence_of);
+    let (mut dropped, mut sixteenths) = (0, 1u64);
+    while events.len() - dropped > most {
+        let (mut first_kept, mut keep_below) = (events.len(), u64::MAX);
+        for index in (dropped..events.len()).rev() {
+            let sequence = sequence_of(&events[index]);
+            if sequence < keep_below {
+                let gap = (newest - sequence).saturating_mul(sixteenths) / 16;
+                (first_kept, keep_below) = (first_kept - 1, sequence.saturating_sub(gap));
+                events.swap(index, first_kept);
+            }
+        }
+        (dropped, sixteenths) = (first_kept, sixteenths.saturating_mul(2));
     }
-    sequences
+    dropped
 }
 
 #[cfg(test)]
@@ -193,7 +218,8 @@ mod tests {
             let mut events: Vec<u64> = Vec::new();
             for sequence in 1..=100_000 {
                 if events.len() >= most {
-                    events = thinned(events, most / 2);
+                    let dropped = thin(&mut events, |&sequence| sequence, most / 2);
+                    events.drain(..dropped);
                     assert!(events.len() <= most / 2);
                     assert_eq!(events.last(), Some(&(sequence - 1)));
                 }

@@ -10,6 +10,8 @@ mod captures;
 mod device_fence;
 mod events;
 mod graph_ends;
+mod lasting;
+mod ordinary;
 mod registered;
 mod registering;
 mod resolved;
@@ -21,10 +23,12 @@ pub use device_fence::{
     device_timeline, fence_device, hold_fences, synchronize, wait_for_captures, wait_for_devices,
 };
 pub use graph_ends::take_ended_graphs;
+pub use lasting::LastingStream;
+pub use ordinary::OrdinaryStream;
 pub use registered::{RegisteredStream, StreamArg};
 pub use registering::{register, register_for_bound_blocks, unregister};
 pub use resolved::{ResolvedStream, StreamState};
-pub use table::{TimelineRef, is_complete, lacks_device_fence, timeline};
+pub use table::{KnownStream, TimelineRef, is_complete, lacks_device_fence, timeline};
 pub use timeline::{FreedBytes, Timeline};
 
 use crate::driver::Context;

@@ -4,10 +4,8 @@
 //! of it. Invariant: the epoch rises after every change, so an answer holds for as long as its epoch.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use super::table::{Slot, TimelineRef};
-use super::timeline::Timeline;
+use super::table::{self, KnownStream, Slot, TimelineRef};
 use crate::driver::{Context, CurrentContext, Stream};
 use crate::error::Result;
 use crate::fence::Fence;
@@ -49,21 +47,17 @@ impl Key {
 }
 
 static PUBLISHED: SortedMap<Slot> = SortedMap::new();
-static EPOCH: AtomicU64 = AtomicU64::new(1);
 
 /// Makes a stream registered, or no longer so. The caller keeps `timeline` until it is withdrawn.
 pub(super) fn publish(key: Key, timeline: Option<&TimelineRef>) {
     PUBLISHED.set(key.0, timeline.map(TimelineRef::slot));
-    EPOCH.fetch_add(1, SeqCst);
+    table::raise_epoch();
 }
 
-/// A stream that was registered a moment ago. This does not keep its timeline from passing to
-/// another stream, so `is_current` must be asked with the heap locked.
+/// A stream that was registered a moment ago.
 #[derive(Clone, Copy)]
 pub struct RegisteredStream {
-    slot: &'static Slot,
-    pub context: &'static Context,
-    epoch: u64,
+    pub known: KnownStream,
 }
 
 type Found = Option<(&'static Slot, &'static Context)>;
@@ -111,7 +105,7 @@ impl RegisteredStream {
     pub fn find(StreamArg { stream, current, bound }: StreamArg) -> Option<Self> {
         let number = stream.number() ^ current.number() as u64;
         let index = 2 * hash::spread(number, CACHED / 2) + usize::from(bound);
-        let epoch = EPOCH.load(SeqCst);
+        let epoch = table::epoch();
         let found = CACHE.with(|cache| {
             let cached = &cache[index];
             if cached.epoch.get() != epoch
@@ -122,7 +116,7 @@ impl RegisteredStream {
             }
             cached.found.get()
         });
-        found.map(|(slot, context)| Self { slot, context, epoch })
+        found.map(|(slot, context)| Self { known: KnownStream { slot, context, epoch } })
     }
 
     /// The same with a reference that keeps the timeline. A default stream is that of `context`.
@@ -132,29 +126,18 @@ impl RegisteredStream {
     ) -> Option<(Self, TimelineRef)> {
         let arg = StreamArg { current: context.map_or(arg.current, CurrentContext::of), ..arg };
         loop {
-            let found = Self::find(arg)?;
-            if let Some(timeline) = TimelineRef::new_if(found.slot, || found.is_current()) {
-                let is_this_life = context.is_none_or(|context| context.is(found.context));
+            let found @ Self { known } = Self::find(arg)?;
+            if let Some(timeline) = TimelineRef::new_if(known.slot, || known.is_current()) {
+                let is_this_life = context.is_none_or(|context| context.is(known.context));
                 return is_this_life.then_some((found, timeline));
             }
         }
-    }
-
-    #[inline]
-    pub fn timeline(&self) -> &'static Timeline {
-        &self.slot.timeline
-    }
-
-    /// Whether no registration has changed since this one was found.
-    #[inline]
-    pub fn is_current(&self) -> bool {
-        EPOCH.load(SeqCst) == self.epoch
     }
 
     /// A fence for the stream's work so far, at no driver call. The stamp is read first: an
     /// unregistration that comes later than the check then records an event that covers it.
     #[inline]
     pub fn stamp(&self) -> Option<Fence> {
-        Some(self.timeline().stamp()).filter(|_| self.is_current())
+        Some(self.known.timeline().stamp()).filter(|_| self.known.is_current())
     }
 }

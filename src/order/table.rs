@@ -2,11 +2,11 @@
 //!
 //! Finding a timeline by its number or by a known stream takes no lock. The table's lock is for new
 //! streams and for captures. Invariant: a timeline passes to another owner only while it is idle and
-//! no `TimelineRef` to it exists.
+//! no `TimelineRef` to it exists, and after the epoch has risen.
 
 use std::collections::VecDeque;
 use std::ops::Deref;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
 
 use super::timeline::Timeline;
 use crate::driver::{Context, Stream};
@@ -62,7 +62,8 @@ impl StreamHandle {
     }
 }
 
-/// A timeline's place in memory, which outlasts its owners.
+/// A timeline's place in memory, which outlasts its owners. No two share a cache line.
+#[repr(align(128))]
 pub(super) struct Slot {
     pub timeline: Timeline,
     context: AtomicRef<Context>,
@@ -77,6 +78,48 @@ impl Slot {
     /// References are read first: once there are none, nobody can hand out another fence.
     fn is_reusable(&self) -> bool {
         self.references.load(SeqCst) == 0 && self.timeline.is_idle()
+    }
+}
+
+static EPOCH: AtomicU64 = AtomicU64::new(1);
+
+/// It rises before a timeline passes to another owner, and after a registration has changed.
+#[inline(always)]
+pub(super) fn epoch() -> u64 {
+    EPOCH.load(SeqCst)
+}
+
+pub(super) fn raise_epoch() {
+    EPOCH.fetch_add(1, SeqCst);
+}
+
+/// A stream's timeline, as it was found a moment ago. This does not keep it from passing to another
+/// stream, so `is_current` must be asked with the heap or the timeline locked.
+#[derive(Clone, Copy)]
+pub struct KnownStream {
+    pub(super) slot: &'static Slot,
+    pub context: &'static Context,
+    /// From before the slot was found.
+    pub(super) epoch: u64,
+}
+
+impl KnownStream {
+    #[inline(always)]
+    pub(super) fn find(key: Key) -> Option<Self> {
+        let epoch = epoch();
+        let slot = BY_STREAM.get(key.of_stream()?)?;
+        Some(Self { slot, context: slot.context(), epoch })
+    }
+
+    #[inline]
+    pub fn timeline(&self) -> &'static Timeline {
+        &self.slot.timeline
+    }
+
+    /// Whether no timeline has changed its owner, and no registration has changed, since it was found.
+    #[inline]
+    pub fn is_current(&self) -> bool {
+        epoch() == self.epoch
     }
 }
 
@@ -197,9 +240,10 @@ impl Table {
         let index = self.reuse_queue.pop_front()?;
         let slot = self.entries[index].slot;
         if slot.is_reusable() {
-            // A reader may have counted itself meanwhile. Once the entry is hidden, no new one can.
+            // A reader may have counted itself or begun a record meanwhile. After this no new one can.
             self.publish(index, false);
-            if slot.is_reusable() {
+            raise_epoch();
+            if !slot.timeline.may_be_recording() && slot.is_reusable() {
                 self.entries[index].is_queued_for_reuse = false;
                 self.remove_name(index);
                 slot.context.set(Some(context));

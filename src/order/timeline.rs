@@ -70,6 +70,9 @@ impl Timeline {
     /// that for a device fence. The timeline must be idle.
     pub(super) fn assign(&self, context: Option<&'static Context>, is_branch: bool) {
         let mut inner = self.inner.lock();
+        if let Some(earlier) = inner.context {
+            inner.events.give_back_thinned(0, earlier);
+        }
         *inner = Inner { context, ..Inner::default() };
         self.graph.store(is_branch, SeqCst);
         self.ends_with_graph.store(context.is_none(), SeqCst);
@@ -159,6 +162,27 @@ impl Timeline {
         self.record_locked(&mut self.inner.lock(), stream, entered)
     }
 
+    /// Like `record`, for a caller that holds no reference. `None` unless the timeline
+    /// `is_still_the_streams` once it is locked.
+    #[inline(always)]
+    pub(super) fn record_if(
+        &self,
+        is_still_the_streams: impl FnOnce() -> bool,
+        stream: Stream,
+        entered: &ContextGuard,
+    ) -> Result<Option<Fence>> {
+        let mut inner = self.inner.lock();
+        if !is_still_the_streams() {
+            return Ok(None);
+        }
+        self.record_locked(&mut inner, stream, entered).map(Some)
+    }
+
+    pub(super) fn may_be_recording(&self) -> bool {
+        self.inner.try_lock().is_none()
+    }
+
+    #[inline(always)]
     fn record_locked(&self, inner: &mut Inner, stream: Stream, _: &ContextGuard) -> Result<Fence> {
         let context = inner.context.expect("a graph's timeline takes no events");
         let sequence = self.issued.fetch_add(1, SeqCst) + 1;
@@ -170,6 +194,7 @@ impl Timeline {
 
     /// Like `record`, for a stream that the caller did not name, and that another thread may
     /// therefore begin to capture at any moment. `None` if it has.
+    #[inline(always)]
     pub(super) fn record_unless_captured(
         &self,
         stream: Stream,
@@ -192,6 +217,7 @@ impl Timeline {
     }
 
     /// Whether an event is complete, or `None` if a capture turns out to have taken it.
+    #[inline(always)]
     fn query(&self, recorded: &RecordedEvent, relaxed: &Relaxed) -> Result<Option<bool>> {
         match recorded.event.is_complete(relaxed) {
             Err(error) if error.is(code::CAPTURED_EVENT) => {
@@ -236,19 +262,27 @@ impl Timeline {
     /// The event that will complete `sequence`, recorded now if need be. `None` if it is complete
     /// already, or if there is no event and the stream cannot be given one.
     fn cover(&self, sequence: u64) -> Result<Option<RecordedEvent>> {
-        let mut inner = self.inner.lock();
+        Ok(self.cover_locked(&mut self.inner.lock(), sequence)?.cloned())
+    }
+
+    #[inline(always)]
+    fn cover_locked<'a>(
+        &self,
+        inner: &'a mut Inner,
+        sequence: u64,
+    ) -> Result<Option<&'a RecordedEvent>> {
         if self.completed() >= sequence {
             return Ok(None);
         }
-        if let (None, Some(stream), Some(context)) =
-            (inner.events.covering(sequence), inner.registered_stream, inner.context)
+        if let (Some(stream), Some(context)) = (inner.registered_stream, inner.context)
+            && inner.events.covering(sequence).is_none()
         {
             let entered = context.enter()?;
             if stream != Stream::LEGACY || stream.capture()? == Capture::None {
-                self.record_locked(&mut inner, stream, &entered)?;
+                self.record_locked(inner, stream, &entered)?;
             }
         }
-        Ok(inner.events.covering(sequence).cloned())
+        Ok(inner.events.covering(sequence))
     }
 
     /// Records an event for the stamps so far. If that fails, a later one covers them.
@@ -284,7 +318,11 @@ impl Timeline {
     }
 
     pub(super) fn complete(&self, sequence: u64) {
-        let mut inner = self.inner.lock();
+        self.complete_locked(&mut self.inner.lock(), sequence);
+    }
+
+    #[inline(always)]
+    fn complete_locked(&self, inner: &mut Inner, sequence: u64) {
         // If the timeline has passed to a graph meanwhile, `sequence` is from its past.
         if let Some(context) = inner.context {
             self.completed.fetch_max(sequence, SeqCst);
@@ -297,19 +335,20 @@ impl Timeline {
     pub fn poll(&self, sequence: u64) -> Result<()> {
         let Some(context) = self.pending_in(sequence)? else { return Ok(()) };
         let (_entered, relaxed) = (context.enter()?, Relaxed::enter()?);
-        let mut below = self.cover(sequence)?.map_or(sequence, |recorded| recorded.sequence + 1);
+        let mut inner = self.inner.lock();
+        let covering = self.cover_locked(&mut inner, sequence)?;
+        let mut below = covering.map_or(sequence, |recorded| recorded.sequence + 1);
         for round in 0.. {
-            let recorded = {
-                let inner = self.inner.lock();
-                let count = inner.events.count_below(below);
-                let Some(last) = count.checked_sub(1) else { break };
-                inner.events.get([0, last, count / 2][round.min(2)]).cloned()
-            };
+            let count = inner.events.count_below(below);
+            let Some(last) = count.checked_sub(1) else { break };
+            let recorded = inner.events.get([0, last, count / 2][round.min(2)]).cloned();
             let Some(recorded) = recorded else { break };
+            drop(inner);
             let (sequence, done) = (recorded.sequence, self.query(&recorded, &relaxed)?);
             drop(recorded);
+            inner = self.inner.lock();
             match done {
-                Some(true) => self.complete(sequence),
+                Some(true) => self.complete_locked(&mut inner, sequence),
                 _ => below = sequence,
             }
         }

@@ -14,7 +14,7 @@ use crate::blocks::{ALIGNMENT, Label};
 use crate::device::Device;
 use crate::driver::Stream;
 use crate::error::Result;
-use crate::heap::FinishedTensor;
+use crate::heap::{FinishedTensor, WarmFree};
 use crate::process;
 use crate::sync::{Guard, Lock};
 
@@ -26,6 +26,8 @@ struct AccountState {
     /// The device's runs at this `layout_version`.
     runs: Vec<Run>,
     layout_version: Option<u64>,
+    /// Empty between calls. It is kept for its memory.
+    finished: Vec<FinishedTensor>,
 }
 
 static ACCOUNTS: PerDevice<Lock<AccountState>> = PerDevice::new();
@@ -68,27 +70,35 @@ impl<'a> Accounts<'a> {
     pub fn allocated_warm(self, requested: u64) {
         let mut state = self.lock();
         self.complete_frees(&mut state);
-        let used = requested.next_multiple_of(ALIGNMENT);
-        state.counts.allocated(&Block { requested, used, ..Block::default() });
+        state.counts.allocated(requested);
     }
 
     pub fn allocated(self, block: &Block) {
         let mut state = self.lock();
         self.follow_device(&mut state);
         self.record(Action::Alloc, block);
-        state.counts.allocated(block);
+        state.counts.allocated(block.requested);
         self.announce(state, block, false);
     }
 
     /// Counts the tensor that `free` frees, if any, of which no observer hears. The lock is held over
     /// both, or another thread could count the same memory for its own tensor first.
     #[inline(always)]
-    pub fn free_warm(self, free: impl FnOnce() -> Option<Block>) -> bool {
+    pub fn free_warm(self, free: impl FnOnce() -> WarmFree) -> WarmFree {
         let counts = &mut self.lock().counts;
-        let Some(block) = free() else { return false };
-        counts.free_requested(&block);
-        counts.free_completed(&block);
-        true
+        let outcome = free();
+        if let WarmFree::Done(Label { requested, .. }) = outcome {
+            counts.free_requested(requested);
+            counts.free_completed(requested);
+        }
+        outcome
+    }
+
+    /// The same for a tensor that stays active until the device reports it finished.
+    #[inline(always)]
+    pub fn free_marked(self, free: impl FnOnce() -> Option<Label>) -> bool {
+        let counts = &mut self.lock().counts;
+        free().map(|label| counts.free_requested(label.requested)).is_some()
     }
 
     /// Comes before the pool's free. The tensor stays active until the device reports it finished.
@@ -99,7 +109,7 @@ impl<'a> Accounts<'a> {
             return false;
         }
         self.record(Action::FreeRequested, block);
-        state.counts.free_requested(block);
+        state.counts.free_requested(block.requested);
         self.announce(state, block, true);
         true
     }
@@ -174,14 +184,22 @@ impl<'a> Accounts<'a> {
 
     #[inline(always)]
     fn complete_frees(self, state: &mut AccountState) {
-        for FinishedTensor { address, label, was_lost } in self.device.take_finished_tensors() {
+        self.device.take_finished_tensors(&mut state.finished);
+        if !state.finished.is_empty() {
+            self.count_finished(state);
+        }
+    }
+
+    #[inline(never)]
+    fn count_finished(self, state: &mut AccountState) {
+        for FinishedTensor { address, label, was_lost } in state.finished.drain(..) {
             let block = Block::of_tensor(self.device.number, address, &label);
             if was_lost && !state.dropped.remove(&block.id) {
                 self.record(Action::FreeRequested, &block);
-                state.counts.free_requested(&block);
+                state.counts.free_requested(block.requested);
             }
             self.record(Action::FreeCompleted, &block);
-            state.counts.free_completed(&block);
+            state.counts.free_completed(block.requested);
         }
     }
 

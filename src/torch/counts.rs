@@ -3,7 +3,8 @@
 //! `current` is always the sum of both allocators', so a peak is that of the sum, and not the sum
 //! of two peaks.
 
-use super::types::{Block, Stat, Stats, Usage};
+use super::types::{Stat, Stats, Usage};
+use crate::blocks::ALIGNMENT;
 use crate::config::units::MIB;
 
 /// PyTorch's statistics, in the order of `kMeasureFields` in the adapter's `host.h`.
@@ -44,8 +45,8 @@ impl Stat {
 }
 
 #[inline(always)]
-fn size_class(block: &Block) -> usize {
-    if block.requested <= MIB { SMALL } else { LARGE }
+fn class_and_used(requested: u64) -> (usize, u64) {
+    (if requested <= MIB { SMALL } else { LARGE }, requested.next_multiple_of(ALIGNMENT))
 }
 
 impl Counts {
@@ -66,28 +67,28 @@ impl Counts {
     }
 
     #[inline(always)]
-    pub fn allocated(&mut self, block: &Block) {
-        let class = size_class(block);
+    pub fn allocated(&mut self, requested: u64) {
+        let (class, used) = class_and_used(requested);
         self.rise(Measure::Allocations, class, 1);
-        self.rise(Measure::AllocatedBytes, class, block.used);
+        self.rise(Measure::AllocatedBytes, class, used);
         self.rise(Measure::Active, class, 1);
-        self.rise(Measure::ActiveBytes, class, block.used);
-        self.rise(Measure::RequestedBytes, class, block.requested);
+        self.rise(Measure::ActiveBytes, class, used);
+        self.rise(Measure::RequestedBytes, class, requested);
     }
 
     #[inline(always)]
-    pub fn free_requested(&mut self, block: &Block) {
-        let class = size_class(block);
+    pub fn free_requested(&mut self, requested: u64) {
+        let (class, used) = class_and_used(requested);
         self.fall(Measure::Allocations, class, 1);
-        self.fall(Measure::AllocatedBytes, class, block.used);
+        self.fall(Measure::AllocatedBytes, class, used);
     }
 
     #[inline(always)]
-    pub fn free_completed(&mut self, block: &Block) {
-        let class = size_class(block);
+    pub fn free_completed(&mut self, requested: u64) {
+        let (class, used) = class_and_used(requested);
         self.fall(Measure::Active, class, 1);
-        self.fall(Measure::ActiveBytes, class, block.used);
-        self.fall(Measure::RequestedBytes, class, block.requested);
+        self.fall(Measure::ActiveBytes, class, used);
+        self.fall(Measure::RequestedBytes, class, requested);
     }
 
     /// Sets the pool's part of a measure. Falls come first, so that the sum shows no false peak.
@@ -150,12 +151,11 @@ mod tests {
     #[test]
     fn a_peak_is_that_of_the_sum() {
         let (mut counts, measure) = (Counts::default(), Measure::AllocatedBytes);
-        let block = Block { requested: 500, used: 512, ..Block::default() };
         counts.set_native(native_holding(measure, 1000));
         counts.raise_peaks();
         counts.set_native(native_holding(measure, 600));
-        counts.allocated(&block);
-        counts.free_requested(&block);
+        counts.allocated(500);
+        counts.free_requested(500);
         let expected = Stat { current: 600, peak: 1112, allocated: 512, freed: 512 };
         assert_eq!(stat(&counts, measure), expected);
     }

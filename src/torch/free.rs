@@ -11,8 +11,11 @@ use super::host;
 use super::streams::{self, TorchStream};
 use super::types::{Block, Observer};
 use crate::device::heap_of;
-use crate::driver::Stream;
+use crate::driver::{Context, Stream};
 use crate::error::Result;
+use crate::heap::{FreedOn, Heap, WarmFree};
+use crate::order::LastingStream;
+use crate::process::Process;
 use crate::sync::Lock;
 use crate::{api, process};
 
@@ -27,8 +30,14 @@ static ANY_HELD_BACK: AtomicBool = AtomicBool::new(false);
 
 /// The pool's live tensor that starts at `address`.
 pub fn find(address: u64) -> Result<Option<Block>> {
+    Ok(find_with_marks(address)?.map(|(block, _)| block))
+}
+
+fn find_with_marks(address: u64) -> Result<Option<(Block, u64)>> {
     let found = api::find_block(address)?.filter(|(_, block)| block.label.is_tensor);
-    Ok(found.map(|(device, block)| Block::of_tensor(device.number, address, &block.label)))
+    Ok(found.map(|(device, block)| {
+        (Block::of_tensor(device.number, address, &block.label), block.uses.marks)
+    }))
 }
 
 /// False if the address is not a tensor of the pool's.
@@ -38,25 +47,53 @@ pub fn free(address: u64, observer: Option<&Observer>) -> Result<bool> {
         && let Some(process) = process::started()?
         && let Some(heap) = heap_of(address)
     {
-        let free = || {
-            let label = api::free_warm(process, heap, address, None, |label| label.is_tensor)?;
-            Some(Block::of_tensor(heap.device, address, &label))
-        };
-        if Accounts::of(heap.device, None)?.free_warm(free) {
-            return Ok(true);
+        let accounts = Accounts::of(heap.device, None)?;
+        let free =
+            || api::free_warm(process, heap, address, FreedOn::Unknown, |label| label.is_tensor);
+        match accounts.free_warm(free) {
+            WarmFree::Done(_) => return Ok(true),
+            WarmFree::Marked(context, marks)
+                if free_marked(process, heap, address, context, marks).is_some() =>
+            {
+                return Ok(true);
+            }
+            _ => {}
         }
     }
     free_in_steps(address, observer)
 }
 
+/// Frees a tensor whose recorded streams all have marks of their own. `None` if it takes more than
+/// an event on each. `free_in_steps` then deals with any capture or failure.
+#[inline(never)]
+fn free_marked(
+    process: &'static Process,
+    heap: &'static Heap,
+    address: u64,
+    context: &Context,
+    marks: u64,
+) -> Option<()> {
+    if marks & streams::LISTED != 0 || host::may_be_capturing_anywhere() {
+        return None;
+    }
+    let accounts = Accounts::of(heap.device, None).ok()?;
+    let fence = |user: &LastingStream| user.context().is(context).then(|| user.fence().ok()?)?;
+    let mut users = streams::marked(accounts.device, marks);
+    let (first, mut others) = (fence(users.next()?)?, Vec::new());
+    for user in users {
+        others.push(fence(user)?);
+    }
+    accounts.free_marked(|| api::free_marked(process, heap, address, first, others)).then_some(())
+}
+
 #[inline(never)]
 fn free_in_steps(address: u64, observer: Option<&Observer>) -> Result<bool> {
-    let Some(block) = find(address)? else { return Ok(false) };
+    let Some((block, marks)) = find_with_marks(address)? else { return Ok(false) };
     let accounts = Accounts::of(block.device, observer)?;
     if !accounts.request_free(&block) {
         return Ok(false);
     }
-    let free = Free { block, recorded: streams::take_recorded(accounts.device, address) };
+    let free = Free { block, recorded: streams::take_recorded(accounts.device, address, marks) };
     match free.capturing_user() {
         Some(user) => hold_back(user, free),
         None => free.carry_out(observer)?,
@@ -78,9 +115,12 @@ impl Free {
 
     fn carry_out(&self, observer: Option<&Observer>) -> Result<()> {
         let Block { address, device, .. } = self.block;
+        let accounts = Accounts::of(device, observer)?;
         self.recorded.iter().try_for_each(|user| user.record_on(device, address))?;
         api::free_tensor(address)?;
-        Accounts::of(device, observer).map(|accounts| accounts.freed(&self.block))
+        accounts.freed(&self.block);
+        self.recorded.iter().for_each(|&user| streams::give_mark(accounts.device, user));
+        Ok(())
     }
 }
 

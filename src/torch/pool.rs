@@ -11,7 +11,7 @@ use crate::abi::POOL_ERROR_NOT_SUPPORTED;
 use crate::driver::{Capture, Context, CurrentContext, Stream};
 use crate::error::Result;
 use crate::heap::{HeapId, Kind, Options};
-use crate::order::StreamArg;
+use crate::order::{RegisteredStream, StreamArg};
 use crate::{api, process};
 
 thread_local! {
@@ -58,7 +58,9 @@ pub fn allocate_warm(size: usize, device: i32, stream: Stream) -> Result<Option<
         // The thread is owed a context.
         return Ok(None);
     }
-    Ok(api::allocate_warm(process::get()?, size as u64, arg, &options(device, stream, true)?))
+    let Some(RegisteredStream { known }) = RegisteredStream::find(arg) else { return Ok(None) };
+    let options = options(device, stream, true)?;
+    Ok(api::allocate_warm(process::get()?, size as u64, stream, known, &options))
 }
 
 pub fn allocate(size: usize, device: i32, stream: Stream) -> Result<u64> {

@@ -1,17 +1,20 @@
 //! PyTorch's streams: which are its own, and which have been recorded on a tensor.
 //!
 //! It registers streams, and marks tensors. PyTorch never destroys its own streams, so
-//! only those are registered, or asked whether they capture. A tensor with recorded streams is
-//! marked in its heap, so that the warm free passes it over.
+//! only those are registered, or asked whether they capture. A tensor's recorded streams are bits, its
+//! *marks*, in its heap. The pool hears what they stand for only at the free, since a stream that is
+//! recorded while it captures would tie the tensor to the graph.
 
 use super::per_device::PerDevice;
 use super::types::Route;
-use crate::device::Device;
+use crate::device::{Device, heap_of};
 use crate::driver::{Capture, Context, Stream};
 use crate::error::Result;
 use crate::hash::Map;
+use crate::lock_free::AtomicRef;
+use crate::order::{self, LastingStream};
 use crate::sync::Lock;
-use crate::{api, order};
+use crate::{api, process};
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct TorchStream {
@@ -24,12 +27,66 @@ pub struct TorchStream {
 struct Streams {
     /// PyTorch's own streams that have allocated, and whether each is registered.
     own: Map<Stream, bool>,
-    /// By a tensor's address. The pool hears of them only at the free, since a stream that is
-    /// recorded while it captures would tie the tensor to the graph.
+    /// The recorded streams that have no mark of their own, by a tensor's address.
     recorded: Map<u64, Vec<TorchStream>>,
 }
 
 static STREAMS: PerDevice<Lock<Streams>> = PerDevice::new();
+
+/// The mark of a tensor that has streams in `Streams::recorded`.
+pub const LISTED: u64 = 1 << OWN_MARKS;
+const OWN_MARKS: usize = 63;
+
+/// What each of a device's other marks stands for: one of PyTorch's own streams on that device.
+/// They are given in order and for good, with the device's `STREAMS` locked.
+struct Marks([AtomicRef<LastingStream>; OWN_MARKS]);
+
+static MARKS: PerDevice<Marks> = PerDevice::new();
+
+impl Default for Marks {
+    fn default() -> Self {
+        Self([const { AtomicRef::none() }; OWN_MARKS])
+    }
+}
+
+impl Marks {
+    #[inline(always)]
+    fn of(&self, stream: Stream) -> Option<u64> {
+        let is_it = |known: &LastingStream| known.stream == stream && !known.context().has_ended();
+        self.0.iter().map_while(AtomicRef::get).position(is_it).map(|index| 1 << index)
+    }
+
+    fn vacant_for(&self, stream: Stream) -> Option<&AtomicRef<LastingStream>> {
+        self.0.iter().find(|mark| mark.get().is_none()).filter(|_| self.of(stream).is_none())
+    }
+}
+
+/// Gives a recorded stream a mark of its own, if it can have one. A refusal only costs speed.
+pub fn give_mark(device: &Device, user: TorchStream) {
+    let marks = MARKS.of(device);
+    if user.is_own
+        && user.device == device.number
+        && marks.vacant_for(user.stream).is_some()
+        && let Ok(context) = Context::primary(device.number)
+        && let Ok(Some(lasting)) = LastingStream::new(user.stream, context)
+    {
+        let _locked = STREAMS.of(device).lock();
+        if let Some(mark) = marks.vacant_for(user.stream) {
+            mark.set(Some(Box::leak(Box::new(lasting))));
+        }
+    }
+}
+
+/// The streams that a tensor's marks stand for, but for the listed ones.
+#[inline(always)]
+pub fn marked(device: &Device, marks: u64) -> impl Iterator<Item = &'static LastingStream> {
+    let (all, mut left) = (&MARKS.of(device).0, marks);
+    std::iter::from_fn(move || {
+        let lowest = all.get(left.trailing_zeros() as usize)?;
+        left &= left - 1;
+        lowest.get()
+    })
+}
 
 impl TorchStream {
     pub fn is_capturing(&self) -> bool {
@@ -70,12 +127,13 @@ fn register(device: i32, stream: Stream) -> Result<()> {
 
 /// False if the tensor is not the pool's.
 pub fn record_stream(address: u64, stream: Stream, device: i32, is_own: bool) -> Result<bool> {
-    let Some((home, block)) = api::find_block(address)?.filter(|(_, block)| block.label.is_tensor)
-    else {
+    let (Some(process), Some(heap)) = (process::started()?, heap_of(address)) else {
         return Ok(false);
     };
-    if (device, stream.number()) != (home.number, block.label.stream) {
-        block.expect_use()?;
+    let (home, is_at_home) = (process.device_of(heap), device == heap.device);
+    let mark = if is_own && is_at_home { MARKS.of(home).of(stream) } else { None };
+    let marked = heap.mark_tensor(address, mark.unwrap_or(LISTED), is_at_home.then_some(stream));
+    if marked == Some(true) && mark.is_none() {
         let mut streams = STREAMS.of(home).lock();
         let (recorded, user) =
             (streams.recorded.entry(address).or_default(), TorchStream { stream, device, is_own });
@@ -83,9 +141,15 @@ pub fn record_stream(address: u64, stream: Stream, device: i32, is_own: bool) ->
             recorded.push(user);
         }
     }
-    Ok(true)
+    Ok(marked.is_some())
 }
 
-pub fn take_recorded(device: &Device, address: u64) -> Vec<TorchStream> {
-    STREAMS.of(device).lock().recorded.remove(&address).unwrap_or_default()
+pub fn take_recorded(device: &Device, address: u64, marks: u64) -> Vec<TorchStream> {
+    let mut recorded = STREAMS.of(device).lock().recorded.remove(&address).unwrap_or_default();
+    recorded.extend(marked(device, marks).map(|&LastingStream { stream, .. }| TorchStream {
+        stream,
+        device: device.number,
+        is_own: true,
+    }));
+    recorded
 }
