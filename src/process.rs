@@ -31,7 +31,7 @@ pub fn is_forked() -> bool {
 }
 
 /// The process, if it has been started.
-#[inline]
+#[inline(always)]
 pub fn started() -> Result<Option<&'static Process>> {
     if is_forked() {
         return Err(Error::new(
@@ -43,7 +43,7 @@ pub fn started() -> Result<Option<&'static Process>> {
     Ok(PROCESS.get())
 }
 
-#[inline]
+#[inline(always)]
 pub fn get() -> Result<&'static Process> {
     started()?.map_or_else(start, Ok)
 }

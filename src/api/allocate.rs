@@ -66,6 +66,7 @@ pub fn allocate_warm(
     heap.allocate_at_once(stream, &request)
 }
 
+#[cold]
 #[inline(never)]
 fn allocate_resolving(
     process: &'static Process,

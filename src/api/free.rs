@@ -161,6 +161,7 @@ fn for_each_stream(
     }
 }
 
+#[cold]
 #[inline(never)]
 fn free_resolving(address: u64, arg: StreamArg) -> Result<()> {
     freeing(address, |device, block| {

@@ -212,7 +212,7 @@ pub struct CurrentContext(usize);
 impl CurrentContext {
     pub const NONE: Self = Self(0);
 
-    #[inline]
+    #[inline(always)]
     pub fn get() -> Result<Self> {
         let mut handle = null_mut();
         // SAFETY: `handle` is a valid out-parameter.

@@ -184,7 +184,7 @@ impl FinishedTensors {
     }
 
     /// Exchanges them, oldest first, for an empty list. It takes no lock if there are none.
-    #[inline]
+    #[inline(always)]
     pub fn take(&self, empty: &mut Vec<FinishedTensor>) {
         if self.any.load(Relaxed) {
             let mut list = self.list.lock();

@@ -27,7 +27,7 @@ impl LastingStream {
     }
 
     /// Records an event for the stream's work so far. `None` if a capture or a reset is in the way.
-    #[inline]
+    #[inline(always)]
     pub fn fence(&self) -> Result<Option<Fence>> {
         let (stream, context) = (self.stream, self.context());
         if stream != Stream::LEGACY {

@@ -61,6 +61,11 @@ impl<'a> Accounts<'a> {
     }
 
     #[inline(always)]
+    pub fn unobserved(device: &'static Device) -> Self {
+        Self { device, observer: None }
+    }
+
+    #[inline(always)]
     fn lock(self) -> Guard<'static, AccountState> {
         ACCOUNTS.of(self.device).lock()
     }

@@ -53,6 +53,7 @@ fn is_device_short(result: &Result<u64>) -> bool {
 }
 
 impl Request<'_> {
+    #[cold]
     #[inline(never)]
     fn serve(&self, route: Route) -> Result<u64> {
         free::free_held_back(self.observer);

@@ -14,7 +14,6 @@ use crate::device::heap_of;
 use crate::driver::{Context, Stream};
 use crate::error::Result;
 use crate::heap::{FreedOn, Heap, WarmFree};
-use crate::order::LastingStream;
 use crate::process::Process;
 use crate::sync::Lock;
 use crate::{api, process};
@@ -43,24 +42,20 @@ fn find_with_marks(address: u64) -> Result<Option<(Block, u64)>> {
 /// False if the address is not a tensor of the pool's.
 #[inline(always)]
 pub fn free(address: u64, observer: Option<&Observer>) -> Result<bool> {
-    if observer.is_none()
-        && let Some(process) = process::started()?
-        && let Some(heap) = heap_of(address)
-    {
-        let accounts = Accounts::of(heap.device, None)?;
-        let free =
-            || api::free_warm(process, heap, address, FreedOn::Unknown, |label| label.is_tensor);
-        match accounts.free_warm(free) {
-            WarmFree::Done(_) => return Ok(true),
-            WarmFree::Marked(context, marks)
-                if free_marked(process, heap, address, context, marks).is_some() =>
-            {
-                return Ok(true);
-            }
-            _ => {}
-        }
+    Ok((observer.is_none() && free_warm(address).is_some()) || free_in_steps(address, observer)?)
+}
+
+/// `None` if it takes `free_in_steps`, which also reports any failure.
+#[inline(always)]
+fn free_warm(address: u64) -> Option<()> {
+    let (process, heap) = (process::started().ok()??, heap_of(address)?);
+    let accounts = Accounts::unobserved(process.device_of(heap));
+    let free = || api::free_warm(process, heap, address, FreedOn::Unknown, |label| label.is_tensor);
+    match accounts.free_warm(free) {
+        WarmFree::Done(_) => Some(()),
+        WarmFree::Marked(context, marks) => free_marked(process, heap, address, context, marks),
+        _ => None,
     }
-    free_in_steps(address, observer)
 }
 
 /// Frees a tensor whose recorded streams all have marks of their own. `None` if it takes more than
@@ -76,16 +71,17 @@ fn free_marked(
     if marks & streams::LISTED != 0 || host::may_be_capturing_anywhere() {
         return None;
     }
-    let accounts = Accounts::of(heap.device, None).ok()?;
-    let fence = |user: &LastingStream| user.context().is(context).then(|| user.fence().ok()?)?;
-    let mut users = streams::marked(accounts.device, marks);
-    let (first, mut others) = (fence(users.next()?)?, Vec::new());
-    for user in users {
-        others.push(fence(user)?);
+    let accounts = Accounts::unobserved(process.device_of(heap));
+    let (mut first, mut others) = (None, Vec::new());
+    for user in streams::marked(accounts.device, marks) {
+        let fence = Some(user).filter(|user| user.context().is(context))?.fence().ok()??;
+        others.extend(first.replace(fence));
     }
+    let first = first?;
     accounts.free_marked(|| api::free_marked(process, heap, address, first, others)).then_some(())
 }
 
+#[cold]
 #[inline(never)]
 fn free_in_steps(address: u64, observer: Option<&Observer>) -> Result<bool> {
     let Some((block, marks)) = find_with_marks(address)? else { return Ok(false) };

@@ -62,7 +62,7 @@ def build() -> Path:
 
     command = [
         *_compiler(),
-        *("-std=c++20", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"),
+        *("-std=c++20", "-O2", "-shared", "-fPIC", "-fno-plt", "-fvisibility=hidden", "-Wall", "-Wextra"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *(f"-DHAS_{name}" for name in later),
         *("-isystem", str(root / "include"), "-isystem", str(_cuda_headers(root, str(torch.version.cuda)))),

@@ -18,7 +18,7 @@ bool forked = false;  // After CUDA had started.
 
 // False if the tensor is not the pool's. A forked child has nothing to free, and another thread of
 // its parent may have held a lock.
-bool free_in_pool(void* pointer) { return forked || observed(library->free_tensor, pointer); }
+C10_ALWAYS_INLINE bool free_in_pool(void* pointer) { return forked || observed(library->free_tensor, pointer); }
 
 // The one deleter of every tensor. Inductor compares against it.
 void delete_block(void* pointer) {
@@ -85,7 +85,7 @@ class Allocator final : public caching::CUDAAllocator {
     TORCH_INTERNAL_ASSERT(data.compare_exchange_deleter(native_deleter, delete_block));
   }
 
-  void* allocate_on(size_t size, DeviceIndex device, cudaStream_t stream, bool is_own_stream) {
+  C10_ALWAYS_INLINE void* allocate_on(size_t size, DeviceIndex device, cudaStream_t stream, bool is_own_stream) {
     if (size == 0) return nullptr;
     TORCH_CHECK(device < device_count, "Allocator not initialized for device ", int{device}, ": did you call init?");
     // No hook says when the threshold is set.
@@ -95,7 +95,11 @@ class Allocator final : public caching::CUDAAllocator {
                              : is_own_stream               ? ffi::Route::kOwnStream
                                                            : ffi::Route::kOtherStream;
     void* pointer = observed<caching::RecordContext::STATE>(library->allocate_tensor, size, device, stream, route);
-    if (pointer) return pointer;
+    if (!pointer) refuse(size, device, stream);
+    return pointer;
+  }
+
+  [[noreturn, gnu::cold, gnu::noinline]] void refuse(size_t size, DeviceIndex device, cudaStream_t stream) {
     if (library->last_status() != POOL_ERROR_OUT_OF_MEMORY) library->check(library->last_status());
     out_of_memory(size, device, stream, library->last_error());
   }
@@ -143,7 +147,7 @@ class Allocator final : public caching::CUDAAllocator {
     if (uncached() || size >= size_t{1} << 60) return native.allocate(size);
     const CUDAStream stream = c10::cuda::getCurrentCUDAStream();
     void* pointer = allocate_on(size, stream.device_index(), stream.stream(), is_own(stream));
-    return {pointer, pointer, delete_block, stream.device()};
+    return {pointer, pointer, delete_block, stream.unwrap().device()};
   }
 
   void* raw_alloc(size_t size) override { return raw_alloc_with_stream(size, c10::cuda::getCurrentCUDAStream()); }

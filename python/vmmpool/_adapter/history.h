@@ -131,15 +131,20 @@ inline void announce_event(const ffi::Block& block, bool is_free, int64_t alloca
   if (sanitizer && !is_free) (*sanitizer)->trace_gpu_memory_allocation(c10::kCUDA, block.address);
 }
 
-// Calls the library with an observer as its last argument, which is null if nothing listens.
-template <caching::RecordContext level = caching::RecordContext::ALL, class Function, class... Arguments>
-auto observed(Function function, Arguments&&... arguments) {
-  if (!history.enabled() && !c10::memoryProfilingEnabled() && !c10::impl::GPUTrace::get_trace()) {
-    return function(arguments..., nullptr);
-  }
+template <caching::RecordContext level, class Function, class... Arguments>
+[[gnu::cold, gnu::noinline]] auto call_with_observer(Function function, Arguments&&... arguments) {
   Origin origin = history.origin(level);
   const ffi::Observer observer{record_event, announce_event, &origin};
   return function(arguments..., &observer);
+}
+
+// Calls the library with an observer as its last argument, which is null if nothing listens.
+template <caching::RecordContext level = caching::RecordContext::ALL, class Function, class... Arguments>
+C10_ALWAYS_INLINE auto observed(Function function, Arguments&&... arguments) {
+  if (history.enabled() || c10::memoryProfilingEnabled() || c10::impl::GPUTrace::get_trace()) {
+    return call_with_observer<level>(function, arguments...);
+  }
+  return function(arguments..., nullptr);
 }
 
 }  // namespace vmmpool

@@ -71,16 +71,7 @@ class Scopes {
   }
 
   // Whether an allocation on this stream is a graph's or a MemPool's.
-  bool accept(DeviceIndex device, cudaStream_t handle) {
-    if (!any_open_) return false;
-    const std::lock_guard lock(mutex_);
-    const auto scope = std::find_if(open_.begin(), open_.end(), [&](const Scope& open) {
-      return open.stream.device_index() == device && open.accepts(handle);
-    });
-    if (scope == open_.end()) return false;
-    if (!is_own(scope->stream)) library->watch_capture(device, handle);
-    return true;
-  }
+  bool accept(DeviceIndex device, cudaStream_t handle) { return any_open_ && ask_open(device, handle); }
 
   // `device` is -1 for any. It asks the driver, since a MemPool's scope is no capture, and a failed
   // capture never closes its own.
@@ -94,6 +85,16 @@ class Scopes {
   }
 
  private:
+  [[gnu::noinline]] bool ask_open(DeviceIndex device, cudaStream_t handle) {
+    const std::lock_guard lock(mutex_);
+    const auto scope = std::find_if(open_.begin(), open_.end(), [&](const Scope& open) {
+      return open.stream.device_index() == device && open.accepts(handle);
+    });
+    if (scope == open_.end()) return false;
+    if (!is_own(scope->stream)) library->watch_capture(device, handle);
+    return true;
+  }
+
   struct Scope {
     MempoolId_t id;
     CUDAStream stream;  // The current one when it opened, which is the one that a graph captures.
