@@ -78,7 +78,7 @@ constexpr Case kCases[] = {
 Workload pairs_of(const Case& test) {
   std::mt19937 random(1);
   std::uniform_real_distribution<double> power(test.least_power, test.most_power);
-  Workload workload{test.name, {}, test.live, 2, 51, test.use == Use::kRecordedBusy};
+  Workload workload{test.name, {}, test.live, 2, 101, test.use == Use::kRecordedBusy};
   for (size_t pair = 0; pair < kPairs; ++pair) {
     const size_t slot = random() % test.live, size = static_cast<size_t>(std::exp2(power(random)));
     workload.steps.push_back({Action::kFree, slot, 0, 0});

@@ -5,6 +5,7 @@ mod driver_calls;
 mod host_memory;
 pub mod instructions;
 mod misses;
+mod own_time;
 mod warm;
 
 use anyhow::{Context, Result};
@@ -28,7 +29,9 @@ pub struct Args {
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Part {
     Sizes,
+    OutsideTheDriver,
     Threads,
+    Devices,
     Blocks,
     Instructions,
     Streams,
@@ -98,6 +101,13 @@ impl Rig {
         })
     }
 
+    fn start_with_devices(subject: Subject, devices: u64) -> Result<Self> {
+        // The number is set before the driver starts, and the driver stays loaded.
+        let cuda = Box::leak(Box::new(Cuda::open(locate::stand_in()?)?));
+        cuda.sim().context("the driver is not the stand-in")?.set("devices", devices);
+        Self::start(subject)
+    }
+
     fn stream(&self) -> Result<Stream> {
         let stream = self.cuda.stream_create()?;
         if self.subject == Subject::Registered {
@@ -127,7 +137,9 @@ pub fn main(args: &Args) -> Result<()> {
         }
         match part {
             Part::Sizes => warm::sizes(scale),
+            Part::OutsideTheDriver => own_time::outside_the_driver(scale),
             Part::Threads => warm::threads(scale),
+            Part::Devices => own_time::two_devices(scale),
             Part::Blocks => warm::blocks(scale),
             Part::Instructions => instructions::by_blocks(scale),
             Part::Streams => warm::streams(scale).and_then(|()| misses::by_streams(scale)),

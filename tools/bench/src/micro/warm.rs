@@ -20,7 +20,7 @@ pub const STRETCH: usize = 512;
 /// Live blocks of many sizes with holes among them, which are replaced one by one.
 pub struct Churn {
     rig: Rig,
-    stream: Stream,
+    pub stream: Stream,
     live: Vec<u64>,
     random: fastrand::Rng,
     /// The next stretch, drawn beforehand: which block goes, and the size that replaces it.
