@@ -74,10 +74,11 @@ int main(void) {
     CHECK(warm_pairs(NULL, options).distinct == 2);
 
     options.flags = POOL_FLAG_STREAM_BOUND;
-    CHECK(warm_pairs(new_stream(), options).distinct == 1);
+    Seen bound = warm_pairs(new_stream(), options);
+    CHECK(bound.distinct == 1 && bound.taken == 2 * PAIRS);
     CUstream registered = new_stream();
     CHECK(pool_register_stream(registered) == POOL_SUCCESS);
-    Seen bound = warm_pairs(registered, options);
+    bound = warm_pairs(registered, options);
     CHECK(bound.distinct == 1 && bound.taken == 2 * PAIRS);
   }
   return 0;

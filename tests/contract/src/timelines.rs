@@ -122,6 +122,29 @@ fn a_stream_whose_books_were_taken_is_a_stranger_to_their_new_owner() {
     });
 }
 
+/// The free has found the stream's books, and has yet to record its event, when they are taken.
+#[test]
+fn a_free_does_not_go_on_books_that_were_taken_meanwhile() {
+    Setup::pages().ordinary().run(|rig| {
+        let freeing = rig.stream();
+        let block = rig.malloc(KIB, freeing);
+        let crowd: Vec<_> = (0..2 * CROWD).map(|_| rig.stream()).collect();
+        rig.write(block, freeing);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                rig.with_device(0, || {
+                    rig.sim.hold("cuCtxGetCurrent", 1);
+                    rig.pool.free(block.address, freeing).unwrap();
+                })
+            });
+            assert!(rig.sim.wait_held("cuCtxGetCurrent", PATIENCE));
+            crowd.iter().for_each(|&stream| _ = rig.malloc(KIB, stream));
+            rig.sim.release("cuCtxGetCurrent");
+        });
+        assert!(crowd.iter().rev().all(|&stream| !rig.malloc(KIB, stream).overlaps(block)));
+    });
+}
+
 #[test]
 fn many_busy_streams_share_a_bounded_number_of_events() {
     Setup::pages().ordinary().run(|rig| {

@@ -66,6 +66,16 @@ fn an_ordinary_stream_records_one_pooled_event_a_free() {
     });
 }
 
+#[test]
+fn a_pair_on_a_stream_that_is_not_registered_makes_six_driver_calls() {
+    Setup::pages().ordinary().run(|rig| {
+        for stream in [rig.stream(), Stream::NULL] {
+            calls_of_warm_steps(rig, stream, 1000);
+            assert_eq!(calls_of_warm_steps(rig, stream, 1000), 6 * 4000);
+        }
+    });
+}
+
 /// `slow` stays inside `function` for as long as `quick` takes, which would be for ever if
 /// `quick` needed a lock that `slow` holds.
 fn while_inside(
