@@ -10,16 +10,31 @@ use super::shared::{FinishedTensor, FinishedTensors};
 use super::uses::FreeFences;
 use crate::blocks::{Blocks, Label, Merge, NodeId, State};
 use crate::fence::{Fence, TimelineId};
+use crate::hash::Map;
 use crate::order;
 
+/// Queues that stay when they are empty, so that a few streams' blocks come and go at no cost.
+const KEPT_QUEUES: usize = 8;
+
+/// It is small and owns nothing, since most blocks wait for one fence alone.
+#[derive(Clone, Copy)]
 struct Waiting {
-    /// Of the fence that it is filed under, which `rest` leaves out.
+    /// Of the fence that it is filed under.
     sequence: u64,
     node: NodeId,
-    rest: FreeFences,
+    own: Fence,
+    captured: bool,
+    is_tensor: bool,
 }
 
-/// The blocks that are filed under one stream's fences, oldest first. There is at least one.
+impl Waiting {
+    fn fences(self, others: Vec<Fence>) -> FreeFences {
+        let Self { own, captured, is_tensor, .. } = self;
+        FreeFences { own, others, captured, is_tensor, ..FreeFences::default() }
+    }
+}
+
+/// The blocks that are filed under one stream's fences, oldest first.
 struct Queue {
     timeline: TimelineId,
     blocks: VecDeque<Waiting>,
@@ -34,8 +49,10 @@ impl Queue {
 pub struct PendingFrees {
     /// Those that wait only for streams, which is seldom long. By timeline.
     for_streams: Vec<Queue>,
-    /// The memory of the last queue to become empty.
-    spare: VecDeque<Waiting>,
+    /// The blocks in those queues.
+    queued: usize,
+    /// What such a block waits for after the fence that it is filed under, if anything.
+    later: Map<NodeId, Vec<Fence>>,
     /// Those that wait for a living graph. They are looked at again only when it has ended.
     for_graphs: BTreeMap<(Fence, NodeId), FreeFences>,
     pub bytes: u64,
@@ -46,13 +63,13 @@ pub struct PendingFrees {
 
 impl PendingFrees {
     pub fn new(finished_tensors: &'static FinishedTensors) -> Self {
-        let (for_streams, spare, for_graphs) = Default::default();
-        Self { for_streams, spare, for_graphs, bytes: 0, turn: 0, finished_tensors }
+        let (for_streams, later, for_graphs) = Default::default();
+        Self { for_streams, queued: 0, later, for_graphs, bytes: 0, turn: 0, finished_tensors }
     }
 
     #[inline(always)]
     pub fn waits_for_streams(&self) -> bool {
-        !self.for_streams.is_empty()
+        self.queued > 0
     }
 
     pub fn waits_for_graphs(&self) -> bool {
@@ -74,25 +91,36 @@ impl PendingFrees {
         let lives = |fence: &&Fence| fences.captured && order::timeline(fence.timeline).is_graph();
         match fences.others.iter().find(lives) {
             Some(&graph) => _ = self.for_graphs.insert((graph, node), fences),
-            None => self.file(node, fences.others.remove(0), fences),
+            None => {
+                let FreeFences { own, mut others, captured, is_tensor, .. } = fences;
+                let Fence { timeline, sequence } = others.remove(0);
+                self.file(timeline, Waiting { sequence, node, own, captured, is_tensor });
+                if !others.is_empty() {
+                    self.later.insert(node, others);
+                }
+            }
         }
         None
     }
 
-    /// The same where no capture is involved, and the node also waits for `first`.
+    /// The same for a tensor outside captures, which waits for `first` and for `others`.
     #[inline(always)]
-    pub fn free_or_queue_after(
+    pub fn free_or_queue_tensor(
         &mut self,
         blocks: &mut Blocks,
         node: NodeId,
+        own: Fence,
         first: Fence,
-        rest: FreeFences,
+        mut others: Vec<Fence>,
     ) -> Option<NodeId> {
-        if order::is_complete(first) {
-            return self.free_or_queue(blocks, node, rest);
+        let Fence { timeline, sequence } = first;
+        let waiting = Waiting { sequence, node, own, captured: false, is_tensor: true };
+        if !others.is_empty() || order::is_complete(first) {
+            others.insert(0, first);
+            return self.free_or_queue(blocks, node, waiting.fences(others));
         }
         self.set_aside(blocks, node);
-        self.file(node, first, rest);
+        self.file(timeline, waiting);
         None
     }
 
@@ -114,19 +142,27 @@ impl PendingFrees {
     }
 
     #[inline(always)]
-    fn file(&mut self, node: NodeId, Fence { timeline, sequence }: Fence, rest: FreeFences) {
+    fn file(&mut self, timeline: TimelineId, waiting: Waiting) {
         let at = self.position(timeline).unwrap_or_else(|at| {
-            let blocks = std::mem::take(&mut self.spare);
-            self.for_streams.insert(at, Queue { timeline, blocks });
+            self.for_streams.insert(at, Queue { timeline, blocks: VecDeque::new() });
             at
         });
         let queue = &mut self.for_streams[at].blocks;
-        if queue.back().is_none_or(|newest| newest.sequence <= sequence) {
-            queue.push_back(Waiting { sequence, node, rest });
+        if queue.back().is_none_or(|newest| newest.sequence <= waiting.sequence) {
+            queue.push_back(waiting);
         } else {
-            let at = queue.partition_point(|waiting| waiting.sequence <= sequence);
-            queue.insert(at, Waiting { sequence, node, rest });
+            queue.insert(queue.partition_point(|each| each.sequence <= waiting.sequence), waiting);
         }
+        self.queued += 1;
+    }
+
+    /// Claims a block that has left its queue, and gives what it still waits for.
+    #[inline(always)]
+    fn unfile(&mut self, blocks: &mut Blocks, waiting: Waiting) -> FreeFences {
+        self.queued -= 1;
+        self.take_back(blocks, waiting.node);
+        let later = if self.later.is_empty() { None } else { self.later.remove(&waiting.node) };
+        waiting.fences(later.unwrap_or_default())
     }
 
     /// Ends a claimed node's wait, and frees it under a fence that covers what it waited for.
@@ -147,14 +183,14 @@ impl PendingFrees {
     /// The latest fences of as many of the streams that blocks wait for as `out` takes, each in its turn.
     #[inline(always)]
     pub fn next_streams<'a>(&mut self, out: &'a mut [Fence]) -> &'a mut [Fence] {
-        let count = self.for_streams.len().min(out.len());
-        let mut at = self.for_streams.partition_point(|queue| queue.timeline <= self.turn);
+        let (earlier, next) = (self.for_streams)
+            .split_at(self.for_streams.partition_point(|queue| queue.timeline <= self.turn));
+        let latest = |queue: &Queue| Some(queue.fence_of(queue.blocks.back()?));
+        let mut count = 0;
         self.turn = 0;
-        for fence in &mut out[..count] {
-            at = if at < self.for_streams.len() { at } else { 0 };
-            let queue = &self.for_streams[at];
-            *fence = queue.fence_of(queue.blocks.back().expect("no queue is empty"));
-            (at, self.turn) = (at + 1, queue.timeline);
+        for fence in next.iter().chain(earlier).filter_map(latest).take(out.len()) {
+            (out[count], self.turn) = (fence, fence.timeline);
+            count += 1;
         }
         &mut out[..count]
     }
@@ -166,7 +202,8 @@ impl PendingFrees {
 
     /// Every fence that stands between a block and its being ownerless, where no living graph does.
     pub fn all_fences(&self) -> impl Iterator<Item = Fence> {
-        self.waiting().flat_map(|(first, waiting)| [first].into_iter().chain(waiting.rest.all()))
+        let filed = self.waiting().flat_map(|(first, waiting)| [first, waiting.own]);
+        filed.chain(self.later.values().flatten().copied())
     }
 
     pub fn bytes_for_graphs(&self, blocks: &Blocks) -> u64 {
@@ -175,9 +212,10 @@ impl PendingFrees {
 
     /// The address and label of each tensor that waits.
     pub fn tensors(&self, blocks: &Blocks) -> impl Iterator<Item = (u64, Label)> {
-        let for_streams = self.waiting().map(|(_, waiting)| (waiting.node, &waiting.rest));
-        let for_graphs = self.for_graphs.iter().map(|(&(_, node), fences)| (node, fences));
-        let tensors = for_streams.chain(for_graphs).filter(|(_, fences)| fences.is_tensor);
+        let for_streams = self.waiting().map(|(_, waiting)| (waiting.node, waiting.is_tensor));
+        let for_graphs =
+            self.for_graphs.iter().map(|(&(_, node), fences)| (node, fences.is_tensor));
+        let tensors = for_streams.chain(for_graphs).filter(|&(_, is_tensor)| is_tensor);
         tensors.map(|(node, _)| (blocks[node].address, blocks[node].label()))
     }
 
@@ -199,14 +237,15 @@ impl PendingFrees {
         // Filing a block again may add a queue, so this one is found anew each time.
         while let Ok(at) = self.position(passed.timeline)
             && let queue = &mut self.for_streams[at].blocks
-            && queue[0].sequence <= passed.sequence
+            && let Some(&waiting) =
+                queue.front().filter(|oldest| oldest.sequence <= passed.sequence)
         {
-            let Waiting { node, rest, .. } = queue.pop_front().expect("no queue is empty");
-            if queue.is_empty() {
-                self.spare = self.for_streams.remove(at).blocks;
+            queue.pop_front();
+            if queue.is_empty() && self.for_streams.len() > KEPT_QUEUES {
+                self.for_streams.remove(at);
             }
-            self.take_back(blocks, node);
-            refiled |= self.free_or_queue(blocks, node, rest).is_none();
+            let fences = self.unfile(blocks, waiting);
+            refiled |= self.free_or_queue(blocks, waiting.node, fences).is_none();
         }
         refiled
     }
@@ -220,18 +259,22 @@ impl PendingFrees {
     ) -> Vec<(NodeId, FreeFences)> {
         let (mut total, mut claimed) = (0, Vec::new());
         for Queue { timeline, blocks: queue } in &mut self.for_streams {
-            queue.retain_mut(|Waiting { sequence, node, rest }| {
-                let is_wanted = total < bytes && blocks[*node].space == space.0;
+            queue.retain(|&waiting| {
+                let node = &blocks[waiting.node];
+                let is_wanted = total < bytes && node.space == space.0;
                 if is_wanted {
-                    total += blocks[*node].size;
-                    rest.others.insert(0, Fence { timeline: *timeline, sequence: *sequence });
-                    claimed.push((*node, std::mem::take(rest)));
+                    total += node.size;
+                    claimed.push((*timeline, waiting));
                 }
                 !is_wanted
             });
         }
         self.for_streams.retain(|queue| !queue.blocks.is_empty());
-        claimed.iter().for_each(|&(node, _)| self.take_back(blocks, node));
-        claimed
+        let unfile = |(timeline, waiting): (TimelineId, Waiting)| {
+            let mut fences = self.unfile(blocks, waiting);
+            fences.others.insert(0, Fence { timeline, sequence: waiting.sequence });
+            (waiting.node, fences)
+        };
+        claimed.into_iter().map(unfile).collect()
     }
 }

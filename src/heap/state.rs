@@ -12,7 +12,7 @@ use super::pending::PendingFrees;
 use super::recent_frees::RecentFrees;
 use super::request::{Placement, Request, Space};
 use super::shared::{Bytes, DeviceShared, FinishedTensor, ID_BATCH};
-use super::uses::BlockUses;
+use super::uses::{BlockUses, Marks};
 use crate::blocks::{Blocks, Label, Merge, NodeId, State};
 use crate::driver::Context;
 use crate::fence::{NOBODY, TimelineId};
@@ -35,6 +35,7 @@ pub struct HeapState {
     pub context: Option<&'static Context>,
     pub pending: PendingFrees,
     pub uses: Map<NodeId, BlockUses>,
+    pub marks: Marks,
     pub bound: BoundTimelines,
     /// Addresses inside slabs at which no block may start: see `pages::stale`.
     pub stale: Map<u64, ()>,
@@ -83,6 +84,7 @@ impl HeapState {
             context: None,
             pending: PendingFrees::new(&shared.finished_tensors),
             uses: hash::new(),
+            marks: Marks::default(),
             bound: BoundTimelines::default(),
             stale: hash::new(),
             recent_frees: shared.settings.idle_timeout.map(|_| RecentFrees::default()),
@@ -357,6 +359,10 @@ impl HeapState {
         assert_eq!(bytes(Retiring), self.counts.retiring);
         assert_eq!(of(Live).map(|node| node.label().requested).sum::<u64>(), self.counts.requested);
         assert_eq!(of(Live).count() as u64, self.counts.allocations - self.counts.frees);
-        assert_eq!(of(Live).filter(|node| node.has_uses).count(), self.uses.len());
+        assert!(self.uses.keys().all(|&id| self.blocks[id].state == Live));
+        for node in of(Live) {
+            let id = self.blocks.find(node.address).expect("it is live");
+            assert_eq!(node.has_uses, self.uses.contains_key(&id) || self.marks.of(id) != 0);
+        }
     }
 }

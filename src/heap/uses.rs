@@ -1,6 +1,6 @@
 //! Who else uses a block, and so what its free must wait for. These are values: they hold no lock.
 
-use crate::blocks::Merge;
+use crate::blocks::{Merge, NodeId};
 use crate::driver::{Context, Stream};
 use crate::error::Result;
 use crate::fence::Fence;
@@ -33,13 +33,31 @@ pub struct BlockUses {
     pub graphs: Vec<(u64, Fence)>,
     /// The capture that it was allocated in.
     pub allocated_in: Option<u64>,
-    /// Of a tensor: bits that stand for its recorded streams, which PyTorch's layer names at the free.
-    pub marks: u64,
 }
 
-impl BlockUses {
-    pub fn has_only_marks(&self) -> bool {
-        self.streams.is_empty() && self.graphs.is_empty() && self.allocated_in.is_none()
+/// Bits that stand for tensors' recorded streams, which PyTorch's layer names at the free. By node.
+#[derive(Default)]
+pub struct Marks(Vec<u64>);
+
+impl Marks {
+    #[inline(always)]
+    pub fn of(&self, node: NodeId) -> u64 {
+        self.0.get(node as usize).copied().unwrap_or(0)
+    }
+
+    #[inline(always)]
+    pub fn add(&mut self, node: NodeId, marks: u64) {
+        if self.0.len() <= node as usize {
+            self.0.resize(node as usize + 1, 0);
+        }
+        self.0[node as usize] |= marks;
+    }
+
+    #[inline(always)]
+    pub fn clear(&mut self, node: NodeId) {
+        if let Some(marks) = self.0.get_mut(node as usize) {
+            *marks = 0;
+        }
     }
 }
 

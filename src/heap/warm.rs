@@ -30,6 +30,7 @@ pub struct Block {
     /// What its free counts towards a registered stream's next event.
     pub freed: Option<FreedBytes>,
     pub uses: BlockUses,
+    pub marks: u64,
     /// The timeline that it returns to, if it is stream-bound.
     pub bound_to: Option<&'static Timeline>,
 }
@@ -132,12 +133,9 @@ impl Heap {
             return WarmFree::Refused;
         }
         if state.blocks[node].has_uses {
-            let uses = &state.uses[&node];
-            let is_marked = label.is_tensor && uses.has_only_marks();
-            return if is_marked {
-                WarmFree::Marked(context, uses.marks)
-            } else {
-                WarmFree::Refused
+            return match state.uses.contains_key(&node) {
+                true => WarmFree::Refused,
+                false => WarmFree::Marked(context, state.marks.of(node)),
             };
         }
         let mut event_due = None;
@@ -183,7 +181,8 @@ impl Heap {
         let label = Some(state.blocks[node].label()).filter(|label| label.is_tensor)?;
         let is_marked = except != Some(Stream::from_number(label.stream));
         if is_marked {
-            state.uses_of(node).marks |= marks;
+            state.blocks.mark_has_uses(node);
+            state.marks.add(node, marks);
         }
         Some(is_marked)
     }
@@ -200,14 +199,13 @@ impl Heap {
     ) -> Option<Label> {
         let mut locked = self.lock();
         let state = &mut *locked;
-        let node = state.blocks.find(address)?;
+        let node = state.blocks.find(address).filter(|node| !state.uses.contains_key(node))?;
         let label = state.blocks[node].label();
         let own = state.bound.fence(label.bound_to)?;
-        state.uses.remove(&node);
+        state.marks.clear(node);
         state.note_caller(own.timeline);
         state.vacate(node);
-        let fences = FreeFences { own, others, is_tensor: true, ..FreeFences::default() };
-        let run = state.pending.free_or_queue_after(&mut state.blocks, node, first, fences);
+        let run = state.pending.free_or_queue_tensor(&mut state.blocks, node, own, first, others);
         let wants_trim = run.is_some_and(|run| after_free(state, run) == AfterFree::Trim);
         state.check();
         drop(locked);
@@ -229,7 +227,8 @@ impl Heap {
             label,
             context: state.context?,
             freed: (state.several_streams || node.has_uses).then(|| freed_bytes(&state, id)),
-            uses: if node.has_uses { state.uses[&id].clone() } else { BlockUses::default() },
+            uses: state.uses.get(&id).cloned().unwrap_or_default(),
+            marks: state.marks.of(id),
             bound_to: state.bound.get(label.bound_to),
         })
     }
@@ -249,6 +248,7 @@ impl Block {
         let node = self.node(state)?;
         if state.blocks[node].has_uses {
             state.uses.remove(&node);
+            state.marks.clear(node);
         }
         fences.is_tensor = self.label.is_tensor;
         state.note_caller(fences.own.timeline);

@@ -35,7 +35,7 @@ pub fn find(address: u64) -> Result<Option<Block>> {
 fn find_with_marks(address: u64) -> Result<Option<(Block, u64)>> {
     let found = api::find_block(address)?.filter(|(_, block)| block.label.is_tensor);
     Ok(found.map(|(device, block)| {
-        (Block::of_tensor(device.number, address, &block.label), block.uses.marks)
+        (Block::of_tensor(device.number, address, &block.label), block.marks)
     }))
 }
 
