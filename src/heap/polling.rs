@@ -128,16 +128,17 @@ impl Heap {
         // A block is filed under one of its streams at a time, so it may take a round for each.
         loop {
             let awaited = locked.pending.next_streams(&mut room);
+            let Some(context) = locked.context else { return locked };
             drop(locked);
-            for fence in awaited.iter_mut() {
-                let timeline = order::timeline(fence.timeline);
-                // The blocks stay pending, and a miss reports the error.
-                let _ = timeline.poll(fence.sequence);
-                fence.sequence = timeline.completed();
-            }
+            let timelines =
+                || awaited.iter().map(|fence| (order::timeline(fence.timeline), fence.sequence));
+            // After a failure the blocks stay pending, and a miss reports it.
+            Timeline::poll_each(context, timelines());
             locked = self.lock();
             let HeapState { blocks, pending, .. } = &mut *locked;
-            if awaited.iter().filter(|&&passed| pending.advance(blocks, passed)).count() == 0 {
+            if timelines().filter(|(timeline, _)| pending.advance(blocks, passed(timeline))).count()
+                == 0
+            {
                 return locked;
             }
         }

@@ -3,6 +3,7 @@
 //! It owns its events, which it records, queries and waits for. A *stamp* is a fence that is handed out
 //! before its event is recorded. Invariant: `completed` only rises, and never passes unfinished work.
 
+use std::cell::LazyCell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed as Loose, Ordering::SeqCst};
 
@@ -10,6 +11,7 @@ use super::events::{EventLog, RecordedEvent};
 use crate::driver::{Capture, Context, ContextGuard, Event, Graph, Node, Relaxed, Stream, code};
 use crate::error::Result;
 use crate::fence::{Fence, TimelineId};
+use crate::lock_free::AtomicRef;
 use crate::sync::Lock;
 
 /// A free on a registered stream, and the bytes of such frees that earn it an event. One that is
@@ -34,15 +36,14 @@ pub struct Timeline {
     /// Whether it is a branch whose graph still lives. This and the next are apart from `inner`,
     /// whose lock may be held over a driver call.
     graph: AtomicBool,
-    /// Of a branch: whether the graph's end is all that its fence waits for.
-    ends_with_graph: AtomicBool,
+    /// `None` for a branch whose graph's end is all that its fence waits for. It changes only with
+    /// `inner` locked.
+    context: AtomicRef<Context>,
     inner: Lock<Inner>,
 }
 
 #[derive(Default)]
 struct Inner {
-    /// `None` for a branch that ends with its graph.
-    context: Option<&'static Context>,
     /// The stream, while it is registered.
     registered_stream: Option<Stream>,
     events: EventLog,
@@ -61,7 +62,7 @@ impl Timeline {
             deferred: 0.into(),
             unfenced_bytes: 0.into(),
             graph: false.into(),
-            ends_with_graph: false.into(),
+            context: AtomicRef::none(),
             inner: Lock::default(),
         }
     }
@@ -70,12 +71,12 @@ impl Timeline {
     /// that for a device fence. The timeline must be idle.
     pub(super) fn assign(&self, context: Option<&'static Context>, is_branch: bool) {
         let mut inner = self.inner.lock();
-        if let Some(earlier) = inner.context {
+        if let Some(earlier) = self.context() {
             inner.events.give_back_thinned(0, earlier);
         }
-        *inner = Inner { context, ..Inner::default() };
+        *inner = Inner::default();
         self.graph.store(is_branch, SeqCst);
-        self.ends_with_graph.store(context.is_none(), SeqCst);
+        self.context.set(context);
         let start = self.issued.load(SeqCst).max(self.completed());
         self.issued.store(start, SeqCst);
         self.completed.store(start, SeqCst);
@@ -99,7 +100,7 @@ impl Timeline {
 
     /// Completing comes last, since the timeline may begin a new life right after it.
     pub(super) fn end_graph(&self) {
-        let completes = self.ends_with_graph.load(SeqCst);
+        let completes = self.context().is_none();
         self.graph.store(false, SeqCst);
         if completes {
             self.completed.fetch_add(1, SeqCst);
@@ -107,7 +108,7 @@ impl Timeline {
     }
 
     fn context(&self) -> Option<&'static Context> {
-        self.inner.lock().context
+        self.context.get()
     }
 
     pub fn is_on_another_device(&self, than: i32) -> bool {
@@ -143,7 +144,7 @@ impl Timeline {
     /// Gives a sequence from `close` the event of a device fence that was recorded after it.
     pub(super) fn add_event(&self, sequence: u64, event: Arc<Event>) {
         let mut inner = self.inner.lock();
-        if let Some(context) = inner.context.filter(|_| self.recorded.load(SeqCst) < sequence) {
+        if let Some(context) = self.context().filter(|_| self.recorded.load(SeqCst) < sequence) {
             inner.events.push(RecordedEvent { sequence, event }, context);
             self.recorded.store(sequence, SeqCst);
         }
@@ -184,7 +185,7 @@ impl Timeline {
 
     #[inline(always)]
     fn record_locked(&self, inner: &mut Inner, stream: Stream, _: &ContextGuard) -> Result<Fence> {
-        let context = inner.context.expect("a graph's timeline takes no events");
+        let context = self.context().expect("a graph's timeline takes no events");
         let sequence = self.issued.fetch_add(1, SeqCst) + 1;
         self.unfenced_bytes.store(0, Loose);
         inner.events.record(sequence, stream, context)?;
@@ -211,7 +212,7 @@ impl Timeline {
 
     /// Drops an event that a capture may have taken. Its fences then need a device fence.
     fn discard_event(&self, inner: &mut Inner, sequence: u64) {
-        let Some(context) = inner.context else { return };
+        let Some(context) = self.context() else { return };
         self.deferred.fetch_max(sequence, SeqCst);
         self.recorded.store(inner.events.remove(sequence, context), SeqCst);
     }
@@ -274,7 +275,7 @@ impl Timeline {
         if self.completed() >= sequence {
             return Ok(None);
         }
-        if let (Some(stream), Some(context)) = (inner.registered_stream, inner.context)
+        if let (Some(stream), Some(context)) = (inner.registered_stream, self.context())
             && inner.events.covering(sequence).is_none()
         {
             let entered = context.enter()?;
@@ -312,8 +313,8 @@ impl Timeline {
     /// A sequence that covers every fence so far and no later one, if the timeline is `context`'s
     /// and no graph holds it up.
     pub(super) fn close(&self, context: &Context) -> Option<u64> {
-        let inner = self.inner.lock();
-        let closes = inner.context.is_some_and(|own| own.is(context)) && !self.is_graph();
+        let _locked = self.inner.lock();
+        let closes = self.context().is_some_and(|own| own.is(context)) && !self.is_graph();
         closes.then(|| self.issued.fetch_add(1, SeqCst) + 1)
     }
 
@@ -324,7 +325,7 @@ impl Timeline {
     #[inline(always)]
     fn complete_locked(&self, inner: &mut Inner, sequence: u64) {
         // If the timeline has passed to a graph meanwhile, `sequence` is from its past.
-        if let Some(context) = inner.context {
+        if let Some(context) = self.context() {
             self.completed.fetch_max(sequence, SeqCst);
             inner.events.drop_through(sequence, context);
         }
@@ -334,7 +335,11 @@ impl Timeline {
     /// on a busy stream, two on an idle one, and otherwise a binary search.
     pub fn poll(&self, sequence: u64) -> Result<()> {
         let Some(context) = self.pending_in(sequence)? else { return Ok(()) };
-        let (_entered, relaxed) = (context.enter()?, Relaxed::enter()?);
+        self.poll_in(sequence, &context.enter()?, &Relaxed::enter()?)
+    }
+
+    /// The same in the timeline's context, which is known to live.
+    fn poll_in(&self, sequence: u64, _: &ContextGuard, relaxed: &Relaxed) -> Result<()> {
         let mut inner = self.inner.lock();
         let covering = self.cover_locked(&mut inner, sequence)?;
         let mut below = covering.map_or(sequence, |recorded| recorded.sequence + 1);
@@ -344,8 +349,11 @@ impl Timeline {
             let recorded = inner.events.get([0, last, count / 2][round.min(2)]).cloned();
             let Some(recorded) = recorded else { break };
             drop(inner);
-            let (sequence, done) = (recorded.sequence, self.query(&recorded, &relaxed)?);
+            let (sequence, done) = (recorded.sequence, self.query(&recorded, relaxed)?);
             drop(recorded);
+            if round == 0 && done != Some(true) {
+                break;
+            }
             inner = self.inner.lock();
             match done {
                 Some(true) => self.complete_locked(&mut inner, sequence),
@@ -353,6 +361,29 @@ impl Timeline {
             }
         }
         Ok(())
+    }
+
+    /// `poll` for several timelines. It asks about a reset, and enters, once for those of `context`.
+    /// After a failure, fences just stay pending.
+    #[inline]
+    pub fn poll_each<'a>(context: &Context, each: impl Iterator<Item = (&'a Self, u64)>) {
+        let enter = || {
+            context.is_alive().ok().filter(|&is_alive| is_alive)?;
+            Some((context.enter().ok()?, Relaxed::enter().ok()?))
+        };
+        let entered = LazyCell::new(enter);
+        for (timeline, sequence) in
+            each.filter(|&(timeline, sequence)| timeline.completed() < sequence)
+        {
+            let _ = match timeline
+                .context()
+                .filter(|own| own.is(context))
+                .and_then(|_| entered.as_ref())
+            {
+                Some((entered, relaxed)) => timeline.poll_in(sequence, entered, relaxed),
+                None => timeline.poll(sequence),
+            };
+        }
     }
 
     /// Polls for every event recorded.
