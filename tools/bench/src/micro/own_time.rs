@@ -31,7 +31,7 @@ enum Pair {
 }
 
 const PAIRS: [Pair; 3] = [Pair::Registered, Pair::Ordinary, Pair::DriverCalls];
-const NAMES: [&str; 3] = ["registered", "ordinary", "its driver calls alone"];
+const NAMES: [&str; 3] = ["Registered stream", "Ordinary stream", "Its driver calls alone"];
 
 /// Pairs on a busy stream of the current device, beside 1000 live blocks.
 struct Pairs {
@@ -154,9 +154,9 @@ pub(super) fn outside_the_driver(scale: Scale) -> Result<()> {
         Ok(())
     })?;
     let times @ [registered, ordinary, driver] = fastest(scale, 1)?;
-    let mut table = Table::new("A warm pair of 1 MiB, at its fastest", ["Stream", "ns"]);
+    let mut table = Table::new("A warm pair of 1 MiB, at its fastest", ["Pair", "ns"]);
     let rows = NAMES.into_iter().zip(times);
-    for (name, ns) in rows.chain([("ordinary, outside the driver", ordinary - driver)]) {
+    for (name, ns) in rows.chain([("Ordinary, outside the driver", ordinary - driver)]) {
         table.row(name, [format!("{ns:.0}")]);
     }
     let ratio = (ordinary - driver) / registered;
@@ -171,7 +171,7 @@ pub(super) fn outside_the_driver(scale: Scale) -> Result<()> {
 pub(super) fn two_devices(scale: Scale) -> Result<()> {
     let (one, two) = (fastest(scale, 1)?, fastest(scale, 2)?);
     let title = "A thread for each device: each thread's time for a warm pair, at its fastest, ns";
-    let mut table = Table::new(title, ["Stream", "1 device", "2 devices", "2 / 1"]);
+    let mut table = Table::new(title, ["Pair", "1 device", "2 devices", "2 / 1"]);
     for (name, (one, two)) in NAMES.into_iter().zip(one.into_iter().zip(two)) {
         table.row(name, [format!("{one:.0}"), format!("{two:.0}"), format!("{:.2}", two / one)]);
     }
