@@ -25,19 +25,31 @@ pub fn allocate(size: usize, stream: Stream, options: &Options) -> Result<u64> {
     }
     let process = process::get()?;
     let arg = StreamArg { bound: options.bound, ..StreamArg::new(stream)? };
-    let known = match RegisteredStream::find(arg) {
-        Some(registered) => Some(registered.known),
-        None if may_be_warm(process, options) => {
-            OrdinaryStream::find(arg)?.map(|found| found.known)
-        }
-        None => None,
+    let Some(RegisteredStream { known }) = RegisteredStream::find(arg) else {
+        return allocate_unregistered(process, size as u64, stream, arg.current, options);
     };
-    if let Some(known) = known
-        && let Some(address) = allocate_warm(process, size as u64, stream, known, options)
+    match allocate_warm(process, size as u64, stream, known, options) {
+        Some(address) => Ok(address),
+        None => allocate_resolving(process, size as u64, arg, options),
+    }
+}
+
+#[inline(never)]
+fn allocate_unregistered(
+    process: &'static Process,
+    size: u64,
+    stream: Stream,
+    current: CurrentContext,
+    options: &Options,
+) -> Result<u64> {
+    let arg = StreamArg { stream, current, bound: options.bound };
+    if may_be_warm(process, options)
+        && let Some(found) = OrdinaryStream::find(arg)?
+        && let Some(address) = allocate_warm(process, size, stream, found.known, options)
     {
         return Ok(address);
     }
-    allocate_resolving(process, size as u64, arg, options)
+    allocate_resolving(process, size, arg, options)
 }
 
 #[inline(always)]

@@ -22,15 +22,33 @@ pub fn free(address: u64, stream: Stream) -> Result<()> {
         return Ok(());
     }
     let Some(process) = process::started()? else { return Err(Error::invalid_pointer(address)) };
-    quiet_at_exit(free_on(process, address, stream))
+    let arg = match StreamArg::new(stream) {
+        Ok(arg) => arg,
+        Err(error) => return quiet_at_exit(Err(error)),
+    };
+    let Some(registered) = RegisteredStream::find(arg) else {
+        return quiet_at_exit(free_unregistered(process, address, stream, arg.current));
+    };
+    if let Some(heap) = heap_of(address)
+        && let on = FreedOn::Registered(registered)
+        && let WarmFree::Done(_) = free_warm(process, heap, address, on, |_| true)
+    {
+        return Ok(());
+    }
+    quiet_at_exit(free_resolving(address, arg))
 }
 
-#[inline(always)]
-fn free_on(process: &Process, address: u64, stream: Stream) -> Result<()> {
-    let arg = StreamArg::new(stream)?;
+/// The heap is asked first, since the stream of a stream-bound block may be gone.
+#[inline(never)]
+fn free_unregistered(
+    process: &Process,
+    address: u64,
+    stream: Stream,
+    current: CurrentContext,
+) -> Result<()> {
+    let arg = StreamArg { stream, current, bound: false };
     if let Some(heap) = heap_of(address) {
-        let on = RegisteredStream::find(arg).map_or(FreedOn::Unknown, FreedOn::Registered);
-        match free_warm(process, heap, address, on, |_| true) {
+        match free_warm(process, heap, address, FreedOn::Unknown, |_| true) {
             WarmFree::Done(_) => return Ok(()),
             WarmFree::NeedsFence(context) => {
                 if let Some(stream) = OrdinaryStream::find(arg)?

@@ -6,7 +6,7 @@
 use super::captures;
 use super::registered::StreamArg;
 use super::table::{Key, KnownStream};
-use crate::driver::{Capture, Stream};
+use crate::driver::{Capture, CurrentContext, Stream};
 use crate::error::Result;
 use crate::fence::Fence;
 
@@ -20,17 +20,22 @@ impl OrdinaryStream {
     #[inline(always)]
     pub fn find(arg: StreamArg) -> Result<Option<Self>> {
         let StreamArg { stream, current, bound } = arg;
-        let context = if stream.is_default() { current.if_known()? } else { None };
-        let key = match context {
-            None if stream.is_default() => return Ok(None),
-            Some(context) if stream == Stream::LEGACY => Key::Legacy { context: context.id, bound },
-            _ if stream.capture()? != Capture::None => return Ok(None),
-            _ => {
-                captures::note_not_capturing(stream);
-                Key::Stream { id: stream.id()?, bound }
+        let key = if stream == Stream::LEGACY {
+            let Some(context) = current.if_known()? else { return Ok(None) };
+            Key::Legacy { context: context.id, bound }
+        } else {
+            match stream.capture() {
+                Ok(Capture::None) => captures::note_not_capturing(stream),
+                // The per-thread stream's context may be missing or reset, which the long way mends.
+                Err(error) if stream != Stream::PER_THREAD => return Err(error),
+                _ => return Ok(None),
             }
+            Key::Stream { id: stream.id()?, bound }
         };
-        Ok(KnownStream::find(key).map(|known| Self { known, arg }))
+        let is_its_context = |known: &KnownStream| {
+            !stream.is_default() || current == CurrentContext::of(known.context)
+        };
+        Ok(KnownStream::find(key).filter(is_its_context).map(|known| Self { known, arg }))
     }
 
     /// Records an event for the stream's work so far. `None` means that it takes a `ResolvedStream`.

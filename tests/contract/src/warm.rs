@@ -67,11 +67,11 @@ fn an_ordinary_stream_records_one_pooled_event_a_free() {
 }
 
 #[test]
-fn a_pair_on_a_stream_that_is_not_registered_makes_six_driver_calls() {
+fn a_pair_on_a_stream_that_is_not_registered_makes_six_or_seven_driver_calls() {
     Setup::pages().ordinary().run(|rig| {
-        for stream in [rig.stream(), Stream::NULL] {
+        for (stream, calls) in [(rig.stream(), 6), (Stream::NULL, 6), (Stream::PER_THREAD, 7)] {
             calls_of_warm_steps(rig, stream, 1000);
-            assert_eq!(calls_of_warm_steps(rig, stream, 1000), 6 * 4000);
+            assert_eq!(calls_of_warm_steps(rig, stream, 1000), calls * 4000);
         }
     });
 }
