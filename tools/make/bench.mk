@@ -1,4 +1,5 @@
 # The benchmarks. ARGS reaches vmmpool-bench: see `make bench ARGS=--help`.
+# For record-traces it reaches the recorder: ARGS="--only NAME" records one trace.
 TRACES ?= tests/traces tests/traces/survivors
 BENCH := $(RELEASE)/vmmpool-bench
 TORCH_PEER := $(BUILD)/bench/libtorch_peer.so
@@ -34,7 +35,7 @@ sweep: bench-tool torch-peer
 	  --torch-peer $(TORCH_PEER) $(ARGS) $(TRACES)
 
 record-traces: wheel sim-runtime torch-venv
-	$(WITH_PACKAGE) $(TORCH_PYTHON) tools/bench/workloads/recorder.py tests/traces
+	$(WITH_PACKAGE) $(TORCH_PYTHON) tools/bench/workloads/recorder.py tests/traces $(ARGS)
 
 record-bounds: bench-tool
 	$(BENCH) bounds --record tests/traces

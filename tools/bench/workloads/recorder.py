@@ -29,6 +29,10 @@ cuDNN's workspace sizes are the stand-in's."""
 GROUPS = {"tuned-on": tuned_on.WORKLOADS, "held-out": held_out.WORKLOADS}
 
 
+def name(workload: Callable[[Job], None]) -> str:
+    return workload.__name__.replace("_", "-")
+
+
 def record(workload: Callable[[Job], None]) -> bytes:
     with tempfile.NamedTemporaryFile() as file:
         os.environ["VMMPOOL_TRACE"] = file.name
@@ -50,7 +54,7 @@ def record(workload: Callable[[Job], None]) -> bytes:
 
 def write(workload: Callable[[Job], None], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"{workload.__name__.replace('_', '-')}.trace.gz"
+    path = folder / f"{name(workload)}.trace.gz"
     path.write_bytes(gzip.compress(record(workload), mtime=0))
     print(f"{path}: a peak of {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB")
 
@@ -58,12 +62,16 @@ def write(workload: Callable[[Job], None], folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", type=Path, help="where the folders tuned-on and held-out go")
-    traces = parser.parse_args().traces
+    names = [name(workload) for workloads in GROUPS.values() for workload in workloads]
+    parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="NAME", help="record only these")
+    arguments = parser.parse_args()
     for group, workloads in GROUPS.items():
         for workload in workloads:
+            if name(workload) not in arguments.only:
+                continue
             # A process has one pool, and one trace.
             with ProcessPoolExecutor(1, get_context("fork")) as process:
-                process.submit(write, workload, traces / group).result()
+                process.submit(write, workload, arguments.traces / group).result()
 
 
 if __name__ == "__main__":
