@@ -6,6 +6,8 @@ from pathlib import Path
 from random import Random
 
 import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 
 class Job:
@@ -26,6 +28,11 @@ class Job:
     def _mark(self, line: str) -> None:
         # The library writes each line at once, so the file's size says where this one belongs.
         self.marks.append((self._trace.stat().st_size, line))
+
+
+def join_fake_group(ranks: int, rank: int = 0) -> None:
+    """Makes this process one of several ranks. The others do not exist, and nothing is exchanged."""
+    dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
 
 
 def update(loss: torch.Tensor, optimizer: torch.optim.Optimizer) -> None:

@@ -2,10 +2,9 @@
 
 import torch
 import torch.distributed as dist
-from job import Job, update
+from job import Job, join_fake_group, update
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 RANKS = 8
 
@@ -29,7 +28,7 @@ def video_ddp(job: Job) -> None:
     buckets, as with `find_unused_parameters`.
     """
     classes = 700
-    dist.init_process_group("fake", rank=0, world_size=RANKS, store=FakeStore())
+    join_fake_group(RANKS)
 
     def factored(inputs: int, outputs: int, stride: tuple[int, int]) -> list[nn.Module]:
         in_time, in_space = stride

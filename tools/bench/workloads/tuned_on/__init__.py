@@ -1,0 +1,23 @@
+"""The workloads of tests/traces/tuned-on."""
+
+from .chat import chat_continuous
+from .fsdp1 import fsdp1_translate
+from .fsdp2 import fsdp2_train
+from .graph import graph_sampled
+from .offload import offload_train
+from .points import points_densify
+from .speech import speech_beam
+from .unet import unet_buckets
+from .video import video_ddp
+
+WORKLOADS = (
+    fsdp2_train,
+    unet_buckets,
+    graph_sampled,
+    fsdp1_translate,
+    speech_beam,
+    points_densify,
+    offload_train,
+    video_ddp,
+    chat_continuous,
+)
