@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import torch
 from job import Job
+from layers import convolution, encoder, for_serving
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -13,19 +14,15 @@ RESIDENT_MODELS = 3
 
 
 def embedder(width: int, depth: int) -> nn.Module:
-    layer = nn.TransformerEncoderLayer(width, width // 64, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True)
-    return nn.ModuleList([nn.Conv2d(3, width, 16, 16), nn.TransformerEncoder(layer, depth, enable_nested_tensor=False)])
+    return nn.ModuleList([nn.Conv2d(3, width, 16, 16), encoder(width, depth)])
 
 
 def embed(model: nn.Module, images: Tensor) -> Tensor:
-    patches, encoder = model
-    return functional.normalize(encoder(patches(images).flatten(2).transpose(1, 2)).mean(1))
+    patches, transformer = model
+    return functional.normalize(transformer(patches(images).flatten(2).transpose(1, 2)).mean(1))
 
 
 def upscaler(width: int, depth: int) -> nn.Module:
-    def convolution(inputs: int, outputs: int) -> nn.Module:
-        return nn.Conv2d(inputs, outputs, 3, padding=1)
-
     blocks = (nn.Sequential(convolution(width, width), nn.ReLU(True), convolution(width, width)) for _ in range(depth))
     last = nn.Sequential(convolution(width, 4 * width), nn.PixelShuffle(2), convolution(width, 3))
     return nn.ModuleList([convolution(3, width), nn.ModuleList(blocks), last])
@@ -61,9 +58,7 @@ def images_serve(job: Job) -> None:
             return resident[index]
         if len(resident) == RESIDENT_MODELS:
             del resident[next(iter(resident))]
-        with torch.device("meta"):
-            model = catalogue[index][1]()
-        resident[index] = model.half().eval().requires_grad_(False).to_empty(device="cuda")
+        resident[index] = for_serving(catalogue[index][1])
         return resident[index]
 
     def photo(shape: tuple[int, int]) -> Tensor:
