@@ -1,11 +1,15 @@
 """The workloads of tests/traces/tuned-on."""
 
 from .chat import chat_continuous
+from .dataframe import dataframe_queries
 from .fsdp1 import fsdp1_translate
 from .fsdp2 import fsdp2_train
 from .graph import graph_sampled
+from .images import images_serve
 from .offload import offload_train
 from .points import points_densify
+from .recommender import recommender_train
+from .rollouts import rollouts_ppo
 from .speech import speech_beam
 from .unet import unet_buckets
 from .video import video_ddp
@@ -20,4 +24,8 @@ WORKLOADS = (
     offload_train,
     video_ddp,
     chat_continuous,
+    images_serve,
+    dataframe_queries,
+    recommender_train,
+    rollouts_ppo,
 )
