@@ -4,17 +4,8 @@ from __future__ import annotations
 
 import torch
 from job import Job
+from tables import Table, draw_schema, read_count, rows, take, zeros
 from torch import Tensor
-
-Table = dict[str, Tensor]
-
-
-def rows(table: Table) -> int:
-    return len(table["key"])
-
-
-def take(table: Table, positions: Tensor) -> Table:
-    return {name: column.index_select(0, positions) for name, column in table.items()}
 
 
 class Engine:
@@ -24,14 +15,12 @@ class Engine:
         self._job = job
 
     def scan(self, count: int, prefix: str, columns: int) -> Table:
-        types = [torch.float64, torch.int64, torch.float32, torch.int32, torch.int16, torch.int8]
-        schema = {"key": torch.int64} | {f"{prefix}{index}": self._job.random.choice(types) for index in range(columns)}
-        return {name: torch.zeros(count, dtype=dtype, device="cuda") for name, dtype in schema.items()}
+        return zeros(draw_schema(self._job, prefix, columns), count)
 
     def filter(self, table: Table) -> Table:
         column = self._any_column(table)
         kept = (column > 10) & (column < 100)
-        count = self._read_count(kept.sum(), rows(table) * self._job.random.uniform(0.05, 0.95))
+        count = read_count(self._job, kept.sum(), rows(table) * self._job.random.uniform(0.05, 0.95))
         return take(table, kept.nonzero_static(size=count)[:, 0])
 
     def join(self, left: Table, right: Table) -> Table:
@@ -39,7 +28,7 @@ class Engine:
         first = torch.searchsorted(keys, left["key"])
         matches = torch.searchsorted(keys, left["key"], right=True).sub_(first)
         ends = matches.cumsum(0)
-        count = self._read_count(ends[-1], rows(left) * self._job.random.uniform(0.3, 1.5))
+        count = read_count(self._job, ends[-1], rows(left) * self._job.random.uniform(0.3, 1.5))
         from_left = torch.repeat_interleave(matches, output_size=count)
         first += matches - ends
         from_right = order[first[from_left] + torch.arange(count, device="cuda")]
@@ -49,7 +38,7 @@ class Engine:
     def group(self, table: Table) -> Table:
         keys, order = table["key"].sort()
         groups = (keys != keys.roll(1)).cumsum(0)
-        count = self._read_count(groups[-1], rows(table) * 10 ** self._job.random.uniform(-4, -0.2))
+        count = read_count(self._job, groups[-1], rows(table) * 10 ** self._job.random.uniform(-4, -0.2))
         groups %= count
         result = {"key": keys.new_empty(count).scatter_(0, groups, keys)}
         for name, column in table.items():
@@ -64,11 +53,6 @@ class Engine:
 
     def _any_column(self, table: Table) -> Tensor:
         return self._job.random.choice(list(table.values()))
-
-    def _read_count(self, count: Tensor, drawn: float) -> int:
-        count.item()
-        self._job.waited()
-        return max(int(drawn), 1)
 
 
 def dataframe_queries(job: Job) -> None:
