@@ -118,7 +118,7 @@ typedef struct pool_stats_t {
    */
   uint64_t hits;
   /**
-   * Allocations that had to reclaim, move or create memory first.
+   * Allocations that had to reclaim, map or create memory first.
    */
   uint64_t misses;
   /**
@@ -143,7 +143,7 @@ typedef struct pool_stats_t {
    */
   uint64_t largest_free_bytes;
   /**
-   * Freed bytes that wait for a recorded stream or a graph, and so are not in `free_bytes` yet.
+   * Freed bytes that wait for a recorded stream, a graph or their release, and so are not in `free_bytes`.
    */
   uint64_t pending_bytes;
   /**
@@ -155,7 +155,7 @@ typedef struct pool_stats_t {
    */
   uint64_t peak_pages;
   /**
-   * Pages ever moved to another address. One that passes between heaps counts for the taker.
+   * Pages ever mapped at another address: in a view, or in the heap that has taken them.
    */
   uint64_t moves;
   /**
@@ -348,7 +348,7 @@ typedef int (*pool_oom_callback_t)(int device, size_t size, void *user);
 #define POOL_ERROR_INTERNAL 11
 
 /**
- * Device memory on pages that the pool can move while they are idle.
+ * Device memory on pages that the pool can map side by side while they are idle.
  */
 #define POOL_KIND_DEVICE 0
 

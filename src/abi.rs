@@ -47,7 +47,7 @@ pub const POOL_ERROR_INTERNAL: pool_status = 11;
 /// A kind of memory: one of `POOL_KIND_*`.
 pub type pool_kind_t = u32;
 
-/// Device memory on pages that the pool can move while they are idle.
+/// Device memory on pages that the pool can map side by side while they are idle.
 pub const POOL_KIND_DEVICE: pool_kind_t = 0;
 /// Managed memory, which the host can read and write too.
 pub const POOL_KIND_MANAGED: pool_kind_t = 1;
@@ -122,7 +122,7 @@ pub struct pool_stats_t {
     pub total_freed_bytes: u64,
     /// Allocations served by a free block that was at hand.
     pub hits: u64,
-    /// Allocations that had to reclaim, move or create memory first.
+    /// Allocations that had to reclaim, map or create memory first.
     pub misses: u64,
     /// Allocations that failed for want of memory, or in the driver.
     pub failures: u64,
@@ -135,13 +135,13 @@ pub struct pool_stats_t {
     /// The largest free block. `1 - largest_free_bytes / free_bytes` measures fragmentation.
     /// It may read up to 1/16 low when more than 64 free blocks are about that large.
     pub largest_free_bytes: u64,
-    /// Freed bytes that wait for a recorded stream or a graph, and so are not in `free_bytes` yet.
+    /// Freed bytes that wait for a recorded stream, a graph or their release, and so are not in `free_bytes`.
     pub pending_bytes: u64,
     /// Physical handles and slabs held.
     pub pages: u64,
     /// The most `pages` since `pool_reset_peaks`.
     pub peak_pages: u64,
-    /// Pages ever moved to another address. One that passes between heaps counts for the taker.
+    /// Pages ever mapped at another address: in a view, or in the heap that has taken them.
     pub moves: u64,
     /// Bytes of old addresses that stay mapped until the work on them has finished.
     pub retiring_bytes: u64,

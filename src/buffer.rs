@@ -32,7 +32,7 @@ const PER_THREAD_STREAM: pool_stream_t = 2 as pool_stream_t;
 #[non_exhaustive]
 #[repr(u32)]
 pub enum Kind {
-    /// Device memory on pages that the pool can move while they are idle.
+    /// Device memory on pages that the pool can map side by side while they are idle.
     #[default]
     Device = POOL_KIND_DEVICE,
     /// Managed memory.

@@ -1,4 +1,4 @@
-//! A stream-aware CUDA memory pool that closes holes by moving pages.
+//! A stream-aware CUDA memory pool that closes holes by mapping idle pages side by side.
 //!
 //! Each layer uses only those after it: `ffi`; `torch`; `api`; `process`; `record` and `snapshot`;
 //! `device`; `heap`; then `order`, `blocks` and `pages`, which do not know each other; `driver`; and the

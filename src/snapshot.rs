@@ -133,7 +133,8 @@ fn range(node: &Node, now_ns: u64) -> String {
         }
         State::Pending | State::Claimed => "pending",
         State::Retiring => "retiring",
-        State::Hole | State::Unused => "unmapped",
+        // Bytes on loan to a view are listed there, so that each is counted once.
+        State::Hole | State::Lent | State::Unused => "unmapped",
     };
     object! { state: Text(state), address: address, bytes: bytes }
 }

@@ -6,8 +6,14 @@ macro_rules! constants {
         #[inline]
         pub fn $name() -> f64 {
             #[cfg(feature = "sweep")]
-            if let Ok(text) = std::env::var(concat!("VMMPOOL_TUNE_", stringify!($name)).to_uppercase()) {
-                return text.parse().expect("a tuning constant is a number");
+            if let Some(value) = {
+                static SET: std::sync::LazyLock<Option<f64>> = std::sync::LazyLock::new(|| {
+                    let text = std::env::var(concat!("VMMPOOL_TUNE_", stringify!($name)).to_uppercase());
+                    text.ok().map(|text| text.parse().expect("a tuning constant is a number"))
+                });
+                *SET
+            } {
+                return value;
             }
             $value
         }
@@ -15,22 +21,64 @@ macro_rules! constants {
 }
 
 constants! {
-    /// The driver charges for each page, whatever its size, so large ones cost less time; but each
-    /// end of a run strands part of one.
-    page_mib = 24.0;
-    /// Pages are created freely while held stays under this multiple of the peak used.
+    /// The page of a heap that holds little. The driver charges about the same for a page of any size,
+    /// so large ones cost less time; but each end of a free run strands part of one.
+    first_page_mib = 18.0;
+    /// Later pages are this fraction of the heap, so that the calls grow with the logarithm of its size
+    /// and the unused end of the newest page stays a small share of it.
+    pages_per_heap = 48.0;
+    /// But no more than this fraction of the device or the limit: pages that were made early must not
+    /// strand much if the job later fills it.
+    pages_per_device = 640.0;
+    /// A large block's own pages may be this many times that. It strands nothing while it lives, and
+    /// weights often live for good.
+    large_block_pages = 2.0;
+    /// No page is larger. The driver's cost is known only up to 64 MiB, and extrapolated from there.
+    largest_page_mib = 256.0;
+    /// From this share of the device or the limit on, pages shrink, since the job may be going to fill it.
+    shrink_from = 0.6;
+    /// They shrink over this further share, so that a job that stops short of it pays little.
+    shrink_over = 0.15;
+    /// What they shrink to. With less, filling a device costs more than under expandable segments.
+    fine_page_mib = 12.0;
+    /// A page that is larger than its block needs is at most this fraction of the room that is left.
+    last_pages = 128.0;
+    /// Blocks up to this size are kept at the other end of a run from larger ones, so that those which
+    /// outlive their neighbours share a few pages instead of pinning one each.
+    middle_mib = 16.0;
+    /// So are blocks this many times smaller than those that the heap has lately grown for.
+    middle_ratio = 3.0;
+    /// But none over this size. With more, one huge block would put sizes far apart in the same class.
+    largest_middle_mib = 48.0;
+    /// Each growth lowers that bound by this fraction, so that it follows the blocks of the moment.
+    middle_memory = 8.0;
+    /// A block is not cut from a slab or a view of more than this many times its size, which it would pin.
+    pinning_ratio = 16.0;
+    /// Slabs that are made only for that reason add up to at most this share of the peak used. Past it
+    /// such blocks are the job's main load, and keeping them apart would double what is held.
+    slabs_apart = 0.25;
+    /// A heap grows freely while held stays under this multiple of the peak used. Past it views are tried.
     slack = 1.015;
-    /// Past that, idle pages move instead, for as long as this many moves for each page ever
-    /// created last. So a rare peak costs no memory, and a loop soon makes no driver call.
-    moves_per_page = 1.0;
-    /// The same for stream-bound blocks. Their old addresses stay mapped, so a move costs two thirds
-    /// as much, and more are needed since it leaves no hole to fill.
-    bound_moves_per_page = 1.5;
-    /// Each hole strands about a page for good, so holes get dearer as they add up: a budgeted move
-    /// opens another only in a run of this many pages times the share of the device so stranded.
-    hole_price = 6000.0;
-    /// Past this share of the device or the limit only small pages are created, to use all of it.
-    large_pages_until = 0.99;
+    /// Each page that has been mapped in a view raises the growth that the next view must save, by the
+    /// peak over this. So a rare peak costs no memory, and a loop with room soon makes no driver call.
+    view_pages_per_peak = 2400.0;
+    /// Views that stay mapped for later blocks. A miss looks at each, and a loop's step needs few.
+    open_views = 64.0;
+    /// Mappings of views that have no block. A device is reported to have about 523,000 in all.
+    spare_mappings = 16384.0;
+    /// Pages are traded once waste passes this share of the room that is left. Trading earlier costs
+    /// driver time on devices that the job would have fitted anyway.
+    crowded_at = 0.4;
+    /// With several streams, holding this share more than the peak used counts as waste. A steady
+    /// loop stays below it.
+    wasteful_share = 0.05;
+    /// The page of a crowded device. At a fifth of expandable segments' it strands less than they do.
+    traded_page_mib = 4.0;
+    /// On a large device it is this fraction instead, since a view costs a call for each of its pages.
+    traded_per_device = 8000.0;
+    /// A trade is made each time that this share of the pool has fallen idle, and not in every free.
+    /// With more, a server that stays nearly full would make none.
+    trade_step = 0.02;
     /// Rather than hold more than this multiple of the peak used, plus 1 GiB, a stream waits for
     /// another. A hidden wait costs overlap, so none is added earlier.
     growth_cap = 2.0;
@@ -38,9 +86,6 @@ constants! {
     /// heap, and at least 32 MiB. So other streams see at most that much late, and a job with large
     /// tensors does not pay for an event in every free.
     events_per_heap = 64.0;
-    /// Old addresses that may wait for their fence at once. Each costs a mapping. Those of
-    /// stream-bound blocks wait long, so this covers the budget of moves of a large device.
-    retiring_cap = 4096.0;
     /// The old address of a stream-bound page stays mapped until a device fence, and keeps its heap from
     /// becoming empty. So one is made each time that this many such pages have passed between heaps.
     passes_per_fence = 128.0;

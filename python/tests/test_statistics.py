@@ -213,28 +213,30 @@ def test_history_replays_to_the_final_state(threads):
     assert vmmpool.stats()["moves"] > 0
     snapshot = torch.cuda.memory._snapshot()
 
-    def pages(address, size):
-        return set(range(address // (2 * MIB), (address + size - 1) // (2 * MIB) + 1))
+    # The addresses at which mapped memory starts or ends.
+    edges, active = set(), {}
 
-    mapped, active = set(), {}
+    def is_all(mapped, address, size):
+        below = sum(edge <= address for edge in edges)
+        return below % 2 == mapped and not any(address < edge < address + size for edge in edges)
+
     for event in snapshot["device_traces"][0]:
         action, address, size = event["action"], event["addr"], event["size"]
-        if action == "segment_map":
-            assert not mapped & pages(address, size)
-            mapped |= pages(address, size)
-        elif action == "segment_unmap":
+        if action in ("segment_map", "segment_unmap", "alloc"):
+            assert is_all(action != "segment_map", address, size)
             assert not any(at < address + size and address < at + length for at, length in active.items())
-            mapped -= pages(address, size)
+        if action in ("segment_map", "segment_unmap"):
+            edges ^= {address, address + size}
         elif action == "alloc":
-            assert pages(address, size) <= mapped
-            assert not any(at < address + size and address < at + length for at, length in active.items())
             active[address] = size
         elif action == "free_completed":
             assert active.pop(address) == size
 
     segments = snapshot["segments"]
     blocks = [entry for segment in segments for entry in segment["blocks"]]
-    assert mapped == set().union(*(pages(segment["address"], segment["total_size"]) for segment in segments))
+    for segment in segments:
+        edges ^= {segment["address"], segment["address"] + segment["total_size"]}
+    assert not edges
     assert active == {entry["address"]: entry["requested_size"] for entry in blocks if entry["state"] != "inactive"}
     assert all(sum(entry["size"] for entry in segment["blocks"]) == segment["total_size"] for segment in segments)
     assert sum(segment["total_size"] for segment in segments) == torch.cuda.memory_reserved() == sim.held()[0]

@@ -8,7 +8,7 @@ use crate::fence::NOBODY;
 impl Blocks {
     pub fn check(&self) {
         let (mut nodes, mut holes, mut free, mut free_bytes, mut end) = (0, 0, 0, 0, 0);
-        for (&start, &Region { first, end: region_end }) in &self.regions {
+        for (&start, &Region { first, end: region_end, .. }) in &self.regions {
             assert!(start >= end, "regions overlap");
             let (mut before, mut id) = (NIL, first);
             end = start;
@@ -42,7 +42,7 @@ impl Blocks {
             }
             assert_eq!(end, region_end);
         }
-        assert_eq!(nodes, self.nodes.count(), "nodes outside every region");
+        assert_eq!(nodes + self.check_views(), self.nodes.count(), "nodes outside every region");
         assert_eq!(holes, self.holes.iter().map(|holes| holes.len()).sum::<usize>());
         assert_eq!((free, free_bytes), (self.free_blocks(), self.free_bytes()));
 

@@ -17,17 +17,22 @@ mod regions;
 mod stamps;
 #[cfg(test)]
 mod tests;
+mod views;
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicU64;
 
 use crate::fence::{Fence, NOBODY, TimelineId};
 use free_lists::FreeLists;
 use node::{Arena, NIL};
 pub use node::{Label, Node, NodeId, State};
+pub use views::{View, join_neighbours};
 
 /// Every address and size is a multiple of this.
 pub const ALIGNMENT: u64 = 512;
 pub const SPACES: usize = 5;
+/// What a block in a view has for its space.
+pub const IN_VIEW: u8 = SPACES as u8;
 
 pub struct Blocks {
     nodes: Arena,
@@ -38,6 +43,7 @@ pub struct Blocks {
     /// By address.
     regions: BTreeMap<u64, regions::Region>,
     holes: [BTreeMap<u64, NodeId>; SPACES],
+    views: views::Views,
 }
 
 impl std::ops::Index<NodeId> for Blocks {
@@ -59,7 +65,8 @@ pub enum Merge {
 }
 
 impl Blocks {
-    pub fn new() -> Self {
+    /// `layout_changes` is raised whenever a block in a view comes or goes.
+    pub fn new(layout_changes: &'static AtomicU64) -> Self {
         Self {
             nodes: Arena::new(),
             live: index::Index::new(),
@@ -68,28 +75,45 @@ impl Blocks {
             stamping: false,
             regions: BTreeMap::new(),
             holes: Default::default(),
+            views: views::Views::new(layout_changes),
         }
     }
 
-    /// Claims `size` bytes from the best free block of `owner`, else from the best ownerless one.
+    /// The best free block of `owner` that has `size` bytes, else the best ownerless one.
     #[inline(always)]
-    pub fn take(&mut self, space: u8, owner: TimelineId, size: u64, align: u64) -> Option<NodeId> {
-        let padded = size + (align - ALIGNMENT);
-        let id = match self.free_lists.best_fit(&self.nodes, owner, space, padded) {
-            Some(id) => id,
-            None => self.free_lists.best_fit(&self.nodes, NOBODY, space, padded)?,
-        };
+    pub fn best_fit(&self, space: u8, owner: TimelineId, size: u64) -> Option<NodeId> {
+        match self.free_lists.best_fit(&self.nodes, owner, space, size) {
+            None => self.free_lists.best_fit(&self.nodes, NOBODY, space, size),
+            found => found,
+        }
+    }
+
+    /// Claims `size` bytes at the low or the `high` end of a free block, which has room to align them.
+    #[inline(always)]
+    pub fn cut_from(&mut self, mut id: NodeId, size: u64, align: u64, high: bool) -> NodeId {
         if align > ALIGNMENT {
-            let start = self[id].address.next_multiple_of(align);
-            return Some(self.carve(id, start..start + size));
+            let start = match high {
+                true => (self[id].end() - size) / align * align,
+                false => self[id].address.next_multiple_of(align),
+            };
+            return self.carve(id, start..start + size);
         }
         self.free_lists.remove(&mut self.nodes, id);
         if self[id].size > size {
-            let rest = self.split(id, size);
+            let mut rest = self.split(id, if high { self[id].size - size } else { size });
+            if high {
+                std::mem::swap(&mut id, &mut rest);
+            }
             self.free_lists.insert(&mut self.nodes, rest);
         }
         self.nodes[id].state = State::Claimed;
-        Some(id)
+        id
+    }
+
+    /// Whether a hole follows the node, if `above`, or else comes before it.
+    #[inline(always)]
+    pub fn is_beside_hole(&self, id: NodeId, above: bool) -> bool {
+        self[if above { self[id].after } else { self[id].before }].state == State::Hole
     }
 
     /// A free block that serves uncut, with at least `size` and at most `most` bytes, from the first
@@ -169,6 +193,9 @@ impl Blocks {
     /// Frees a node that is claimed or set aside, and gives the run that it has become part of.
     #[inline(always)]
     pub fn free(&mut self, mut id: NodeId, mut fence: Fence, merge: Merge) -> NodeId {
+        if self[id].space == IN_VIEW {
+            return self.free_in_view(id, fence, merge);
+        }
         let (own, part) = (fence, self[id].range());
         let mut joins = |node: &Node| {
             let joins = node.state == State::Free

@@ -22,10 +22,12 @@ pub enum State {
     Hole,
     /// Out of the bins for the length of one call.
     Claimed,
-    /// Freed, and waiting for a recorded stream or a graph.
+    /// Freed, and waiting for a recorded stream, a graph or its release.
     Pending,
     /// The old address of a page.
     Retiring,
+    /// In use through a view.
+    Lent,
 }
 
 /// What is known of a live block.

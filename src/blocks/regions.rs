@@ -10,16 +10,17 @@ use super::node::{Node, NodeId, State};
 pub(super) struct Region {
     pub first: NodeId,
     pub end: u64,
+    is_slab: bool,
 }
 
 impl Blocks {
     /// Adds a region as one claimed node. Blocks never merge across a region's ends.
-    pub fn add_region(&mut self, space: u8, range: Range<u64>) -> NodeId {
+    pub fn add_region(&mut self, space: u8, range: Range<u64>, is_slab: bool) -> NodeId {
         self.live.prepare(&mut self.nodes);
         let id = self.nodes.add();
         let (address, size) = (range.start, range.end - range.start);
         self.nodes[id] = Node { address, size, space, state: State::Claimed, ..Node::default() };
-        self.regions.insert(address, Region { first: id, end: range.end });
+        self.regions.insert(address, Region { first: id, end: range.end, is_slab });
         id
     }
 
@@ -121,9 +122,16 @@ impl Blocks {
         self.regions[&start].end
     }
 
-    /// Every node, in address order.
+    /// The size of the slab that a node lies in, if it does.
+    pub fn slab_size(&self, id: NodeId) -> Option<u64> {
+        let slab = self.region_at(self[id].address).filter(|region| region.is_slab)?;
+        Some(slab.end - self[slab.first].address)
+    }
+
+    /// Every node at home in address order, then the blocks in views.
     pub fn walk(&self) -> impl Iterator<Item = &Node> {
-        self.regions.values().flat_map(|region| self.from(region.first))
+        let in_views = self.blocks_in_views().map(|id| &self[id]);
+        self.regions.values().flat_map(|region| self.from(region.first)).chain(in_views)
     }
 
     /// The node that contains `address`, unless that is a hole. Only for an address that is in
@@ -132,7 +140,9 @@ impl Blocks {
         if let Some(id) = self.find(address) {
             return Some(&self[id]);
         }
-        let first = self.region_at(address)?.first;
+        let Some(&Region { first, .. }) = self.region_at(address) else {
+            return self.block_in_view_at(address);
+        };
         let hole = self.holes[self[first].space as usize].range(..=address).next_back();
         if hole.is_some_and(|(_, &hole)| address < self[hole].end()) {
             return None;

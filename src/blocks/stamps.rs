@@ -1,4 +1,4 @@
-//! The last free in each page-sized cell of a region.
+//! The last free in each cell of a region.
 //!
 //! A merged run takes its newest fence, so on a busy stream it never looks finished. Its cells'
 //! stamps tell which parts of it are.

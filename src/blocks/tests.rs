@@ -39,15 +39,17 @@ impl Model {
 }
 
 fn blocks_of(units: usize) -> Blocks {
-    let mut blocks = Blocks::new();
-    let region = blocks.add_region(0, BASE..BASE + units as u64 * ALIGNMENT);
+    static CHANGES: AtomicU64 = AtomicU64::new(0);
+    let mut blocks = Blocks::new(&CHANGES);
+    let region = blocks.add_region(0, BASE..BASE + units as u64 * ALIGNMENT, false);
     blocks.add_stamps(region, CELL);
     blocks.free(region, Fence::DONE, Merge::Equals);
     blocks
 }
 
 fn occupy(blocks: &mut Blocks, owner: TimelineId, size: u64, align: u64) -> Option<NodeId> {
-    let id = blocks.take(0, owner, size, align)?;
+    let run = blocks.best_fit(0, owner, size + align - ALIGNMENT)?;
+    let id = blocks.cut_from(run, size, align, size == 3 * ALIGNMENT);
     blocks.occupy(id, Label { requested: size - 1, ..Label::default() });
     Some(id)
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::supply::{DriverScope, Mapping};
 use super::{Device, Extent};
 use crate::abi::pool_stats_t;
-use crate::blocks::{Label, Node, State};
+use crate::blocks::{IN_VIEW, Label, Node, State};
 use crate::driver::{Context, memory};
 use crate::error::Result;
 use crate::heap::{Kind, Space, now_ns};
@@ -34,7 +34,7 @@ pub struct Region {
     /// An index into `AddressMap::heaps`.
     pub heap: usize,
     pub kind: Kind,
-    /// `None` for a slab.
+    /// Its largest page, or `None` for a slab.
     pub page_bytes: Option<u64>,
     /// In address order, and never empty.
     pub nodes: Vec<Node>,
@@ -57,9 +57,18 @@ impl Device {
                 match regions.last_mut() {
                     Some(region) if node.before().is_some() => region.nodes.push(node),
                     _ => {
-                        let (space, slab) = (Space(node.space), supply.pages.slab_at(node.address));
-                        let (kind, page_bytes) =
-                            (space.kind(), slab.is_none().then(|| config.page(space)));
+                        let (space, slab) = (Space::of(&node), supply.pages.slab_at(node.address));
+                        let end = if node.space == IN_VIEW {
+                            node.end()
+                        } else {
+                            locked.blocks.region_end(node.address)
+                        };
+                        let sizes = supply
+                            .pages
+                            .inside(node.address..end)
+                            .map(|page| page.end - page.start);
+                        let largest = sizes.max().unwrap_or(config.first_page(space));
+                        let (kind, page_bytes) = (space.kind(), slab.is_none().then_some(largest));
                         regions.push(Region {
                             heap: heaps.len(),
                             kind,
@@ -87,7 +96,10 @@ impl Device {
         };
         Ok(AddressMap {
             on_pages: config.maps && !(self.settings.fixed || self.settings.sanitize || on_slabs),
-            page_bytes: config.large_page,
+            page_bytes: regions
+                .iter()
+                .filter_map(|region| region.page_bytes)
+                .fold(config.first_page(Space::LARGE), u64::max),
             total_bytes: config.total,
             device_free_bytes,
             stats,
@@ -98,36 +110,34 @@ impl Device {
     }
 
     /// The runs of addresses that blocks are cut from, in order, each with whether it is for small
-    /// blocks. It does not walk the blocks.
+    /// blocks. Bytes that a view has on loan count there, and not at home. It does not walk the blocks.
     pub fn mapped_runs(&self) -> Vec<(Range<u64>, bool)> {
-        let supply = self.supply.lock();
-        let mut retiring: Vec<_> = supply.retiring.iter().map(|page| page.address).collect();
-        retiring.sort_unstable();
-        let mut regions = Vec::new();
+        let (supply, mut runs) = (self.supply.lock(), Vec::new());
         for heap in self.heaps_in(Extent::Device) {
             let blocks = &heap.lock().blocks;
-            let firsts = blocks.regions().map(|first| &blocks[first]);
-            regions.extend(firsts.map(|first| {
-                (first.address..blocks.region_end(first.address), Space(first.space).is_small())
-            }));
-        }
-        regions.sort_unstable_by_key(|(region, _)| region.start);
-        let mut runs: Vec<(Range<u64>, bool)> = Vec::new();
-        for (region, is_small) in regions {
-            if supply.pages.slab_at(region.start).is_some() {
-                runs.push((region, is_small));
-                continue;
-            }
-            let pages = supply.pages.inside(region.clone());
-            for page in pages.filter(|page| retiring.binary_search(&page.start).is_err()) {
-                match runs.last_mut() {
-                    Some((run, _)) if run.end == page.start && page.start != region.start => {
-                        run.end = page.end
-                    }
-                    _ => runs.push((page, is_small)),
+            let retiring =
+                supply.retiring.iter().filter(|page| page.heap.is(heap) && !page.is_traded);
+            let holes = Space::ALL.into_iter().flat_map(|space| blocks.holes(space.0));
+            let mut gaps: Vec<_> = (holes.chain(retiring.map(|page| page.node)))
+                .map(|id| blocks[id].range())
+                .chain(blocks.blocks_in_views().flat_map(|id| blocks.homes_of(id)))
+                .collect();
+            gaps.sort_unstable_by_key(|gap| gap.start);
+            let mut gaps = gaps.into_iter().peekable();
+            for first in blocks.regions().map(|first| &blocks[first]) {
+                let (mut start, end) = (first.address, blocks.region_end(first.address));
+                while start < end {
+                    let gap = gaps.next_if(|gap| gap.start < end).unwrap_or(end..end);
+                    runs.extend(
+                        (start < gap.start)
+                            .then_some((start..gap.start, Space::of(first).is_small())),
+                    );
+                    start = gap.end;
                 }
             }
+            runs.extend(blocks.blocks_in_views().map(|id| (blocks[id].range(), false)));
         }
+        runs.sort_unstable_by_key(|(run, _)| run.start);
         runs
     }
 

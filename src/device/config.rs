@@ -17,7 +17,8 @@ pub struct DeviceConfig {
     /// Whether the device has the virtual memory calls.
     pub maps: bool,
     pub small_page: u64,
-    pub large_page: u64,
+    /// `VMMPOOL_PAGE_SIZE`.
+    pub fixed_page: Option<u64>,
     pub reservation: u64,
     pub preallocate: u64,
     /// Until `pool_set_limit` replaces it.
@@ -31,22 +32,17 @@ impl DeviceConfig {
         let total = driver::device::total_bytes(device)?;
         let granularity = driver::device::granularity(device)?;
         let small_page = (2 * MIB).next_multiple_of(granularity.unwrap_or(1));
-        let large_page = match settings.page_size {
-            None => (tuning::page_mib() as u64 * MIB).next_multiple_of(small_page),
-            Some(size) if size.is_multiple_of(small_page) => size,
-            Some(_) => {
-                let unit = Shown(small_page);
-                let message =
-                    format!("VMMPOOL_PAGE_SIZE: device {device} needs a multiple of {unit}");
-                return Err(Error::new(POOL_ERROR_INVALID_SETTING, message));
-            }
-        };
+        if settings.page_size.is_some_and(|size| !size.is_multiple_of(small_page)) {
+            let unit = Shown(small_page);
+            let message = format!("VMMPOOL_PAGE_SIZE: device {device} needs a multiple of {unit}");
+            return Err(Error::new(POOL_ERROR_INVALID_SETTING, message));
+        }
         let bytes = |size: Option<Size>, unset| size.map_or(unset, |size| size.of(total));
         Ok(Self {
             total,
             maps: granularity.is_some(),
             small_page,
-            large_page,
+            fixed_page: settings.page_size,
             reservation: bytes(settings.reservation_size, RESERVATION.of(total)),
             preallocate: bytes(settings.preallocate, 0),
             limit: bytes(settings.limit, u64::MAX),
@@ -55,8 +51,9 @@ impl DeviceConfig {
         })
     }
 
-    /// The largest page that a space uses.
-    pub fn page(&self, space: Space) -> u64 {
-        if space.is_small() { self.small_page } else { self.large_page }
+    /// The size of an empty heap's first page in a space.
+    pub fn first_page(&self, space: Space) -> u64 {
+        let first = (tuning::first_page_mib() as u64 * MIB).next_multiple_of(self.small_page);
+        if space.is_small() { self.small_page } else { self.fixed_page.unwrap_or(first) }
     }
 }

@@ -209,7 +209,7 @@ impl Device {
                 let is_bare = regions
                     .iter()
                     .all(|(_, node)| node.state == State::Hole && node.is_whole_region());
-                if state.context.is_none() || !is_bare {
+                if state.context.is_none() || !is_bare || state.blocks.views().next().is_some() {
                     continue;
                 }
                 regions

@@ -130,10 +130,10 @@ impl Device {
             ("is in slabs that live blocks share", "allocate long-lived blocks first")
         } else if self.settings.remap == When::Never {
             ("is in pages that may not move", "unset VMMPOOL_REMAP")
-        } else if config.large_page > config.small_page {
-            ("is in holes smaller than a page", "set VMMPOOL_PAGE_SIZE=2M")
+        } else if config.fixed_page != Some(config.small_page) {
+            ("is scattered, and too little is in whole pages", "set VMMPOOL_PAGE_SIZE=2M")
         } else {
-            ("is in holes smaller than a page", "allocate long-lived blocks first")
+            ("is scattered, and too little is in whole pages", "allocate long-lived blocks first")
         };
         (format!("{} {why}", Shown(most)), advice.into())
     }

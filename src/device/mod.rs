@@ -22,7 +22,9 @@ mod release;
 mod reset;
 mod stats;
 mod supply;
+mod trade;
 mod trim;
+mod views;
 
 use once_cell::sync::OnceCell;
 

@@ -40,7 +40,7 @@ struct Claimed {
 }
 
 impl Device {
-    /// Unmaps the old addresses that have finished. What fails is tried again next time.
+    /// Unmaps the old addresses and the closed views that have finished. What fails is tried again next time.
     pub(super) fn unmap_retired(&self, supply: &mut PageSupply) -> Result<()> {
         // Thousands in a row may wait for the same fence.
         let mut pending = None;
@@ -52,13 +52,14 @@ impl Device {
         let due: Vec<_> = supply.retiring.extract_if(.., is_due).collect();
         let mut result = Ok(());
         for page @ RetiringPage { heap, node, address, .. } in due {
-            if let Err(error) = supply.pages.unmap(address) {
+            let in_views = supply.unmap_from_views(heap, address);
+            if let Err(error) = in_views.and_then(|()| supply.pages.unmap(address)) {
                 supply.retiring.push(page);
                 result = Err(error);
                 continue;
             }
             let mut state = heap.lock();
-            state.counts.retiring -= state.blocks[node].size;
+            *page.count(&mut state) -= state.blocks[node].size;
             let hole = state.blocks.make_hole(node);
             // A space keeps its only hole, so that a trim does not cost the next miss more.
             let has_another = state.blocks.hole_count(state.blocks[hole].space) > 1;
@@ -66,6 +67,9 @@ impl Device {
                 drop(state);
                 result = result.and(supply.unreserve(heap, hole));
             }
+        }
+        for heap in self.heaps_in(Extent::Device) {
+            result = result.and(supply.drop_finished_views(heap));
         }
         result.and(supply.pages.release_unmapped())
     }
@@ -102,7 +106,7 @@ impl Device {
         result.and(self.unmap_retired(supply)).map(|()| claimed.bytes > 0)
     }
 
-    /// Releases until `keep` bytes are held. A page that has moved stays held while its old address
+    /// Releases until `keep` bytes are held. A page that has changed heap stays held while its old address
     /// does, so one round may fall short.
     pub(super) fn release_down_to(
         &self,

@@ -28,7 +28,7 @@ impl Device {
             self.forget_blocks(supply);
             order::forget_context(context);
             supply.retiring.clear();
-            (supply.move_budget, supply.preallocated, supply.unreleasable) = (0.0, false, 0);
+            (supply.preallocated, supply.unreleasable) = (false, 0);
             self.restart_policy(supply);
         }
         Ok(true)
@@ -43,6 +43,7 @@ impl Device {
                 blocks.walk().filter(|node| node.state == State::Live).map(|node| node.address),
             );
             blocks.regions().for_each(|first| index::remove(heap, blocks[first].address));
+            blocks.views().for_each(|view| index::remove(heap, view.address));
             locked.forget_blocks();
             drop(locked);
             if !heap.is(self.default_heap) {

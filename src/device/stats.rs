@@ -125,7 +125,7 @@ impl Device {
         if matches!(self.notice_reset(), Ok(true)) {
             return None;
         }
-        let kind = match Space(node.space).kind() {
+        let kind = match Space::of(&node).kind() {
             Kind::Device => POOL_KIND_DEVICE,
             Kind::Managed => POOL_KIND_MANAGED,
             Kind::Fixed => POOL_KIND_FIXED,

@@ -1,7 +1,7 @@
 //! A device's pages and addresses, and what the page policy remembers between misses.
 //!
-//! Only misses and trims touch it. Invariant: each entry of `retiring` is a `Retiring` node of its
-//! heap, and that address is still mapped.
+//! Only misses and trims touch it. Invariant: each entry of `retiring` is a node of its heap that
+//! is set aside, and that address is still mapped.
 
 use std::sync::atomic::Ordering;
 
@@ -18,8 +18,16 @@ use crate::{order, tuning};
 pub struct PageSupply {
     pub pages: Pages,
     pub retiring: Vec<RetiringPage>,
-    /// Moves that may still be made only to keep held memory down.
-    pub move_budget: f64,
+    /// Pages ever mapped in views. Each makes the next view dearer.
+    pub mapped_in_views: u64,
+    /// The size of new pages, if large ones have been found to strand too much since the last trim: see `trade`.
+    pub traded_page: Option<u64>,
+    /// Whether a block has been too large for the room that was left, since the last trim.
+    pub has_been_full: bool,
+    /// A free that leaves more free bytes than this gives up the large pages among them.
+    pub trade_above: u64,
+    /// Bytes of slabs made since the last trim only to keep blocks out of far larger ones.
+    pub slabs_apart: u64,
     /// The most bytes held since the last trim.
     pub most_held: u64,
     /// Bytes created since the last trim although another heap had idle pages: see `miss::passing`.
@@ -35,13 +43,22 @@ pub struct PageSupply {
     pub idle_times: IdleTimes,
 }
 
-/// A page's old address, which is unmapped once its fence is complete.
+/// An address that is unmapped once its fence is complete.
 #[derive(Clone, Copy)]
 pub struct RetiringPage {
     pub heap: &'static Heap,
     pub node: NodeId,
     pub address: u64,
     pub fence: Fence,
+    /// Whether the page has no other home, and may yet be taken back: see `trade`.
+    pub is_traded: bool,
+}
+
+impl RetiringPage {
+    /// The figure of its heap that it counts in.
+    pub fn count(self, state: &mut HeapState) -> &mut u64 {
+        if self.is_traded { &mut state.counts.traded } else { &mut state.counts.retiring }
+    }
 }
 
 /// Whether new memory can be mapped pages. Where it cannot, slabs serve until a trim or a shortage.
@@ -69,7 +86,11 @@ impl PageSupply {
         Self {
             pages,
             retiring: Vec::new(),
-            move_budget: 0.0,
+            mapped_in_views: 0,
+            traded_page: None,
+            has_been_full: false,
+            trade_above: u64::MAX,
+            slabs_apart: 0,
             most_held: 0,
             created_to_settle: 0,
             unfenced_passes: 0,
@@ -89,9 +110,16 @@ impl PageSupply {
         node: NodeId,
         fence: Fence,
     ) {
-        state.blocks.set_aside(node, State::Retiring);
-        state.counts.retiring += state.blocks[node].size;
-        self.retiring.push(RetiringPage { heap, node, address: state.blocks[node].address, fence });
+        let address = state.blocks[node].address;
+        self.queue(state, RetiringPage { heap, node, address, fence, is_traded: false });
+    }
+
+    pub fn queue(&mut self, state: &mut HeapState, page: RetiringPage) {
+        state
+            .blocks
+            .set_aside(page.node, if page.is_traded { State::Pending } else { State::Retiring });
+        *page.count(state) += state.blocks[page.node].size;
+        self.retiring.push(page);
     }
 
     /// Notes that a page has left a heap, and asks for a device fence once enough of them need one.

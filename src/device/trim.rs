@@ -78,9 +78,13 @@ impl Device {
         let held = supply.pages.held();
         (supply.mapping, supply.most_held, supply.created_to_settle) = (Mapping::Works, held, 0);
         self.shared.totals.lower_peak_since_trim(held);
-        let mut default_heap = self.default_heap.lock();
-        let peaks = default_heap.peaks();
-        peaks.used_since_trim = peaks.used_since_trim.min(held);
+        supply.slabs_apart = 0;
+        (supply.traded_page, supply.trade_above, supply.has_been_full) = (None, u64::MAX, false);
+        for heap in self.heaps_in(Extent::Device) {
+            let mut state = heap.lock();
+            let peaks = state.peaks();
+            peaks.used_since_trim = peaks.used_since_trim.min(heap.pages.held());
+        }
     }
 
     /// Ends a heap's id and name, and gives back what has finished. `ended` runs between the two.
@@ -102,7 +106,7 @@ impl Device {
             || device_free.is_some_and(|free| free < config.headroom);
         let allowed =
             if is_short { 0 } else { config.max_idle.saturating_add(supply.unreleasable) };
-        self.shared.idle_allowed.store(allowed, Relaxed);
+        self.shared.idle_allowed.store(allowed.min(supply.trade_above), Relaxed);
     }
 
     /// Gives back what the settings and the limits want gone, as far as it is finished.
@@ -123,6 +127,7 @@ impl Device {
         let Some(mut supply) = supply else { return Ok(()) };
         let (is_timer, scope) = (matches!(cause, TrimCause::Timer), DriverScope::enter(context)?);
         let may_go = |unit: PageOrSlab| !unit.is_slab || is_timer;
+        self.trade_if_due(&mut supply)?;
         let heaps = self.heaps_in(extent);
         for &heap in &heaps {
             self.release_over_limit(&mut supply, &scope, heap, &may_go)?;
@@ -208,7 +213,7 @@ impl Device {
         Ok(self.lacks_fence(supply, |start| old.contains_key(&start)))
     }
 
-    /// Whether one of the `chosen` idle pages and slabs, or a moved page, waits for a device fence.
+    /// Whether one of the `chosen` idle pages and slabs, or an old address, waits for a device fence.
     fn lacks_fence(&self, supply: &PageSupply, chosen: impl Fn(u64) -> bool) -> bool {
         let mut owners: Vec<_> = supply.retiring_fences().map(|fence| fence.timeline).collect();
         self.visit_idle(supply, |start, _, owner| {

@@ -11,6 +11,8 @@ pub struct Counts {
     pub requested: u64,
     pub used: u64,
     pub retiring: u64,
+    /// Bytes of pages that are to be traded. They count as pending.
+    pub traded: u64,
     pub allocations: u64,
     pub allocated_bytes: u64,
     pub frees: u64,
@@ -28,6 +30,7 @@ impl Counts {
             requested: self.requested + other.requested,
             used: self.used + other.used,
             retiring: self.retiring + other.retiring,
+            traded: self.traded + other.traded,
             allocations: self.allocations + other.allocations,
             allocated_bytes: self.allocated_bytes.wrapping_add(other.allocated_bytes),
             frees: self.frees + other.frees,

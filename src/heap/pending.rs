@@ -261,7 +261,7 @@ impl PendingFrees {
         for Queue { timeline, blocks: queue } in &mut self.for_streams {
             queue.retain(|&waiting| {
                 let node = &blocks[waiting.node];
-                let is_wanted = total < bytes && node.space == space.0;
+                let is_wanted = total < bytes && Space::of(node) == space;
                 if is_wanted {
                     total += node.size;
                     claimed.push((*timeline, waiting));

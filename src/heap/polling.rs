@@ -48,10 +48,20 @@ impl HeapState {
         fences
     }
 
+    /// What the views that have no more use wait for, but for graphs.
+    fn closed_view_fences(&self) -> impl Iterator<Item = Fence> {
+        let views = self.blocks.views().filter(|view| !view.is_open && view.blocks == 0);
+        let fences = views.flat_map(|view| view.fences.iter().copied());
+        fences.filter(|&fence| {
+            !order::is_complete(fence) && !order::timeline(fence.timeline).is_graph()
+        })
+    }
+
     /// The latest fence of every timeline that idle memory or `more` wait for, but for living graphs.
     pub fn all_awaited(&mut self, more: impl Iterator<Item = Fence>) -> Vec<Fence> {
         let mut latest = hash::new();
         let free = self.next_owners(usize::MAX, NOBODY).into_iter();
+        let more = more.chain(self.closed_view_fences());
         for fence in free.chain(self.pending.all_fences()).chain(more).filter(|f| !f.is_done()) {
             let kept = latest.entry(fence.timeline).or_insert(fence);
             *kept = fence.max(*kept);
@@ -65,7 +75,7 @@ impl HeapState {
         caller: TimelineId,
     ) -> Vec<Fence> {
         let mut fences: Vec<Fence> = Vec::new();
-        for fence in more {
+        for fence in more.chain(self.closed_view_fences()) {
             if fences.len() < POLLED || fences.iter().any(|kept| kept.timeline == fence.timeline) {
                 keep_latest(&mut fences, fence);
             }

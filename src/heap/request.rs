@@ -1,7 +1,7 @@
 //! What a caller asks for, and the space that serves it. These are values: they touch nothing.
 
 use super::id::HeapId;
-use crate::blocks::ALIGNMENT;
+use crate::blocks::{ALIGNMENT, IN_VIEW, Node};
 use crate::config::Settings;
 use crate::config::units::{GIB, MIB};
 use crate::driver::Stream;
@@ -11,6 +11,11 @@ use crate::fence::{NOBODY, TimelineId};
 const SMALL: u64 = MIB;
 /// No device has this much, and sums of such sizes cannot overflow.
 const ABSURD: u64 = 1 << 50;
+
+/// The size of a slab for blocks that are smaller than that, but not small.
+pub fn shared_slab(settings: &Settings) -> u64 {
+    settings.page_size.unwrap_or(24 * MIB)
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -78,6 +83,11 @@ impl Space {
     /// In the order that they give memory back: the small ones need theirs again soonest.
     pub const ALL: [Self; crate::blocks::SPACES] =
         [Self::FIXED, Self::MANAGED_LARGE, Self::LARGE, Self::MANAGED_SMALL, Self::SMALL];
+
+    /// The space that a node's bytes lie in.
+    pub fn of(node: &Node) -> Self {
+        if node.space == IN_VIEW { Self::LARGE } else { Self(node.space) }
+    }
 
     pub fn kind(self) -> Kind {
         match self {
@@ -162,6 +172,7 @@ impl Request {
     }
 
     /// Enough for the block wherever it starts.
+    #[inline(always)]
     pub fn padded(&self) -> u64 {
         self.size + (self.align - ALIGNMENT)
     }

@@ -10,10 +10,10 @@ use super::counts::{Counts, Peaks, Usage};
 use super::id::HeapId;
 use super::pending::PendingFrees;
 use super::recent_frees::RecentFrees;
-use super::request::{Placement, Request, Space};
+use super::request::Request;
 use super::shared::{Bytes, DeviceShared, FinishedTensor, ID_BATCH};
 use super::uses::{BlockUses, Marks};
-use crate::blocks::{Blocks, Label, Merge, NodeId, State};
+use crate::blocks::{Blocks, Label, NodeId, State};
 use crate::driver::Context;
 use crate::fence::{NOBODY, TimelineId};
 use crate::hash::{self, Map};
@@ -29,6 +29,12 @@ pub struct HeapState {
     pub is_over_limit: bool,
     /// Whether another heap has ever taken idle memory from it.
     pub has_lost_pages: bool,
+    /// Whether it has slabs from which far smaller blocks are kept apart.
+    pub guards_slabs: bool,
+    /// False while its newest pages are preallocated ones, which are there to be used by any block.
+    pub grows_by_need: bool,
+    /// See `is_middle`.
+    pub(super) largest_middle: u64,
 
     pub blocks: Blocks,
     /// The context that the blocks belong to, from the first miss until a reset.
@@ -80,7 +86,10 @@ impl HeapState {
             limit: u64::MAX,
             is_over_limit: false,
             has_lost_pages: false,
-            blocks: Blocks::new(),
+            guards_slabs: false,
+            grows_by_need: true,
+            largest_middle: 0,
+            blocks: Blocks::new(&shared.pages.changes),
             context: None,
             pending: PendingFrees::new(&shared.finished_tensors),
             uses: hash::new(),
@@ -114,7 +123,7 @@ impl HeapState {
         }
         let frees = self.counts.allocations;
         *self = Self {
-            counts: Counts { requested: 0, used: 0, retiring: 0, frees, ..self.counts },
+            counts: Counts { requested: 0, used: 0, retiring: 0, traded: 0, frees, ..self.counts },
             peaks: Peaks { used_since_trim: 0, ..*self.peaks() },
             limit: self.limit,
             has_lost_pages: self.has_lost_pages,
@@ -152,7 +161,7 @@ impl HeapState {
             free_bytes: self.blocks.free_bytes(),
             free_blocks: self.blocks.free_blocks(),
             largest_free: self.blocks.largest_free(),
-            pending_bytes: self.pending.bytes,
+            pending_bytes: self.pending.bytes + self.counts.traded,
         }
     }
 
@@ -235,49 +244,10 @@ impl HeapState {
             timeline != NOBODY && *self.first_stream.get_or_insert(timeline) != timeline;
     }
 
-    /// Claims a free block that needs no wait.
+    /// Whether `size` more bytes would be the most that it has used since the last trim.
     #[inline(always)]
-    pub fn take(&mut self, request: &Request) -> Option<NodeId> {
-        let Request { space, owner, size, align, .. } = *request;
-        // A limit that was set below what is held leaves cached blocks that are larger than it.
-        if size > self.limit.min(self.shared.largest_block.load(Relaxed)) {
-            return None;
-        }
-        match request.placement {
-            Placement::Shared if self.stale.is_empty() => {
-                self.blocks.take(space.0, owner, size, align)
-            }
-            Placement::Shared => self.take_off_stale_addresses(space, owner, size, align),
-            Placement::Whole => {
-                let sizes = (size, request.largest_whole());
-                let slab = self.blocks.best_uncut(space.0, &[owner, NOBODY], sizes, align)?;
-                Some(self.blocks.carve(slab, self.blocks[slab].range()))
-            }
-            Placement::Exact => None,
-        }
-    }
-
-    /// Takes ever more than the request until a part of it starts at an address that is not stale.
-    #[cold]
-    fn take_off_stale_addresses(
-        &mut self,
-        space: Space,
-        owner: TimelineId,
-        size: u64,
-        align: u64,
-    ) -> Option<NodeId> {
-        let mut spare = 0;
-        loop {
-            let node = self.blocks.take(space.0, owner, size + spare, align)?;
-            let (first, fence) = (self.blocks[node].address, self.blocks[node].fence());
-            let mut starts = (first..=first + spare).step_by(align as usize);
-            let start = starts.find(|start| !self.stale.contains_key(start));
-            let run = self.blocks.free(node, fence, Merge::Equals);
-            if let Some(start) = start {
-                return Some(self.blocks.carve(run, start..start + size));
-            }
-            spare = (2 * spare).max(align);
-        }
+    pub(super) fn passes_peak(&self, size: u64) -> bool {
+        self.counts.used + size > self.latest_peak_used.max(self.peaks.used_since_trim)
     }
 
     /// Makes a claimed node the caller's block, for a stream that may be capturing.
@@ -339,7 +309,7 @@ impl HeapState {
         self.counts.used -= self.blocks[node].size;
         self.counts.frees += 1;
         if let Some(recent) = &mut self.recent_frees {
-            recent.note(self.blocks[node].range());
+            self.blocks.homes_of(node).for_each(|range| recent.note(range));
         }
         self.blocks.vacate(node);
     }
@@ -355,7 +325,7 @@ impl HeapState {
         let of = |state| self.blocks.walk().filter(move |node| node.state == state);
         let bytes = |state| of(state).map(|node| node.size).sum::<u64>();
         assert_eq!(bytes(Live), self.counts.used);
-        assert_eq!(bytes(Pending), self.pending.bytes);
+        assert_eq!(bytes(Pending), self.pending.bytes + self.counts.traded);
         assert_eq!(bytes(Retiring), self.counts.retiring);
         assert_eq!(of(Live).map(|node| node.label().requested).sum::<u64>(), self.counts.requested);
         assert_eq!(of(Live).count() as u64, self.counts.allocations - self.counts.frees);

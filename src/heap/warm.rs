@@ -111,7 +111,8 @@ impl Heap {
             return (None, wants_upkeep);
         }
         state.note_caller(request.owner);
-        (state.take(request).map(|node| state.occupy_on(node, request, stream)), wants_upkeep)
+        let node = state.take(request).or_else(|| state.take_in_view(request));
+        (node.map(|node| state.occupy_on(node, request, stream)), wants_upkeep)
     }
 
     /// Frees a block that nothing else uses, if its label is `wanted`, and it is stream-bound or `on`

@@ -27,7 +27,7 @@ pub use lasting::LastingStream;
 pub use ordinary::OrdinaryStream;
 pub use registered::{RegisteredStream, StreamArg};
 pub use registering::{register, register_for_bound_blocks, unregister};
-pub use resolved::{ResolvedStream, StreamState};
+pub use resolved::ResolvedStream;
 pub use table::{KnownStream, TimelineRef, is_complete, lacks_device_fence, timeline};
 pub use timeline::{FreedBytes, Timeline};
 

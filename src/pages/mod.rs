@@ -48,7 +48,7 @@ pub struct Pages {
     peers: Vec<i32>,
     /// By the first address in use, which is above the base if stale addresses lie there.
     reservations: BTreeMap<u64, Reservation>,
-    /// A page that has moved is here twice, until its old address is unmapped.
+    /// A page is here once for its home and once for each view, and for its last home until that is unmapped.
     mappings: BTreeMap<u64, Page>,
     mapped: Map<Handle, Mapped>,
     /// Pages with no mapping, whose release has failed so far.
@@ -192,6 +192,12 @@ impl Pages {
         memory::release(page.handle).inspect_err(|_| self.unreleased.push((page, account)))?;
         account.lose(page.size);
         Ok(())
+    }
+
+    /// The mapping that has `address` in it.
+    pub fn page_at(&self, address: u64) -> Option<Range<u64>> {
+        let (&start, page) = self.mappings.range(..=address).next_back()?;
+        Some(start..start + page.size).filter(|page| address < page.end)
     }
 
     /// The mappings that lie wholly inside `range`, lowest first.

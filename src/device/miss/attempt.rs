@@ -3,17 +3,20 @@
 //! The supply is locked throughout. Invariant: an attempt that fails has put every node back.
 
 use super::claim::Claim;
-use super::{Attempt, Growth, Miss};
+use super::{Attempt, Growth, Miss, Place, Views};
 use crate::blocks::NodeId;
+use crate::config::When;
 use crate::config::units::GIB;
 use crate::device::supply::{Mapping, PageSupply};
 use crate::driver::{code, memory};
 use crate::error::Result;
 use crate::fence::{NOBODY, TimelineId};
-use crate::heap::planner::{Moves, Obstacle, Offered, Plan, Rules, plan, plan_whole};
-use crate::heap::{Heap, HeapState, Placement, Request};
+use crate::heap::planner::{
+    End, Fullness, IdleRuns, Obstacle, PageSizes, Plan, Rules, ViewPlan, ViewPrice, in_mapped_view,
+    plan, plan_view, plan_whole,
+};
+use crate::heap::{Heap, HeapState, Placement, Request, Space};
 use crate::log::log;
-use crate::order::StreamState;
 use crate::pages::is_mapping_trouble;
 use crate::tuning;
 
@@ -27,7 +30,7 @@ impl Miss<'_> {
     pub(super) fn room(&self, growth: Growth) -> u64 {
         let most = match growth {
             Growth::None => 0,
-            Growth::Modest => {
+            Growth::Slack | Growth::Modest => {
                 let cap = (self.peak() as f64 * tuning::growth_cap()) as u64 + GIB;
                 cap.min(self.capacity.saturating_sub(self.config.headroom))
             }
@@ -50,54 +53,109 @@ impl Miss<'_> {
         Ok(owners)
     }
 
+    pub(super) fn page_sizes(&self, supply: &PageSupply) -> PageSizes {
+        let Self { config, heap, request, .. } = *self;
+        let of_heap = Fullness { held: heap.pages.held(), most: heap.lock().limit };
+        let most = self.capacity.min(self.device.limit(config));
+        let of_device = Fullness { held: supply.pages.held().max(self.peak()), most };
+        let sizes = match config.fixed_page {
+            _ if request.space.is_small() => PageSizes::all(config.small_page, config.small_page),
+            Some(size) => PageSizes::all(size, config.small_page),
+            None => PageSizes::of(request.size, of_heap, of_device, config.small_page)
+                .within(self.room(Growth::Full).min(self.heap_room())),
+        };
+        let sizes = supply.traded_page.map_or(sizes, |page| sizes.at_most(page));
+        // After a refusal the estimate cannot be trusted with a byte more than is needed.
+        if self.refusal.is_some() { sizes.within(0) } else { sizes }
+    }
+
     fn rules(&self, supply: &PageSupply, attempt: Attempt) -> Result<Rules> {
         let Request { space, owner, align, .. } = self.request;
-        let usable_owners = self.usable_owners(self.heap, attempt)?;
-        let held = supply.pages.held();
-        let above = |bytes: u64, share: f64| ((bytes as f64 * share) as u64).saturating_sub(held);
-        let may_move = supply.retiring.len() < tuning::retiring_cap() as usize
-            && supply.mapping != Mapping::Fails;
-        let page = self.config.page(space);
-        let holes = self.heap.lock().blocks.hole_count(space.0);
-        let most = self.capacity.min(self.device.limit(self.config));
-        let stranded = (holes * page) as f64 / most.max(1) as f64;
+        let most_needed = match attempt.growth {
+            Growth::None => 0,
+            Growth::Slack => (self.peak() + self.slack()).saturating_sub(supply.pages.held()),
+            _ => u64::MAX,
+        };
+        let end = match attempt.growth {
+            Growth::None | Growth::Full => End::Either,
+            _ if self.heap.lock().is_middle(&self.request) => End::High,
+            _ => End::Low,
+        };
+        let spares_other_end = end == End::High
+            || (end == End::Low && self.heap.lock().grows_to_new_peak(self.request.size));
         Ok(Rules {
             space,
             align,
             owner,
-            owner_is_graph: matches!(self.stream.state, StreamState::Capturing { .. })
-                && owner != NOBODY,
-            usable_owners,
-            small_page: self.config.small_page,
-            large_page: page,
-            long_run: ((stranded * tuning::hole_price()) as u64).saturating_mul(page),
-            moves: if may_move { attempt.moves } else { Moves::None },
+            usable_owners: self.usable_owners(self.heap, attempt)?,
+            end,
+            spares_other_end,
+            sizes: self.page_sizes(supply),
             room: if self.maps(supply) { self.room(attempt.growth) } else { 0 },
-            large_room: above(most, tuning::large_pages_until()),
-            slack: above(self.peak(), tuning::slack()),
-            offered: Offered::default(),
+            most_needed,
+            offered: Vec::new(),
             heap_room: self.heap_room(),
             thorough: attempt.growth == Growth::Full,
         })
+    }
+
+    /// What may be held beyond the peak used before any effort goes into holding less.
+    pub(super) fn slack(&self) -> u64 {
+        let share = (self.peak() as f64 * (tuning::slack() - 1.0)) as u64;
+        share.max(self.config.first_page(self.request.space))
+    }
+
+    fn uses_views(&self) -> bool {
+        let Request { space, placement, align, .. } = self.request;
+        (space, placement) == (Space::LARGE, Placement::Shared)
+            && align <= self.config.small_page
+            && self.device.settings.remap != When::Never
+    }
+
+    /// Whether a new view may be made for the request.
+    pub(super) fn may_have_view(&self, supply: &mut PageSupply) -> Result<bool> {
+        Ok(self.uses_views()
+            && self.maps(supply)
+            && !self.lacks_addresses
+            && supply.has_room_for_view(self.heap, self.config.reservation.saturating_mul(2))?)
+    }
+
+    /// Views get dearer as they add up, so a rare peak costs no memory, and a loop soon stops
+    /// calling the driver.
+    fn view_price(&self, supply: &PageSupply) -> ViewPrice {
+        let each = (self.peak() as f64 / tuning::view_pages_per_peak()) as u64;
+        ViewPrice { fixed: each.saturating_mul(supply.mapped_in_views), per_page: each }
     }
 
     pub(super) fn plan(
         &self,
         state: &HeapState,
         supply: &PageSupply,
-        rules: &Rules,
-    ) -> std::result::Result<Plan, Obstacle> {
-        let request = &self.request;
-        match request.placement {
-            Placement::Shared => {
-                let pages = |range| supply.pages.inside(range).collect();
-                let plan = plan(&state.blocks, &pages, request.size, rules)?;
-                let is_stale = state.stale.contains_key(&plan.window.start);
-                if is_stale { Err(Obstacle::Memory(request.size)) } else { Ok(plan) }
+        (rules, views): (&Rules, Views),
+    ) -> std::result::Result<(Plan, Option<ViewPlan>), Obstacle> {
+        let (request, blocks) = (&self.request, &state.blocks);
+        let at_home = match (views, request.placement) {
+            (Views::None, Placement::Shared) => plan(blocks, request.size, rules)?,
+            (_, Placement::Whole) => plan_whole(blocks, request, rules)?,
+            (_, Placement::Exact) => return Err(Obstacle::Addresses),
+            (_, Placement::Shared) => {
+                let wanted = if rules.thorough { u64::MAX } else { 2 * request.size };
+                let spared = |run| !rules.thorough && state.would_pin(run, request);
+                let idle = IdleRuns::without(blocks, &rules.usable_owners, wanted, spared);
+                if let Some(view) = in_mapped_view(blocks, &idle, request.size, request.align) {
+                    return Ok((Plan::default(), Some(view)));
+                }
+                let Views::NewAt(price) = views else { return Err(Obstacle::NoGain) };
+                let memory = (&idle, &(|address| supply.pages.page_at(address)) as _);
+                let (growth, view) = plan_view(blocks, memory, request.size, (rules, price))?;
+                return Ok((growth, Some(view)));
             }
-            Placement::Whole => plan_whole(&state.blocks, request, rules),
-            Placement::Exact => Err(Obstacle::Addresses),
+        };
+        if request.placement == Placement::Shared && state.stale.contains_key(&at_home.window.start)
+        {
+            return Err(Obstacle::Memory { needed: request.size, short: request.size });
         }
+        Ok((at_home, None))
     }
 
     /// One attempt. It gives a claimed node, or notes what it was short of.
@@ -108,44 +166,64 @@ impl Miss<'_> {
     ) -> Result<Option<NodeId>> {
         let Self { device, heap, request, .. } = *self;
         self.short = request.padded();
+        let views = match attempt.place {
+            Place::Home => Views::None,
+            _ if !self.uses_views() => return Ok(None),
+            _ if !self.may_have_view(supply)? => Views::Mapped,
+            Place::ViewIfWorthIt => Views::NewAt(self.view_price(supply)),
+            Place::View => Views::NewAt(ViewPrice::default()),
+        };
         let mut rules = self.rules(supply, attempt)?;
-        let mut offers = self.gather_offers(supply, &rules, attempt)?;
-        rules.offered = offers.count(&rules);
+        let mut offers = self.gather_offers(supply, (&rules, views), attempt)?;
+        rules.offered = offers.sizes();
         let mut state = heap.lock();
-        let planned = self.plan(&state, supply, &rules);
-        let claimed = planned.map(|plan| Claim::new(heap, &mut state.blocks, plan, &mut offers));
+        let planned = self.plan(&state, supply, (&rules, views));
+        let claimed = planned.map(|plans| Claim::new(heap, &mut state.blocks, plans, &mut offers));
         drop(state);
         let idle_heaps = offers.give_back_unused();
         let mut claim = match claimed {
             Ok(claim) => claim,
+            Err(Obstacle::NoGain) => return Ok(None),
+            Err(_) if attempt.growth == Growth::Slack && !self.maps(supply) => return Ok(None),
             Err(_) if !self.maps(supply) => return self.find_slab(supply, attempt.growth),
             Err(Obstacle::Addresses) if attempt.growth == Growth::None => return Ok(None),
             Err(Obstacle::Addresses) => {
                 self.reserve(supply)?;
                 return self.attempt(supply, attempt);
             }
-            Err(Obstacle::Memory(bytes)) => {
-                self.short = bytes;
+            Err(Obstacle::Memory { short, .. }) => {
+                self.short = short;
                 return Ok(None);
             }
         };
         self.release_before_growing(supply, &idle_heaps, claim.new_bytes);
 
         let held = supply.pages.held();
-        let mapped = claim.map(&mut supply.pages);
+        let mapped = claim.map(supply, self.config.small_page);
+        self.lacks_addresses |= matches!(mapped, Ok(false));
         let trouble = mapped.as_ref().is_err_and(is_mapping_trouble);
         // The wait is last, since it cannot be taken back.
-        let prepared = mapped.and_then(|()| self.order_after(claim.fences()));
+        let prepared =
+            mapped.and_then(|is_mapped| Ok(is_mapped && self.order_after(claim.fences())?));
         if let Ok(true) = prepared {
             let (created, moved) = claim.pages();
             log!(debug, device = device.number, bytes = request.requested, created, moved, "miss");
-            let node = claim.commit(supply, self.stream.bound);
+            let node = claim.commit(supply);
+            if created > 0 {
+                heap.lock().note_growth(&request);
+            }
             // The block is served. What cannot be unmapped now stays retiring.
             let _ = device.unmap_retired(supply);
             return Ok(Some(node));
         }
-        let reached = supply.pages.held().max(held);
+        // Less than the page that was refused may still be there.
+        let may_remain = claim.refused_page.saturating_sub(self.config.small_page);
+        let reached = supply.pages.held().max(held) + may_remain;
         claim.roll_back(supply);
+        if matches!(views, Views::NewAt(_)) {
+            // It may be the cached views that have the addresses or the mappings.
+            heap.lock().blocks.close_old_views(0);
+        }
         let unmapped = device.unmap_retired(supply);
         // A device that is broken, and not merely unable to map, fails this too.
         if let (Err(error), true) = (&prepared, trouble)
@@ -159,7 +237,7 @@ impl Miss<'_> {
     }
 
     /// Takes the driver's "out of memory" as news about the device: others use it too, and its
-    /// page tables need memory of their own. `reached` is what was held at that moment.
+    /// page tables need memory of their own. `reached` is the most that the pool can then hold.
     pub(super) fn note_refusal<T>(
         &mut self,
         supply: &mut PageSupply,
@@ -168,10 +246,7 @@ impl Miss<'_> {
     ) -> Result<()> {
         match result {
             Err(error) if error.is(code::OUT_OF_MEMORY) => {
-                // A large page may have been too much where a small one is not.
-                let may_remain = self.config.large_page - self.config.small_page;
-                let may_remain = if self.refusal.is_none() { may_remain } else { 0 };
-                self.capacity = self.capacity.min(reached + may_remain);
+                self.capacity = self.capacity.min(reached);
                 (self.refusal, self.least_capacity) = (Some(error), 0);
                 supply.estimate_is_low = false;
                 Ok(())

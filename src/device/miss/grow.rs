@@ -4,22 +4,25 @@
 
 use std::ops::Range;
 
-use super::{Attempt, Growth, Miss};
+use super::{Attempt, Growth, Miss, Place};
 use crate::blocks::{ALIGNMENT, Merge, NodeId};
+use crate::config::units::MIB;
 use crate::device::index;
 use crate::device::supply::{Mapping, PageSupply};
 use crate::driver::memory;
 use crate::error::Result;
 use crate::fence::{Fence, NOBODY};
-use crate::heap::planner::Moves;
-use crate::heap::{Kind, Placement, Request, Space};
+use crate::heap::{HeapState, Kind, Placement, Request, Space, shared_slab};
 use crate::log::log;
 use crate::pages::stale;
+use crate::tuning;
 
 /// A process has addresses for only some 200 reservations of the default size. So a named heap
 /// reserves this many times what it will hold, and at least this many pages, then more as it grows.
 const NAMED_HEAP_SPARE: u64 = 8;
 const NAMED_HEAP_PAGES: u64 = 32;
+/// The bytes that share a stamp. Fewer would find finished memory sooner, and slow each free.
+const STAMP_CELL: u64 = 16 * MIB;
 
 impl Miss<'_> {
     /// Whether the request is served by mapped pages, and not by a slab.
@@ -32,13 +35,13 @@ impl Miss<'_> {
     }
 
     fn least_reservation(&self) -> u64 {
-        self.request.padded().next_multiple_of(self.config.page(self.request.space))
+        self.request.padded().next_multiple_of(self.config.small_page)
     }
 
     /// Adds addresses that are enough for the request, or notes that slabs must serve it.
     pub(super) fn reserve(&mut self, supply: &mut PageSupply) -> Result<()> {
         let Self { device, config, heap, request: Request { space, .. }, .. } = *self;
-        let (least, page) = (self.least_reservation(), config.page(space));
+        let (least, page) = (self.least_reservation(), config.small_page);
         let mut wanted = config.reservation;
         if space.is_small() {
             // Small blocks leave no long holes behind, so they need no spare addresses.
@@ -46,7 +49,7 @@ impl Miss<'_> {
         }
         if !heap.is(device.default_heap) {
             let spare = NAMED_HEAP_SPARE * (heap.pages.held() + least);
-            wanted = wanted.min(spare.max(NAMED_HEAP_PAGES * page));
+            wanted = wanted.min(spare.max(NAMED_HEAP_PAGES * config.first_page(space)));
         }
         match supply.pages.reserve(&heap.pages, wanted.next_multiple_of(page), least, page) {
             Ok(range) => {
@@ -58,9 +61,9 @@ impl Miss<'_> {
                 );
                 index::add(heap, range.clone());
                 let blocks = &mut heap.lock().blocks;
-                let region = blocks.add_region(space.0, range);
+                let region = blocks.add_region(space.0, range, false);
                 if !space.is_small() {
-                    blocks.add_stamps(region, page);
+                    blocks.add_stamps(region, STAMP_CELL);
                 }
                 blocks.make_hole(region);
             }
@@ -72,6 +75,30 @@ impl Miss<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Gives a block that is kept apart a page or a slab of its own, if that can be afforded.
+    pub(super) fn grow_apart(
+        &mut self,
+        supply: &mut PageSupply,
+        waits: bool,
+    ) -> Result<Option<NodeId>> {
+        if self.maps(supply) {
+            return self
+                .attempt(supply, Attempt { waits, place: Place::Home, growth: Growth::Modest });
+        }
+        let (held, allowed) = (supply.pages.held(), self.peak() as f64 * tuning::slabs_apart());
+        let is_allowed = supply.slabs_apart < allowed as u64;
+        let found = if is_allowed { self.find_slab(supply, Growth::Full)? } else { None };
+        supply.slabs_apart += supply.pages.held().saturating_sub(held);
+        // So many blocks are no mere survivors. They share the large slabs, until there is another.
+        self.heap.lock().guards_slabs &= found.is_some();
+        Ok(found)
+    }
+
+    pub(super) fn shared_slab(&self) -> u64 {
+        let is_small = self.request.space.is_small();
+        if is_small { self.config.small_page } else { shared_slab(self.device.settings) }
     }
 
     /// Claims the block in another heap's idle slab, or else in a new one.
@@ -86,7 +113,7 @@ impl Miss<'_> {
             return Ok(Some(node));
         }
         let Request { requested, size, align, space, placement, .. } = self.request;
-        let (room, page) = (self.room(growth).min(self.heap_room()), self.config.page(space));
+        let (room, page) = (self.room(growth).min(self.heap_room()), self.shared_slab());
         let rounded = size.next_multiple_of(self.config.small_page);
         let bytes = match placement {
             Placement::Shared if rounded < page && page + align - ALIGNMENT <= room => page,
@@ -119,8 +146,9 @@ impl Miss<'_> {
         let Request { size, space, placement, .. } = self.request;
         index::add(self.heap, slab.clone());
         let mut state = self.heap.lock();
-        let node = state.blocks.add_region(space.0, slab.clone());
+        let node = state.blocks.add_region(space.0, slab.clone(), true);
         if placement == Placement::Shared {
+            state.guards_slabs |= slab.end - slab.start > self.shared_slab();
             state
                 .stale
                 .extend(stale::within(slab.start + 1..slab.end).into_iter().map(|at| (at, ())));
@@ -158,10 +186,11 @@ impl Miss<'_> {
             self.heap = default_heap;
             let found = self.attempt(
                 supply,
-                Attempt { waits: false, moves: Moves::None, growth: Growth::Full },
+                Attempt { waits: false, place: Place::Home, growth: Growth::Full },
             );
             (self.heap, self.request) = (heap, request);
-            let blocks = &mut default_heap.lock().blocks;
+            let HeapState { blocks, grows_by_need, guards_slabs, .. } = &mut *default_heap.lock();
+            (*grows_by_need, *guards_slabs) = (false, false);
             // Without stamps, the first stream to free a block beside it would own all of it.
             blocks.start_stamping();
             if let Some(node) = found? {

@@ -14,14 +14,14 @@ mod stream_waits;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::config::DeviceConfig;
-use super::release::Releasable;
+use super::release::{PageOrSlab, Releasable};
 use super::supply::{DriverScope, Mapping, PageSupply};
 use super::{Device, Extent};
 use crate::blocks::NodeId;
 use crate::config::When;
 use crate::error::{Error, Result};
 use crate::fence::Fence;
-use crate::heap::planner::Moves;
+use crate::heap::planner::{Fullness, ViewPrice};
 use crate::heap::{Heap, Options, Placement, Polling, Request, Space};
 use crate::order::{ResolvedStream, TimelineRef};
 use crate::tuning;
@@ -39,6 +39,8 @@ struct Miss<'a> {
     least_capacity: u64,
     /// The bytes that the last attempt lacked.
     short: u64,
+    /// Whether the driver has no addresses for a view.
+    lacks_addresses: bool,
     /// The driver's error, if it was the driver that said no.
     refusal: Option<Error>,
     /// Whether other streams' unfinished memory is claimed, for the host to wait for afterwards.
@@ -57,13 +59,32 @@ struct Miss<'a> {
 struct Attempt {
     /// Whether it may take other streams' memory behind a wait.
     waits: bool,
-    moves: Moves,
+    place: Place,
     growth: Growth,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Place {
+    Home,
+    /// In a view that is mapped already, or in a new one that saves enough growth to pay for its calls.
+    ViewIfWorthIt,
+    View,
+}
+
+/// The views that a plan may use. With any, it places the block nowhere else.
+#[derive(Clone, Copy)]
+enum Views {
+    None,
+    Mapped,
+    /// A new one too, if it saves that much.
+    NewAt(ViewPrice),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Growth {
     None,
+    /// While held stays near the peak used.
+    Slack,
     /// Short of the growth cap and the headroom.
     Modest,
     /// Up to the device and the limit. Such an attempt is also thorough.
@@ -92,6 +113,7 @@ impl Device {
             capacity: 0,
             least_capacity: 0,
             short: 0,
+            lacks_addresses: false,
             refusal: None,
             claims_unfinished: false,
             unfinished: Vec::new(),
@@ -159,6 +181,7 @@ impl Miss<'_> {
         self.heap.lock().note_caller(self.request.owner);
 
         let found = self.preallocate(&mut supply).and_then(|()| attempts(self, &mut supply));
+        self.notice_crowding(&mut supply);
         let held = supply.pages.held();
         supply.most_held = supply.most_held.max(held);
         device.deactivate_empty(&mut supply, &device.heaps_in(Extent::Device));
@@ -228,26 +251,32 @@ impl Miss<'_> {
             return Ok(None);
         }
 
-        let (budgeted, freely) = match device.settings.remap {
-            When::Never => (Moves::None, Moves::None),
-            When::Auto => (Moves::Budgeted(supply.move_budget as u64), Moves::Freely),
-            When::Always => (Moves::First, Moves::First),
+        supply.has_been_full |= self.room(Growth::Full) < request.size;
+        let waits = device.settings.stream_waits == When::Always;
+        if heap.lock().keeps_apart(&request) {
+            let apart = self.grow_apart(supply, waits)?;
+            if let Some(node) = apart.or_else(|| heap.lock().take_anywhere(&request)) {
+                return Ok(Some(node));
+            }
+        }
+        let (freely, view) = match device.settings.remap {
+            When::Always => (Growth::None, Place::View),
+            _ => (Growth::Slack, Place::ViewIfWorthIt),
         };
-        let eager = device.settings.stream_waits == When::Always;
-        let cheap = Attempt { waits: eager, moves: budgeted, growth: Growth::Modest };
-        if let Some(node) = self.attempt(supply, cheap)? {
+        let cheap = [(Place::Home, freely), (view, Growth::Modest), (Place::Home, Growth::Modest)];
+        if let Some(node) = self.first_of(supply, waits, &cheap)? {
             return Ok(Some(node));
         }
 
-        // Growth is refused. A wait costs less than a move, so memory that fits in place is first.
-        let in_place = Attempt { waits: true, moves: Moves::None, growth: Growth::None };
-        let moving = Attempt { waits: true, moves: freely, growth: Growth::Modest };
-        for (attempt, pending_bytes) in [(in_place, request.size), (moving, u64::MAX)] {
-            if let Some(node) = self.attempt(supply, attempt)? {
+        // Growth is refused. A wait costs less than a view, so memory that fits in place is first.
+        let in_place = [(Place::Home, Growth::None)];
+        let anywhere = [(Place::Home, Growth::Modest), (Place::View, Growth::Modest)];
+        for (attempts, pending_bytes) in [(&in_place[..], request.size), (&anywhere, u64::MAX)] {
+            if let Some(node) = self.first_of(supply, true, attempts)? {
                 return Ok(Some(node));
             }
             if self.adopt_pending(pending_bytes)?
-                && let Some(node) = self.attempt(supply, attempt)?
+                && let Some(node) = self.first_of(supply, true, attempts)?
             {
                 return Ok(Some(node));
             }
@@ -255,11 +284,42 @@ impl Miss<'_> {
         Ok(None)
     }
 
+    fn first_of(
+        &mut self,
+        supply: &mut PageSupply,
+        waits: bool,
+        attempts: &[(Place, Growth)],
+    ) -> Result<Option<NodeId>> {
+        let mut least_short = u64::MAX;
+        for &(place, growth) in attempts {
+            if let Some(node) = self.attempt(supply, Attempt { waits, place, growth })? {
+                return Ok(Some(node));
+            }
+            least_short = least_short.min(self.short);
+        }
+        self.short = least_short;
+        Ok(None)
+    }
+
+    fn notice_crowding(&self, supply: &mut PageSupply) {
+        if self.request.space == Space::LARGE
+            && self.config.fixed_page.is_none()
+            && self.could_fit()
+        {
+            let most = self.capacity.min(self.device.limit(self.config));
+            supply.notice_crowding(
+                self.heap,
+                Fullness { held: self.peak(), most },
+                self.config.preallocate,
+            );
+        }
+    }
+
     /// Tries with everything that has finished, releasing idle pages and slabs to make room.
     fn making_room(&mut self, supply: &mut PageSupply) -> Result<Option<NodeId>> {
         let Self { device, heap, request, .. } = *self;
         device.poll(supply, self.useful_extent(), Polling::All)?;
-        if let Some(node) = heap.lock().take(&request) {
+        if let Some(node) = heap.lock().take_anywhere(&request) {
             return Ok(Some(node));
         }
         let (own_heap, own_space) = ([heap], [request.space]);
@@ -269,26 +329,31 @@ impl Miss<'_> {
             let slabs = Releasable { spaces: &own_space, ..Releasable::all_of(&heaps) };
             device.release(supply, &self.scope, slabs, request.size)?;
         }
-        let moves = if device.settings.remap == When::Never { Moves::None } else { Moves::Freely };
-        let attempt = Attempt { waits: true, moves, growth: Growth::Full };
+        let attempts = [(Place::Home, Growth::Full), (Place::View, Growth::Full)];
         let other_spaces: Vec<_> =
             Space::ALL.into_iter().filter(|&space| space != request.space).collect();
         loop {
-            if let Some(node) = self.attempt(supply, attempt)? {
+            if let Some(node) = self.first_of(supply, true, &attempts)? {
                 return Ok(Some(node));
             }
+            if supply.take_back_traded(self.short.max(1)) {
+                continue;
+            }
+            let views_serve = self.may_have_view(supply)?;
             let (held, bytes) = (supply.pages.held(), self.short.max(1));
             let mut other_heaps = device.heaps_in(self.useful_extent());
             other_heaps.retain(|other| !other.is(heap));
             let own = |spaces| Releasable { spaces, ..Releasable::all_of(&own_heap) };
             let mut release = |which| device.release(supply, &self.scope, which, bytes);
-            // The request's own space has something to give only if its pages cannot move, or are
-            // too large for the holes.
+            // The request's own space gives only what no view can use.
+            let may_go = &|unit: PageOrSlab| unit.is_slab || !views_serve;
             let found = (!other_heaps.is_empty() && release(Releasable::all_of(&other_heaps))?)
                 || release(own(&other_spaces))?
-                || release(own(&own_space))?;
+                || release(Releasable { may_go, ..own(&own_space) })?;
             if !found {
-                return Ok(None);
+                // Last of all, what is left of the pages that are kept for the other sizes.
+                let sibling = request.space.sibling().map(|space| Request { space, ..request });
+                return Ok(sibling.and_then(|request| heap.lock().take_anywhere(&request)));
             }
             if self.refusal.is_some() {
                 self.capacity = self.capacity.max(held);
@@ -298,11 +363,6 @@ impl Miss<'_> {
 
     fn after_stalling(&mut self, supply: &mut PageSupply) -> Result<Option<NodeId>> {
         supply.mapping = Mapping::Works;
-        if let Some(node) = self.making_room(supply)? {
-            return Ok(Some(node));
-        }
-        // Last of all, what is left of the pages that are kept for the other sizes.
-        let sibling = self.request.space.sibling().map(|space| Request { space, ..self.request });
-        Ok(sibling.and_then(|request| self.heap.lock().take(&request)))
+        self.making_room(supply)
     }
 }

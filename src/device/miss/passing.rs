@@ -1,24 +1,23 @@
 //! Passing idle memory from one heap to another, so that the device need not grow.
 //!
-//! A page passes as it moves within a heap: it is mapped at its new address with its fence, and the
-//! old address retires. A slab passes whole, where it lies. Pages that cannot pass, being of the other
-//! size, are released instead.
+//! A page is mapped at its new home with its fence, and its old home retires. A slab passes whole, where
+//! it lies. Pages that are too large to pass are released instead.
 //!
 //! It locks one heap at a time, with the supply locked. Invariant: a page that is offered is claimed
 //! in its heap, and then either passes or goes back with the fence that it had.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
-use super::{Attempt, Growth, Miss};
+use super::{Attempt, Growth, Miss, Views};
 use crate::blocks::{Merge, NodeId};
+use crate::config::When;
 use crate::device::release::{PageOrSlab, Releasable};
 use crate::device::supply::PageSupply;
 use crate::device::{Extent, index};
 use crate::error::Result;
 use crate::fence::{Fence, NOBODY, TimelineId};
-use crate::heap::planner::{Moves, Obstacle, Offered, Rules, Source};
-use crate::heap::{Heap, Placement, Polling, Request, Space};
-use crate::tuning;
+use crate::heap::planner::{Obstacle, PageSizes, Rules};
+use crate::heap::{Heap, Placement, Polling, Request, Space, shared_slab};
 
 /// Free blocks of one owner among which a slab is looked for, so that the search has a bound.
 const SLAB_CANDIDATES: usize = 64;
@@ -55,9 +54,8 @@ pub struct Offers {
 }
 
 impl Offers {
-    pub fn count(&self, rules: &Rules) -> Offered {
-        let large = self.pages.iter().filter(|page| page.size() == rules.large_page).count();
-        Offered { large, small: self.pages.len() - large }
+    pub fn sizes(&self) -> Vec<u64> {
+        self.pages.iter().map(OfferedPage::size).collect()
     }
 
     pub fn take(&mut self, size: u64) -> OfferedPage {
@@ -95,28 +93,41 @@ impl Miss<'_> {
     pub(super) fn gather_offers(
         &self,
         supply: &mut PageSupply,
-        rules: &Rules,
+        (rules, views): (&Rules, Views),
         attempt: Attempt,
     ) -> Result<Offers> {
         let may_grow = attempt.growth != Growth::None && self.maps(supply);
-        let asked = if may_grow { self.heaps_with_idle(rules.small_page) } else { Vec::new() };
-        let wanted = if asked.is_empty() { None } else { self.pages_wanted(supply, rules) };
+        let asked = if may_grow { self.heaps_with_idle(rules.sizes.granule) } else { Vec::new() };
+        let wanted =
+            if asked.is_empty() { None } else { self.bytes_wanted(supply, (rules, views)) };
         let Some(mut wanted) = wanted else { return Ok(Offers::default()) };
-        let may_pass = attempt.moves != Moves::None && supply.retiring.len() < MOST_RETIRING;
+        let may_pass =
+            self.device.settings.remap != When::Never && supply.retiring.len() < MOST_RETIRING;
+        let sizes = self.sizes_that_pass(wanted, rules);
         let mut offers = Offers { pages: Vec::new(), asked };
         // Polling costs driver calls, so what is known to be usable comes first.
         for (polls, heap) in [false, true]
             .into_iter()
             .flat_map(|polls| offers.asked.iter().map(move |&heap| (polls, heap)))
         {
-            if wanted.large + wanted.small == 0 {
+            if wanted == 0 {
                 break;
             }
             let polled = if polls { self.poll_other(heap) } else { Ok(()) };
             let attempt = Attempt { waits: attempt.waits && polls, ..attempt };
             match polled.and_then(|()| self.usable_owners(heap, attempt)) {
-                Ok(owners) if may_pass => {
-                    offers.pages.extend(claim_pages(supply, heap, &owners, rules, &mut wanted))
+                Ok(mut owners) if may_pass => {
+                    // A graph's replays need its pages to stay where they are.
+                    owners.retain(|&owner| {
+                        owner == NOBODY || self.stream.graph().is_none() || owner != rules.owner
+                    });
+                    offers.pages.extend(claim_pages(
+                        supply,
+                        (heap, &owners),
+                        rules,
+                        &sizes,
+                        &mut wanted,
+                    ))
                 }
                 Ok(_) => {}
                 Err(error) => {
@@ -129,34 +140,45 @@ impl Miss<'_> {
         Ok(offers)
     }
 
-    /// The pages that an attempt needs from elsewhere, if any.
-    fn pages_wanted(&self, supply: &mut PageSupply, rules: &Rules) -> Option<Offered> {
-        let Rules { large_page, small_page, .. } = *rules;
+    /// The bytes that an attempt needs from elsewhere, if any.
+    fn bytes_wanted(
+        &self,
+        supply: &mut PageSupply,
+        (rules, views): (&Rules, Views),
+    ) -> Option<u64> {
         let state = self.heap.lock();
-        let (planned, has_lost_pages) = (self.plan(&state, supply, rules), state.has_lost_pages);
+        let exact = Rules { sizes: rules.sizes.within(0), ..rules.clone() };
+        let (planned, has_lost_pages) =
+            (self.plan(&state, supply, (&exact, views)), state.has_lost_pages);
         drop(state);
-        let plan = match planned {
-            Ok(plan) => plan,
-            Err(Obstacle::Addresses) => return None,
-            Err(Obstacle::Memory(_)) => {
-                let large = self.request.padded().div_ceil(large_page) + 1;
-                let small = if large_page > small_page { large_page / small_page } else { 0 };
-                return Some(Offered { large: large as usize, small: small as usize });
+        let bytes = match planned {
+            Ok((plan, _)) => plan.new_bytes(),
+            Err(Obstacle::Memory { needed, .. }) => {
+                return Some(needed).filter(|_| needed <= rules.most_needed);
             }
+            Err(_) => return None,
         };
-        if has_lost_pages && self.may_create_to_settle(supply, plan.new_bytes()) {
-            return None;
+        let created = bytes.max(rules.sizes.least);
+        (bytes > 0 && !(has_lost_pages && self.may_create_to_settle(supply, created, rules)))
+            .then_some(bytes)
+    }
+
+    /// A page far larger than the heap would be pinned by one block, and small ones cost a call each.
+    fn sizes_that_pass(&self, wanted: u64, rules: &Rules) -> RangeInclusive<u64> {
+        let PageSizes { least, granule, .. } = rules.sizes;
+        match rules.space {
+            Space::SMALL => granule..=granule,
+            _ if rules.thorough => granule..=u64::MAX,
+            _ => least.min(2 * granule)..=(2 * wanted.max(least)).max(self.heap.pages.held()),
         }
-        let new = || plan.fills.iter().filter(|fill| fill.source == Source::New);
-        let large = new().filter(|fill| fill.range.end - fill.range.start == large_page).count();
-        (plan.new_bytes() > 0).then(|| Offered { large, small: new().count() - large })
     }
 
     /// Heaps that each need a page in turn would pass it round at every call. So one that has lost
     /// pages before may create a few instead, and such a loop settles.
-    fn may_create_to_settle(&self, supply: &mut PageSupply, bytes: u64) -> bool {
-        let slack = (self.peak() as f64 * (tuning::slack() - 1.0)) as u64;
-        let one_of_each = self.config.large_page + self.config.small_page;
+    fn may_create_to_settle(&self, supply: &mut PageSupply, bytes: u64, rules: &Rules) -> bool {
+        let slack = self.slack();
+        let one_of_each =
+            rules.sizes.least.max(shared_slab(self.device.settings)) + self.config.small_page;
         let heaps = self.device.heaps_in(Extent::Device).len() as u64;
         let created = supply.created_to_settle + bytes;
         let may = created <= slack || (bytes <= one_of_each && created <= heaps * one_of_each);
@@ -197,7 +219,7 @@ impl Miss<'_> {
     pub(super) fn take_idle_slab(&self, supply: &mut PageSupply) -> Result<Option<NodeId>> {
         let Request { space, owner, size, align, placement, .. } = self.request;
         let most = match placement {
-            Placement::Shared => self.request.largest_whole().max(self.config.page(space)),
+            Placement::Shared => self.request.largest_whole().max(self.shared_slab()),
             Placement::Whole => self.request.largest_whole(),
             Placement::Exact => return Ok(None),
         };
@@ -231,16 +253,16 @@ impl Miss<'_> {
 /// Claims whole idle pages of `owners` in one heap, shortest runs first, and takes them off `wanted`.
 fn claim_pages(
     supply: &PageSupply,
-    heap: &'static Heap,
-    owners: &[TimelineId],
+    (heap, owners): (&'static Heap, &[TimelineId]),
     rules: &Rules,
-    wanted: &mut Offered,
+    sizes: &RangeInclusive<u64>,
+    wanted: &mut u64,
 ) -> Vec<OfferedPage> {
     let blocks = &mut heap.lock().blocks;
     let mut runs = Vec::new();
-    for owner in rules.movable(owners) {
+    for &owner in owners {
         for space in [Space::LARGE, Space::SMALL] {
-            runs.extend(blocks.smallest_first(owner, space.0, rules.small_page));
+            runs.extend(blocks.smallest_first(owner, space.0, *sizes.start()));
         }
     }
     runs.sort_by_key(|&run| rules.needs_wait(blocks[run].fence().timeline));
@@ -249,13 +271,11 @@ fn claim_pages(
         let fence = blocks[run].fence();
         // From the top, since what is left below a cut keeps its id.
         for range in supply.pages.inside(blocks[run].range()).rev() {
-            let left = match range.end - range.start {
-                size if size == rules.large_page => &mut wanted.large,
-                size if size == rules.small_page => &mut wanted.small,
-                _ => continue,
-            };
-            if *left > 0 {
-                *left -= 1;
+            if *wanted == 0 {
+                return pages;
+            }
+            if sizes.contains(&(range.end - range.start)) {
+                *wanted = wanted.saturating_sub(range.end - range.start);
                 pages.push(OfferedPage {
                     heap,
                     node: blocks.carve(run, range.clone()),

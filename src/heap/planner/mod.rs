@@ -1,18 +1,23 @@
 //! Planning a miss: where the block goes, and which pages come there.
 //!
-//! `plan` is a pure function of the blocks, the pages under them and the rules of one attempt. It
+//! Each plan is a pure function of the blocks, the pages under them and the rules of one attempt. It
 //! owns nothing, changes nothing and calls no driver. `tests.rs` states the policy case by case.
 //!
-//! Invariant: a plan's kept parts and filled holes cover its window, and it moves only pages that
-//! lie wholly in a free block outside that window.
+//! Invariant: a plan uses only holes, and free blocks of the owners that its rules name.
 #![forbid(unsafe_code)]
 
+mod idle;
 mod rules;
+mod sizes;
 mod sources;
 #[cfg(test)]
 mod tests;
+mod views;
 mod windows;
 
-pub use rules::{Moves, Offered, Rules};
-pub use sources::Source;
-pub use windows::{Obstacle, Plan, plan, plan_whole};
+pub use idle::IdleRuns;
+pub use rules::{End, Obstacle, Part, Rules};
+pub use sizes::{Fullness, PageSizes};
+pub use sources::{Fill, Source};
+pub use views::{InView, ViewPlan, ViewPrice, in_mapped_view, plan_view};
+pub use windows::{Plan, plan, plan_whole};

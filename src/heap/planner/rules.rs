@@ -1,25 +1,22 @@
 //! What one attempt at a miss may do. The device decides these values, and the planner obeys them.
 
+use std::ops::Range;
+
+use super::sizes::PageSizes;
+use crate::blocks::NodeId;
 use crate::fence::{NOBODY, TimelineId};
 use crate::heap::request::Space;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Moves {
-    None,
-    /// At most this many, past `Rules::slack`, and only such as strand little.
-    Budgeted(u64),
-    /// As many as it takes, once no large page may be created.
-    Freely,
-    /// As many as it takes, before any page is created.
-    First,
-}
+/// Part of a free block.
+pub type Part = (NodeId, Range<u64>);
 
-/// How many idle pages of each size other heaps can give. They come before any new page.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Offered {
-    pub large: usize,
-    /// 0 where the space has one size of page.
-    pub small: usize,
+/// The end of a hole that new pages go to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    Low,
+    /// For middle blocks.
+    High,
+    Either,
 }
 
 #[derive(Clone, Debug)]
@@ -27,21 +24,19 @@ pub struct Rules {
     pub space: Space,
     pub align: u64,
     pub owner: TimelineId,
-    /// A graph's own pages may be used where they lie, but its replays need them to stay there.
-    pub owner_is_graph: bool,
     /// Sorted. The timelines whose free blocks may be used: `NOBODY`, the owner, and any that the
     /// stream may wait for.
     pub usable_owners: Vec<TimelineId>,
-    pub small_page: u64,
-    pub large_page: u64,
-    pub moves: Moves,
-    /// A budgeted move opens a new hole only in a run of at least this many bytes.
-    pub long_run: u64,
-    /// Bytes that may be created in all; of those, as large pages; and before moves are preferred.
+    pub end: End,
+    /// Whether to keep off the free run that the other end of a hole has grown.
+    pub spares_other_end: bool,
+    pub sizes: PageSizes,
+    /// Bytes that may be created.
     pub room: u64,
-    pub large_room: u64,
-    pub slack: u64,
-    pub offered: Offered,
+    /// The most bytes that the block may need from outside the heap. Its last page may pass that.
+    pub most_needed: u64,
+    /// The sizes of the idle pages that other heaps can give, best first. They come before new ones.
+    pub offered: Vec<u64>,
     /// Bytes that the heap's own limit lets it gain, whether they are created or offered.
     pub heap_room: u64,
     /// Whether to look at every free block, however many there are.
@@ -56,15 +51,14 @@ impl Rules {
     pub fn needs_wait(&self, timeline: TimelineId) -> bool {
         timeline != NOBODY && timeline != self.owner
     }
+}
 
-    /// Those of `owners` whose pages may be given another address.
-    pub fn movable(&self, owners: &[TimelineId]) -> impl Iterator<Item = TimelineId> {
-        owners.iter().copied().filter(|&owner| !(self.owner_is_graph && owner == self.owner))
-    }
-
-    /// The fewest pages that cover `bytes` of a hole of `width`.
-    pub(super) fn pages_for(&self, bytes: u64, width: u64) -> u64 {
-        let large = bytes.div_ceil(self.large_page).min(width / self.large_page);
-        large + bytes.saturating_sub(large * self.large_page).div_ceil(self.small_page)
-    }
+#[derive(Debug, PartialEq, Eq)]
+pub enum Obstacle {
+    /// No window is long enough.
+    Addresses,
+    /// The block needs these bytes from outside the heap, and the rules leave it `short` of them.
+    Memory { needed: u64, short: u64 },
+    /// The attempt does not apply, or is not worth its driver calls.
+    NoGain,
 }

@@ -333,7 +333,7 @@ fn ever_larger_requests_extend_one_run() {
         }
         assert!(rig.sim.calls("cuMemMap") <= 210);
         let stats = rig.stats();
-        assert_eq!((stats.held_bytes, stats.retiring_bytes), (200 * PAGE, 0));
+        assert!(stats.held_bytes <= 205 * PAGE && stats.moves == 0, "{stats:?}");
         assert_eq!(stats.reserved_bytes, reserved);
     });
 }

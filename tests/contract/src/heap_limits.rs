@@ -73,7 +73,7 @@ fn a_heap_at_its_limit_reuses_its_other_streams_memory() {
 
 #[test]
 fn a_limit_below_what_is_held_trims_that_heap_alone_and_then_its_frees_do() {
-    Setup::pages().run(|rig| {
+    Setup::pages().even_pages().run(|rig| {
         let (stream, heaps) = (rig.stream(), rig.heaps(["default", "other"]));
         let blocks = heaps.map(|heap| [(); 4].map(|()| rig.malloc_in(heap, PAGE, stream)));
         blocks.iter().for_each(|blocks| rig.free_all(blocks[..2].to_vec(), stream));

@@ -5,7 +5,7 @@ use crate::support::*;
 #[test]
 fn pages_pass_on_a_busy_stream_with_no_growth_or_wait() {
     for bound in [false, true] {
-        Setup::pages().label(bound).run(|rig| {
+        Setup::pages().even_pages().label(bound).run(|rig| {
             let (stream, heaps) = (rig.stream(), rig.heaps(["one", "default", "other"]));
             let options = if bound { rig.options().bound() } else { rig.options() };
             for heap in heaps.into_iter().cycle().take(7) {
@@ -41,7 +41,7 @@ fn another_streams_pages_pass_once_finished_and_are_not_waited_for_on_a_roomy_de
 
 #[test]
 fn only_whole_idle_pages_pass_and_live_blocks_keep_their_bytes() {
-    Setup::pages().bytes().run(|rig| {
+    Setup::pages().even_pages().bytes().run(|rig| {
         let (stream, [other]) = (rig.stream(), rig.heaps(["other"]));
         let live = rig.fragment(8, 2 * PAGE + MIB, stream);
         let held = rig.held();
@@ -150,7 +150,7 @@ fn a_graphs_memory_passes_only_once_the_graph_is_gone() {
 
 #[test]
 fn preallocated_memory_serves_named_heaps() {
-    Setup::pages().env("VMMPOOL_PREALLOCATE", 10 * PAGE).run(|rig| {
+    Setup::pages().even_pages().env("VMMPOOL_PREALLOCATE", 10 * PAGE).run(|rig| {
         let (stream, [heap]) = (rig.stream(), rig.heaps(["weights"]));
         rig.malloc_in(heap, 4 * PAGE, stream);
         assert_eq!((rig.held(), rig.heap_stats(heap).held_bytes), (10 * PAGE, 4 * PAGE));
@@ -159,7 +159,7 @@ fn preallocated_memory_serves_named_heaps() {
 
 #[test]
 fn a_page_that_has_passed_is_open_to_peers() {
-    Setup::pages().devices(2).run(|rig| {
+    Setup::pages().even_pages().devices(2).run(|rig| {
         let (stream, [one, other]) = (rig.stream(), rig.heaps(["one", "other"]));
         let peer = rig.with_device(1, || rig.plain_stream());
         let before = rig.malloc_in(one, PAGE, stream);
@@ -175,7 +175,7 @@ fn a_page_that_has_passed_is_open_to_peers() {
 #[test]
 fn heaps_that_come_and_go_with_stream_bound_blocks_never_fill_the_device() {
     for pages in [1, 40] {
-        Setup::pages().label(pages).run(|rig| {
+        Setup::pages().even_pages().label(pages).run(|rig| {
             let stream = rig.stream();
             for _ in 0..5000 / pages {
                 let [heap] = rig.heaps(["job"]);
@@ -198,7 +198,7 @@ fn heaps_that_come_and_go_with_stream_bound_blocks_never_fill_the_device() {
 
 #[test]
 fn the_pages_of_any_number_of_finished_streams_pass() {
-    Setup::pages().run(|rig| {
+    Setup::pages().even_pages().run(|rig| {
         let (streams, [heap]) = (rig.streams::<32>(), rig.heaps(["other"]));
         let blocks = streams.map(|stream| rig.malloc(2 * PAGE, stream));
         blocks.into_iter().zip(streams).for_each(|(block, stream)| rig.free(block, stream));

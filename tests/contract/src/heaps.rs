@@ -137,7 +137,7 @@ fn the_devices_peak_is_the_most_that_was_live_at_once() {
 
 #[test]
 fn blocks_of_two_heaps_never_share_a_page() {
-    Setup::pages().run(|rig| {
+    Setup::pages().even_pages().run(|rig| {
         let (stream, heaps) = (rig.stream(), rig.heaps(["one", "other"]));
         for size in [512, 3 * MIB, 512, 3 * MIB] {
             heaps.iter().for_each(|&heap| _ = rig.malloc_in(heap, size, stream));
@@ -149,7 +149,7 @@ fn blocks_of_two_heaps_never_share_a_page() {
 
 #[test]
 fn a_released_heaps_blocks_stay_valid_and_its_memory_returns_as_they_are_freed() {
-    Setup::pages().bytes().run(|rig| {
+    Setup::pages().even_pages().bytes().run(|rig| {
         let (stream, [heap]) = (rig.stream(), rig.heaps(["weights"]));
         let [idle, busy, first, last] = [(); 4].map(|()| rig.malloc_in(heap, PAGE, stream));
         rig.free(idle, stream);

@@ -70,7 +70,7 @@ fn the_cap_keeps_what_it_allows() {
 
 #[test]
 fn holes_between_live_blocks_do_not_count_against_the_cap() {
-    Setup::pages().env("VMMPOOL_MAX_IDLE", 3 * PAGE).run(|rig| {
+    Setup::pages().even_pages().env("VMMPOOL_MAX_IDLE", 3 * PAGE).run(|rig| {
         let stream = rig.stream();
         let scratch = rig.malloc(3 * PAGE, stream);
         rig.malloc(PAGE, stream);
@@ -111,7 +111,7 @@ fn memory_younger_than_the_timeout_stays() {
 
 #[test]
 fn old_pages_time_out_while_their_neighbour_is_in_use() {
-    Setup::pages().env("VMMPOOL_IDLE_TIMEOUT", "100ms").run(|rig| {
+    Setup::pages().even_pages().env("VMMPOOL_IDLE_TIMEOUT", "100ms").run(|rig| {
         let stream = rig.stream();
         rig.churn(20 * PAGE, stream);
         eventually("the unused pages are released", || {

@@ -38,11 +38,11 @@ fn a_trim_takes_finished_memory_before_it_waits() {
 
 #[test]
 fn a_trim_keeps_just_the_pages_that_live_blocks_touch() {
-    Setup::pages().bytes().run(|rig| {
+    Setup::pages().even_pages().bytes().run(|rig| {
         let stream = rig.stream();
-        // The live block has one unit on each side of a page boundary.
+        // The live block has only one unit in the first of its two pages.
         let [before, live, after] =
-            [3 * PAGE - 512, MIB + 1024, 4 * PAGE - MIB - 512].map(|size| rig.malloc(size, stream));
+            [3 * PAGE - 512, PAGE, 4 * PAGE + 512].map(|size| rig.malloc(size, stream));
         rig.mark(live, 5, stream);
         rig.free_all([before, after], stream);
         rig.trim();
@@ -133,11 +133,12 @@ fn the_out_of_memory_message_has_the_sizes() {
 
 #[test]
 fn the_out_of_memory_message_says_why_cached_memory_did_not_serve() {
-    Setup::pages().capacity(10 * PAGE).run(|rig| {
+    Setup::pages().even_pages().run(|rig| {
         let stream = rig.stream();
         rig.fragment(20, PAGE / 2, stream);
-        refused(rig.try_malloc(PAGE, stream), Status::OUT_OF_MEMORY)
-            .says(&["MiB is in holes smaller than a page", "VMMPOOL_PAGE_SIZE"]);
+        rig.pool.set_limit(0, 10 * PAGE).unwrap();
+        refused(rig.try_malloc(2 * PAGE, stream), Status::OUT_OF_MEMORY)
+            .says(&["MiB is scattered", "VMMPOOL_PAGE_SIZE"]);
     });
     Setup::pages().ordinary().capacity(8 * PAGE).run(|rig| {
         let stream = rig.stream();

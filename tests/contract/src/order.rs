@@ -24,8 +24,10 @@ fn a_stream_reuses_its_own_pending_memory_without_a_wait() {
     Setup::caching().run(|rig| {
         let stream = rig.stream();
         for size in SIZES {
-            let first = rig.churn(size, stream);
-            assert_eq!(rig.without_stall(|| rig.churn(size, stream)), first);
+            rig.churn(size, stream);
+            let held = rig.held();
+            rig.without_stall(|| rig.churn(size, stream));
+            assert_eq!(rig.held(), held);
         }
         assert_eq!(rig.sim.calls("cuStreamWaitEvent"), 0);
     });

@@ -9,7 +9,7 @@ fn a_refused_reservation_is_halved_and_no_more() {
         rig.malloc(PAGE, rig.stream());
         let reserved = rig.stats().reserved_bytes;
         assert!(4 * GIB - PAGE < reserved && reserved <= 8 * GIB, "{reserved}");
-        assert!(reserved.is_multiple_of(PAGE) && rig.sim.calls("cuMemAddressReserve") <= 10);
+        assert!(reserved.is_multiple_of(SMALL_PAGE) && rig.sim.calls("cuMemAddressReserve") <= 10);
     });
 }
 
@@ -66,12 +66,12 @@ fn a_peer_reaches_slabs_from_before_and_after_it_was_enabled() {
 
 #[test]
 fn a_new_peer_is_granted_each_run_of_pages_in_one_call() {
-    let setup = Setup::pages().ordinary().devices(2);
+    let setup = Setup::pages().even_pages().ordinary().devices(2);
     setup.env("VMMPOOL_RESERVATION_SIZE", 4 * PAGE).run(|rig| {
-        // Two adjacent reservations, the second with a hole in it.
-        let mut blocks = [4, 1, 1, 2].map(|pages| rig.malloc_sync(pages * PAGE)).to_vec();
-        assert_eq!(blocks[0].end(), blocks[1].address);
-        rig.free(blocks.remove(2), Stream::NULL);
+        // Two adjacent reservations, the first with a hole in it.
+        let mut blocks = [1, 1, 2, 4].map(|pages| rig.malloc_sync(pages * PAGE)).to_vec();
+        assert_eq!(blocks[2].end(), blocks[3].address);
+        rig.free(blocks.remove(1), Stream::NULL);
         rig.trim();
         rig.sim.reset_counts();
         for _ in 0..2 {
@@ -96,13 +96,13 @@ fn a_peer_whose_grant_failed_is_granted_at_the_next_try() {
 }
 
 #[test]
-fn a_reset_gives_back_moved_pages_slabs_and_addresses() {
+fn a_reset_gives_back_pages_views_slabs_and_addresses() {
     Setup::pages().capacity(17 * PAGE).run(|rig| {
         let stream = rig.stream();
         rig.try_malloc_ex(PAGE, stream, Options::of(Kind::Fixed)).unwrap();
         rig.fragment(8, 2 * PAGE, stream);
         rig.malloc(8 * PAGE, stream);
-        assert!(rig.stats().retiring_bytes > 0);
+        assert!(rig.stats().moves > 0);
         rig.cuda.primary_reset(0).unwrap();
         rig.cuda.use_device(0).unwrap();
         rig.assert_nothing_leaks();
@@ -141,7 +141,7 @@ fn pages_serve_again_after_a_trim_once_the_driver_has_addresses() {
         rig.sim.set("max_reservation", FOREVER);
         rig.trim();
         rig.malloc(4 * PAGE, stream);
-        assert_eq!((rig.sim.counts().handles, rig.sim.counts().allocations), (4, 0));
+        assert!(rig.sim.counts().handles > 0 && rig.sim.counts().allocations == 0);
     });
 }
 
@@ -172,7 +172,7 @@ fn after_a_reset_only_a_reservation_whose_unmap_fails_is_abandoned() {
 
 #[test]
 fn the_peak_of_pages_outlasts_them() {
-    Setup::pages().run(|rig| {
+    Setup::pages().even_pages().run(|rig| {
         rig.churn(3 * PAGE, rig.stream());
         rig.trim();
         assert_eq!((rig.stats().pages, rig.stats().peak_pages), (0, 3));

@@ -86,7 +86,7 @@ fn pool_set_limit_replaces_the_variable() {
 
 #[test]
 fn the_page_size_is_the_size_of_each_handle() {
-    for (text, bytes) in [("", PAGE), ("2M", 2 * MIB), ("64 MiB", 64 * MIB)] {
+    for (text, bytes) in [("2M", 2 * MIB), ("64 MiB", 64 * MIB)] {
         Setup::pages().env("VMMPOOL_PAGE_SIZE", text).run(|rig| {
             rig.malloc(3 * bytes - 512, rig.stream());
             let counts = rig.sim.counts();

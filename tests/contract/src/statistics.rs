@@ -66,7 +66,7 @@ fn pages_addresses_and_calls_agree_with_the_driver() {
         assert_eq!((stats.pages, stats.held_bytes), (counts.handles, counts.held_bytes));
         assert_eq!(stats.reserved_bytes, counts.reserved_bytes);
         assert_eq!(stats.stream_waits, rig.sim.calls("cuStreamWaitEvent"));
-        assert_eq!(stats.retiring_bytes, (counts.mappings - counts.handles) * PAGE);
+        assert_eq!(stats.moves, counts.mappings - counts.handles);
 
         let stalls = stats.host_stalls;
         rig.pool.free_sync(rig.malloc(2 * MIB, one).address).unwrap();

@@ -81,10 +81,10 @@ fn its_own_stream_has_it_again_at_once() {
 }
 
 #[test]
-fn its_own_stream_moves_its_pages_with_no_wait_and_the_old_addresses_stay() {
+fn its_own_stream_gets_a_view_of_its_pages_with_no_wait_and_no_unmap() {
     Setup::pages().limit(10 * PAGE).run(|rig| {
         let (home, side) = (rig.stream(), rig.plain_stream());
-        let blocks = [4, 1, 4, 1].map(|pages| rig.malloc_bound(pages * PAGE, home));
+        let blocks = [3, 2, 3, 2].map(|pages| rig.malloc_bound(pages * PAGE, home));
         rig.order(side, home);
         for block in [blocks[0], blocks[2]] {
             rig.read(block, side);
@@ -92,10 +92,10 @@ fn its_own_stream_moves_its_pages_with_no_wait_and_the_old_addresses_stay() {
         }
         rig.order(home, side);
         rig.cuda.stream_synchronize(home).unwrap();
-        let larger = rig.without_stall(|| rig.malloc_bound(8 * PAGE, home));
+        let larger = rig.without_stall(|| rig.malloc_bound(6 * PAGE, home));
         let stats = rig.stats();
-        assert_eq!((stats.retiring_bytes, stats.stream_waits), (8 * PAGE, 0));
-        assert_eq!(rig.device_fences(), 0);
+        assert!(stats.moves > 0 && stats.stream_waits == 0, "{stats:?}");
+        assert_eq!((rig.device_fences(), rig.sim.calls("cuMemUnmap")), (0, 0));
         rig.free_all([larger, blocks[1], blocks[3]], home);
         rig.assert_nothing_leaks();
     });
@@ -157,7 +157,7 @@ fn with_room_to_grow_nothing_touches_the_whole_device() {
 
 #[test]
 fn registered_streams_are_not_fenced_until_the_device_is_full() {
-    Setup::pages().registered().capacity(10 * GIB + GIB / 2).run(|rig| {
+    Setup::pages().even_pages().registered().capacity(10 * GIB + GIB / 2).run(|rig| {
         for turn in 0..11 {
             assert_eq!(rig.device_fences(), 0, "{turn}");
             freed_under_a_read(rig, GIB, rig.stream());

@@ -68,12 +68,13 @@ fn an_ordinary_stream_records_one_pooled_event_a_free() {
 
 #[test]
 fn a_pair_on_a_stream_that_is_not_registered_makes_six_or_seven_driver_calls() {
-    Setup::pages().ordinary().run(|rig| {
-        for (stream, calls) in [(rig.stream(), 6), (Stream::NULL, 6), (Stream::PER_THREAD, 7)] {
+    for (handle, calls) in [(None, 6), (Some(Stream::NULL), 6), (Some(Stream::PER_THREAD), 7)] {
+        Setup::pages().ordinary().label(handle).run(|rig| {
+            let stream = handle.unwrap_or_else(|| rig.stream());
             calls_of_warm_steps(rig, stream, 1000);
             assert_eq!(calls_of_warm_steps(rig, stream, 1000), calls * 4000);
-        }
-    });
+        });
+    }
 }
 
 /// `slow` stays inside `function` for as long as `quick` takes, which would be for ever if

@@ -157,7 +157,7 @@ mod tests {
     fn reads_every_constant_of_the_library() {
         let source = include_str!("../../../src/tuning.rs");
         let constants = constants(source).unwrap();
-        assert!(constants.iter().any(|&(name, _)| name == "page_mib"));
+        assert!(constants.iter().any(|&(name, _)| name == "first_page_mib"));
         assert!(trials(&constants, &[]).unwrap().len() > 2 * constants.len());
     }
 

@@ -140,14 +140,14 @@ fn on_a_gpu_it_adds_cudas_allocators_and_counts_by_free_memory() {
 fn a_sweep_changes_the_library() {
     let folder = Folder::new("sweep");
     let sweep = |library: &Path| {
-        let mut command = folder.bench("sweep --vary page_mib=2,64 . --library");
+        let mut command = folder.bench("sweep --vary first_page_mib=2,128 . --library");
         command.arg(library).args(["--torch-peer", &built("TORCH_PEER")]);
         let tuning = concat!(env!("CARGO_MANIFEST_DIR"), "/../../src/tuning.rs");
         output(command.args(["--tuning", tuning]))
     };
     let text = sweep(built("SWEEP_LIBRARY").as_ref()).unwrap();
-    assert_eq!(row(&text, "page_mib = 2")[0], "1.0000");
-    assert_eq!(row(&text, "page_mib = 64")[0], "1.2800 !");
+    assert_eq!(row(&text, "first_page_mib = 2")[0], "1.0000");
+    assert_eq!(row(&text, "first_page_mib = 128")[0], "1.2800 !");
 
     let error = sweep(&Path::new(BENCH).with_file_name("libvmmpool.so")).unwrap_err();
     assert!(error.contains("without `--features sweep`"), "{error}");

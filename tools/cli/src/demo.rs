@@ -11,7 +11,7 @@ use crate::dry_run::{Method, Streams, Target};
 use crate::{exercise, replay_command};
 
 const PAIRS: u8 = 8;
-const KEPT_BYTES: u64 = 24 * MIB;
+const KEPT_BYTES: u64 = 40 * MIB;
 const HOLE_BYTES: u64 = 96 * MIB;
 const METHOD: Method =
     Method { capacity: None, device: None, streams: Streams::Bound, lag: replay::LAG };
@@ -72,11 +72,11 @@ fn fragmented(target: Target) -> Result<String> {
     let exercise::Outcome { before, after, request_bytes, checked_bytes } =
         exercise::close_holes(&cuda, &mut pool, PAIRS, KEPT_BYTES, HOLE_BYTES)?;
     ensure!(before.largest_free_bytes < request_bytes, "the pool was not fragmented");
-    ensure!(after.moves > before.moves, "the request was served without moving a page");
+    ensure!(after.moves > before.moves, "the request was served without a view");
     Ok(format!(
         "   The pool holds all it may, {}: {} live, and {} free in {} holes of at most {}.\n   \
-         An allocator that cannot move pages has no place for {}.\n   \
-         The pool served it by moving {} pages, and holds {}.\n   \
+         An allocator that cannot map pages again has no place for {}.\n   \
+         The pool served it by mapping {} idle pages side by side, and holds {}.\n   \
          No live block moved, and all {} of live bytes read back intact.\n",
         show(before.held_bytes),
         show(before.used_bytes),

@@ -117,7 +117,8 @@ fn self_test(cuda: &Cuda, pool: &mut Pool, snapshot: &Snapshot) -> Result<String
     trim(pool)?;
 
     let device = &snapshot.devices[0];
-    let page = device.page_bytes;
+    // Smaller blocks would be kept together, and leave no holes.
+    let page = device.page_bytes.max(50 * MIB);
     let room = device.stats.limit_bytes.min(cuda.mem_info()?.0 as u64);
     if device.backend == "pages" && room / 16 >= page {
         let outcome = exercise::close_holes(cuda, pool, 3, page, 3 * page)?;
@@ -128,7 +129,7 @@ fn self_test(cuda: &Cuda, pool: &mut Pool, snapshot: &Snapshot) -> Result<String
              VMMPOOL_LOG=warn names the call"
         );
         trim(pool)?;
-        checked += &format!(", closing holes ({moves} pages moved)");
+        checked += &format!(", closing holes ({moves} pages mapped side by side)");
     }
     Ok(checked)
 }

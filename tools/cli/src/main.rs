@@ -15,7 +15,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-/// Tools for vmmpool, the CUDA memory pool that closes holes by moving pages.
+/// Tools for vmmpool, the CUDA memory pool that closes holes by mapping idle pages side by side.
 #[derive(Parser)]
 #[command(name = "vmmpool", version)]
 struct Cli {

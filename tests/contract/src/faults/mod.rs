@@ -1,5 +1,5 @@
 //! Fails the Nth call of each driver function that the pool calls, for every N, while it grows,
-//! moves, waits, captures and trims. The functions and their counts come from a run with no fault.
+//! makes views, waits, captures and trims. The functions and their counts come from a run with no fault.
 
 mod workloads;
 
@@ -138,6 +138,17 @@ impl Sweep {
         Self { name: "heaps", workload: workloads::heaps, ..Self::everyday(setup) }
     }
 
+    fn trading() -> Self {
+        let setup = Setup::pages().registered().capacity(16 * GIB).bytes();
+        Self {
+            name: "trading",
+            setup,
+            workload: workloads::trading,
+            only: &[],
+            releases_again: true,
+        }
+    }
+
     fn cleaning_up() -> Self {
         Self {
             name: "cleaning up",
@@ -257,6 +268,7 @@ sweeps! {
     on_stream_bound_blocks_and_an_old_driver: Sweep::stream_bound(on(Backend::Managed).ordinary().old_driver()),
     between_heaps: Sweep::heaps(on(Backend::Pages).registered()),
     between_heaps_on_slabs: Sweep::heaps(on(Backend::Managed).ordinary()),
+    while_trading: Sweep::trading(),
     on_rare_paths: Sweep::rare(),
     while_cleaning_up: Sweep::cleaning_up(),
 }
@@ -264,12 +276,7 @@ sweeps! {
 #[test]
 fn every_driver_function_that_the_pool_can_call_is_swept() {
     let swept: Vec<_> = all_sweeps().iter().flat_map(|sweep| sweep.counts().into_keys()).collect();
-    let table: Vec<_> = include_str!("../../../../src/driver/table.rs")
-        .lines()
-        .filter(|line| line.starts_with("    cu") && line.ends_with(");"))
-        .chain(["cuCtxRecordEvent("])
-        .map(|line| line.trim().split(['(', '_']).next().unwrap().to_owned())
-        .collect();
+    let table = driver_functions().map(str::to_owned);
     assert_eq!(BTreeSet::from_iter(swept), BTreeSet::from_iter(table));
 }
 

@@ -4,7 +4,7 @@ use super::Caller;
 use crate::support::api::Outcome;
 use crate::support::*;
 
-/// Grows, moves, waits, captures and trims.
+/// Grows, makes a view, waits, captures and trims.
 pub fn everyday(caller: &Caller) {
     let (rig, pool) = (caller.rig, &caller.rig.pool);
     let [one, other, captured] = [(); 3].map(|()| rig.plain_stream());
@@ -20,7 +20,7 @@ pub fn everyday(caller: &Caller) {
     rig.mark(live, 1, one);
     caller.call(|| pool.enable_peer(0, 1));
 
-    // Move pages of two busy streams to a third.
+    // Give the pages of two busy streams to a third.
     caller.free(left, one);
     rig.order(other, one);
     rig.write(right, other);
@@ -73,6 +73,27 @@ pub fn stream_bound(caller: &Caller) {
         caller.free(block, stream);
     }
     caller.call(|| pool.trim(0, 0));
+}
+
+/// Strands memory in large pages on a full device, so that they are traded. Some are taken back.
+pub fn trading(caller: &Caller) {
+    let (rig, stream) = (caller.rig, caller.rig.stream());
+    caller.free(caller.malloc(8 * PAGE, stream), stream);
+    let pairs = [(); 4].map(|()| [PAGE; 2].map(|size| caller.malloc(size, stream)));
+    for [gap, live] in pairs {
+        rig.mark(live, 1, stream);
+        caller.free(gap, stream);
+    }
+    caller.call(|| rig.pool.set_limit(0, 10 * PAGE));
+    caller.free(caller.malloc(PAGE + SMALL_PAGE, stream), stream);
+    for [_, live] in pairs {
+        rig.expect(live, 1, stream);
+        caller.free(live, stream);
+    }
+    assert!(caller.fault.is_some() || rig.stats().pending_bytes > 0, "nothing is being traded");
+    caller.free(caller.malloc(2 * PAGE, stream), stream);
+    rig.settle();
+    caller.free(caller.malloc(5 * PAGE, stream), stream);
 }
 
 /// Passes memory between heaps on one stream and behind a wait, then limits and releases them.

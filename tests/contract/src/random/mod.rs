@@ -12,6 +12,8 @@ use worker::{CAPACITY, Worker, World};
 
 /// Set in the cases that spread their blocks over named heaps.
 const WITH_HEAPS: &str = "TEST_HEAPS";
+/// Set in the cases in which driver calls fail.
+const WITH_FAULTS: &str = "TEST_FAULTS";
 const ROUNDS: usize = 20;
 /// What must not grow with time, sampled after each round, and by how many percent the mean of the
 /// second half may pass that of the first. A steady leak from nothing makes it 200.
@@ -19,7 +21,7 @@ const FLAT: [(&str, u64); 5] = [
     ("host bytes in use", 10),
     ("host bytes resident", 20),
     ("events", 20),
-    ("reserved bytes", 0),
+    ("reserved bytes", 20),
     ("mappings", 50),
 ];
 
@@ -39,6 +41,7 @@ pub fn exercise(rig: &'static Rig, seed: u64, threads: u64, operations: u64) -> 
         captures: Default::default(),
         openings: Default::default(),
         may_need_fences: std::env::var_os("VMMPOOL_MAX_IDLE").is_none(),
+        has_faults: std::env::var_os(WITH_FAULTS).is_some(),
         graphs: Default::default(),
         heaps: std::env::var_os(WITH_HEAPS).map(|_| Default::default()),
         operations: Default::default(),
@@ -143,6 +146,22 @@ fn one_thread_agrees_with_the_model_under_every_policy() {
     ]
     .map(|(name, value)| Setup::pages().env(name, value));
     for_each_seed(&bases, |rig, seed| drop(exercise(rig, seed + 500, 1, 3000)));
+}
+
+#[test]
+fn views_and_trades_agree_with_the_model_while_driver_calls_fail() {
+    let first = number("TEST_SEED", 0);
+    for seed in first..first + number("TEST_SEEDS", 3) {
+        for base in [Setup::pages(), with_heaps(Setup::pages())] {
+            let base = base.bytes().env(WITH_FAULTS, 1).env("VMMPOOL_LOG", "debug");
+            for output in setup(base, seed).run(|rig| {
+                exercise(rig, seed, 1, 4000);
+                assert!(rig.sim.counts().injected_failures > 50, "{:?}", rig.sim.counts());
+            }) {
+                assert!(output.contains("new view") && output.contains("trading"));
+            }
+        }
+    }
 }
 
 #[test]

@@ -62,6 +62,16 @@ impl Shadow {
         self.totals[device].failures += 1;
     }
 
+    /// A driver call has failed, perhaps before the pool knew which device was meant.
+    pub fn failed_somewhere(&mut self, rig: &Rig) {
+        let mut counted = 0;
+        for (device, totals) in self.totals.iter_mut().enumerate() {
+            let failures = rig.pool.stats(device as i32).unwrap().failures;
+            counted += failures - std::mem::replace(&mut totals.failures, failures);
+        }
+        assert!(counted <= 1);
+    }
+
     pub fn pin(&mut self, graph: u64, block: Block) {
         self.pinned.entry(graph).or_default().push(block);
     }
@@ -99,10 +109,12 @@ impl Shadow {
                 stats.peak_pages >= stats.pages,
             }
             let driver = rig.sim.device_counts(device as i32);
+            let has_failed = rig.sim.counts().injected_failures > 0;
             ensure! {
                 stats.held_bytes == driver.held_bytes,
-                // A slab may be padded for its alignment.
-                accounted == stats.held_bytes || driver.allocations > 0,
+                // A page that its new heap has released is held while its old address stays. A slab
+                // may be padded for its alignment, and a page may have failed to go.
+                stats.held_bytes - accounted <= stats.retiring_bytes || driver.allocations > 0 || has_failed,
                 stats.pages == driver.handles + driver.allocations,
                 !alone || stats.peak_requested_bytes == totals.peak_requested,
                 !alone || stats.held_bytes <= stats.limit_bytes.max(*held),

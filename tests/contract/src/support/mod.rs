@@ -14,7 +14,7 @@ pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
 
-/// The default size of a large page.
+/// The size of a shared slab, and of every large page under `Setup::even_pages`.
 pub const PAGE: u64 = 24 * MIB;
 pub const SMALL_PAGE: u64 = 2 * MIB;
 
@@ -29,6 +29,15 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
         assert!(start.elapsed() < PATIENCE, "never happened: {what}");
         std::thread::sleep(std::time::Duration::from_millis(2));
     }
+}
+
+/// Every driver function that the pool can call.
+pub fn driver_functions() -> impl Iterator<Item = &'static str> {
+    include_str!("../../../../src/driver/table.rs")
+        .lines()
+        .filter(|line| line.starts_with("    cu") && line.ends_with(");"))
+        .chain(["cuCtxRecordEvent("])
+        .map(|line| line.trim().split(['(', '_']).next().unwrap())
 }
 
 /// Runs `body` on a thread that has no context, and returns once that thread is gone.

@@ -126,6 +126,11 @@ impl Setup {
         Self { tool, ..self }
     }
 
+    /// Every large page is one `PAGE`, for tests that count pages.
+    pub fn even_pages(self) -> Self {
+        self.env("VMMPOOL_PAGE_SIZE", super::PAGE)
+    }
+
     pub fn capacity(self, bytes: u64) -> Self {
         self.env("CUDASIM_CAPACITY", bytes)
     }

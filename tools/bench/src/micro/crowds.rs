@@ -52,6 +52,7 @@ fn median_ns(mut call: impl FnMut() -> Result<()>) -> Result<f64> {
 
 /// Each graph keeps scratch of its own and an input from before it.
 fn miss(graphs: usize) -> Result<f64> {
+    super::use_even_pages();
     let rig = Rig::start(Subject::Ordinary)?;
     let stream = rig.stream()?;
     for _ in 0..graphs {
@@ -127,6 +128,7 @@ fn pair_in(name: &str, others: usize) -> Result<f64> {
 }
 
 fn miss_beside_heaps(others: usize) -> Result<f64> {
+    super::use_even_pages();
     let among = AmongHeaps::new("named", others)?;
     median_ns(|| among.take(48 * MIB).map(drop))
 }

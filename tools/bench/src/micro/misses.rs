@@ -58,7 +58,7 @@ pub(super) fn grow_and_move(scale: Scale) -> Result<()> {
     const COUNT: u64 = 8;
     let headings = ["Miss", "Host time, us", "Driver calls", "Modelled driver time, us"];
     let mut table = Table::new("A miss on a registered stream", headings);
-    for (moves, bytes) in [(false, 128 * MIB), (false, GIB), (true, 128 * MIB), (true, GIB)] {
+    for (moves, bytes) in [(false, 256 * MIB), (false, GIB), (true, 256 * MIB), (true, GIB)] {
         let cost = fastest(scale, || {
             let rig = Rig::start(Subject::Registered)?;
             let (stream, mut pool) = (rig.stream()?, Pool::load()?);
@@ -74,7 +74,7 @@ pub(super) fn grow_and_move(scale: Scale) -> Result<()> {
             ensure!((pool.stats()?.moves >= COUNT) == moves, "the misses were of the other sort");
             Ok(cost)
         })?;
-        let name = format!("{} {}", if moves { "moves" } else { "grows" }, size::show(bytes));
+        let name = format!("{} {}", if moves { "view of" } else { "grows" }, size::show(bytes));
         let cells = [cost.median_us, cost.mean_calls, cost.mean_modelled_us];
         table.row(name, cells.map(|figure| format!("{figure:.1}")));
     }
@@ -122,6 +122,7 @@ pub(super) fn by_streams(scale: Scale) -> Result<()> {
 }
 
 fn beside_streams(subject: Subject, count: usize, busy: bool, skipped: u64) -> Result<Cost> {
+    super::use_even_pages();
     let rig = Rig::start(subject)?;
     let mut blocks = Vec::new();
     for _ in 0..count {

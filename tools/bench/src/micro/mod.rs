@@ -127,6 +127,12 @@ impl Rig {
     }
 }
 
+/// Makes every request of 16 MiB or more miss while the pool grows, which one in a large page would not.
+fn use_even_pages() {
+    // SAFETY: each measurement has a process of its own, which has one thread so far.
+    unsafe { std::env::set_var("VMMPOOL_PAGE_SIZE", "16M") };
+}
+
 pub fn main(args: &Args) -> Result<()> {
     let scale = if args.quick { QUICK } else { FULL };
     machine::introduce(&Driver::StandIn);

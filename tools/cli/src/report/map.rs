@@ -71,7 +71,7 @@ pub fn render(pool: &Device) -> String {
     out += &legend(present.map(|&(state, name)| match state {
         State::Unmapped => (name, "unmapped (shortened)".into()),
         State::Retiring => {
-            (name, "retiring (old addresses of moved pages: no extra memory)".into())
+            (name, "retiring (old addresses of pages that changed heap: no extra memory)".into())
         }
         _ => (name, format!("{name} {}", show(bytes_in(state)))),
     }));

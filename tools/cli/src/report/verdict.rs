@@ -219,8 +219,8 @@ fn holes(
         verdict("Holes in memory that cannot move", why, &[lifetimes])
     } else {
         let why = format!(
-            "{scattered} A page of {} can move only when no live block touches it, and the driver \
-             hands out only whole pages.",
+            "{scattered} Pages, of up to {}, are mapped only whole, so free bytes in one that a live \
+             block touches can serve only at either end of a block.",
             show(finding.pool.page_bytes)
         );
         let mut advice = Vec::new();

@@ -150,7 +150,7 @@ fn holes_can_take_a_heap_to_its_limit() {
     let script = "
 sieve = heap('sieve')
 set_heap_limit(sieve, 420 * MIB)
-for block in [malloc_ex(4 * MIB, heap=sieve) for _ in range(100)][::2]:
+for block in [malloc_ex(MIB + 512, heap=sieve) for _ in range(400)][::2]:
     free(block)
 assert not malloc_ex(150 * MIB, heap=sieve)";
     folder.host(RECORDING, script).exits(0);

@@ -157,7 +157,7 @@ fn the_projects_traces_replay_with_no_race_on_either_sort_of_stream() {
 }
 
 #[test]
-fn the_demo_needs_pages_to_move() {
+fn the_demo_needs_a_view() {
     let folder = job();
     let ran = folder.vmmpool("", "demo job.trace").exits(0);
     assert_has(&ran.out, "Running on ");

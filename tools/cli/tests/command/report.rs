@@ -43,7 +43,7 @@ fn each_cause_gets_its_verdict() {
         ("", "sieve", "It fits"),
         ("", "rescued", "The pool gets past this request"),
         ("", "full", "Too much live data"),
-        ("", "sieve --capacity 420M", "Holes smaller than a page"),
+        ("VMMPOOL_PAGE_SIZE=24M", "sieve --capacity 420M", "Holes smaller than a page"),
         ("", "growing --capacity 420M", "Too much live data"),
         // The advice for such holes works.
         ("VMMPOOL_PAGE_SIZE=2M", "sieve --capacity 420M", "It fits"),

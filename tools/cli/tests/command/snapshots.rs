@@ -17,6 +17,7 @@ for block in blocks[0:6:2]:
     write(block, main)
     free(block, main)
 malloc_ex(150 * MIB, main, tag=14)
+malloc_ex(90 * MIB, main, tag=15, heap=heap('taker'))
 write(blocks[6], side)
 assert pool.pool_record_stream(blocks[6], side) == 0
 free(blocks[6], main)
@@ -56,7 +57,7 @@ print(main.value, json.dumps(snapshot()))";
     live.sort_by_key(|range| range.tag);
     assert_eq!(
         live.iter().map(|range| range.tag.unwrap()).collect::<Vec<_>>(),
-        [2, 4, 6, 11, 12, 13, 14]
+        [2, 4, 6, 11, 12, 13, 14, 15]
     );
     assert_eq!((live[0].stream, live[0].requested_bytes), (stream.parse().ok(), Some(96 * MIB)));
     assert!(live[0].age_ns.is_some() && ranges(State::Free).iter().any(|range| range.busy));

@@ -1,6 +1,7 @@
 //! One thread's random, and always legal, use of the pool.
 
 mod captures;
+mod faults;
 mod heaps;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -27,6 +28,8 @@ pub struct World {
     pub openings: RwLock<()>,
     /// False where the pool's own thread could make such a fence, past that lock.
     pub may_need_fences: bool,
+    /// Whether driver calls fail at random. That needs there to be one thread.
+    pub has_faults: bool,
     pub graphs: AtomicU64,
     /// Where the case has named heaps: read by a call that names one, and written to release one.
     pub heaps: Option<RwLock<()>>,
@@ -72,7 +75,7 @@ pub struct Worker<'a> {
     graphs: Vec<(u64, Replay)>,
     bytes: bool,
     capturing: bool,
-    /// Streaks on one lane build the long runs of free memory that moves are made from.
+    /// Streaks on one lane build the long runs of free memory that views are made from.
     favourite: usize,
     /// It keeps about half this many blocks: sometimes more than fit, and sometimes almost none.
     appetite: usize,
@@ -139,7 +142,9 @@ impl<'a> Worker<'a> {
             }
             977..980 => {
                 let _no_opening = self.world.openings.read().unwrap();
-                self.rig.pool.trim(self.random.i32(-1..2), self.random.u64(..CAPACITY)).unwrap()
+                let (rig, device, keep) =
+                    (self.rig, self.random.i32(-1..2), self.random.u64(..CAPACITY));
+                self.retrying(|| rig.pool.trim(device, keep));
             }
             980..983 => {
                 let _no_opening = self.world.openings.read().unwrap();
@@ -270,14 +275,19 @@ impl<'a> Worker<'a> {
         let no_release = self.world.heaps.as_ref().map(|heaps| heaps.read().unwrap());
         let options =
             if no_release.is_some() { options.in_heap(self.any_heap(device)) } else { options };
-        let outcome = self.rig.try_malloc_ex(size, stream, options);
+        let rig = self.rig;
+        let (outcome, had_fault) = self.with_faults(|| rig.try_malloc_ex(size, stream, options));
         drop((no_release, no_opening));
         let block = match outcome {
             Ok(block) => block,
             Err(failure) => {
-                assert_eq!(failure.status, Status::OUT_OF_MEMORY, "{failure:?}");
-                self.shadow().failed(device);
-                if let Some(graphs) = graphs {
+                assert!(had_fault || failure.status == Status::OUT_OF_MEMORY, "{failure:?}");
+                if had_fault {
+                    self.shadow().failed_somewhere(rig);
+                } else {
+                    self.shadow().failed(device);
+                }
+                if let Some(graphs) = graphs.filter(|_| !had_fault) {
                     self.assert_no_room((size, options), device, graphs, &failure.message);
                 }
                 return false;
@@ -350,7 +360,8 @@ impl<'a> Worker<'a> {
             self.order(reader, owned.lane);
             self.read(&owned, reader);
         }
-        self.rig.free(owned.block, self.stream(owned.lane));
+        let (rig, stream) = (self.rig, self.stream(owned.lane));
+        self.retrying(|| rig.pool.free(owned.block.address, stream));
         reader.inspect(|&reader| self.order(owned.lane, reader));
     }
 
