@@ -62,10 +62,10 @@ constants! {
     /// Each page that has been mapped in a view raises the growth that the next view must save, by the
     /// peak over this. So a rare peak costs no memory, and a loop with room soon makes no driver call.
     view_pages_per_peak = 2400.0;
-    /// Views that stay mapped for later blocks. A miss looks at each, and a loop's step needs few.
-    open_views = 64.0;
+    /// Views that stay mapped for later blocks. A miss looks at each, but a loop that needs more never settles.
+    open_views = 128.0;
     /// Mappings of views that have no block. A device is reported to have about 523,000 in all.
-    spare_mappings = 16384.0;
+    spare_mappings = 32768.0;
     /// Pages are traded once waste passes this share of the room that is left. Trading earlier costs
     /// driver time on devices that the job would have fitted anyway.
     crowded_at = 0.4;

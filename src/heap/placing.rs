@@ -102,7 +102,7 @@ impl HeapState {
                 if self.several_streams && self.is_anybodys(run, request) {
                     return Some(self.take_beside_its_stream(run, request));
                 }
-                // Middle blocks gather at the far end from large ones, for the same reason.
+                // Middle blocks gather at the far end from large ones, in case they live longer.
                 Some(self.blocks.cut_from(run, size, align, self.is_middle(request)))
             }
             Placement::Shared => self.take_off_stale_addresses(request),

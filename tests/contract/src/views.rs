@@ -213,7 +213,7 @@ fn mappings_and_addresses_are_bounded_while_a_stream_never_finishes() {
         for seed in 0..50 {
             shuffle_views(rig, seed, (128, 32 * MIB), stream);
             let counts = rig.sim.counts();
-            assert!(counts.mappings <= 20_000 && counts.reserved_bytes <= 100 * GIB, "{counts:?}");
+            assert!(counts.mappings <= 37_000 && counts.reserved_bytes <= 100 * GIB, "{counts:?}");
         }
         assert_eq!((rig.stats().failures, rig.stats().moves > 40_000), (0, true));
         rig.assert_nothing_leaks();
@@ -232,6 +232,20 @@ fn a_small_block_does_not_keep_a_large_view_mapped() {
         rig.trim();
         let counts = rig.sim.counts();
         assert!(counts.mappings <= counts.handles + 30 * 13, "{counts:?}");
+    });
+}
+
+#[test]
+fn a_loop_that_needs_a_hundred_views_finds_them_all_again() {
+    let setup = Setup::pages().capacity(GIB).env("VMMPOOL_RESERVATION_SIZE", 64 * GIB);
+    setup.env("VMMPOOL_PAGE_SIZE", "2M").run(|rig| {
+        let stream = rig.stream();
+        let step = || (0..100).for_each(|seed| shuffle_views(rig, seed, (32, 32 * MIB), stream));
+        step();
+        assert!(rig.sim.counts().reservations > 100);
+        rig.sim.reset_counts();
+        step();
+        assert_eq!(rig.sim.counts().memory_calls, 0);
     });
 }
 
