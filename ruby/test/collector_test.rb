@@ -29,11 +29,12 @@ class CollectorTest < PoolTest
     VmmPool.limit = 100 * MIB
     GC.disable
     [nil, StandIn.slow_stream].each do |stream|
-      drop { StandIn.write(Buffer.new(80 * MIB, stream:)) }
-      assert_equal 80 * MIB, stat(:used_bytes)
+      # Many, since a stale word on the stack may keep one of them.
+      drop { 20.times { StandIn.write(Buffer.new(4 * MIB, stream:)) } }
+      assert_operator stat(:used_bytes), :>=, 80 * MIB
       Buffer.new(70 * MIB) do |buffer|
         StandIn.write(buffer)
-        assert_equal 70 * MIB, stat(:used_bytes)
+        assert_includes (70 * MIB)..(78 * MIB), stat(:used_bytes)
       end
     end
   ensure
