@@ -113,6 +113,11 @@ impl Blocks {
         self.views.by_address.values()
     }
 
+    /// The closed views that have no block, and so wait only for their fences.
+    pub fn unused_views(&self) -> impl Iterator<Item = &View> {
+        self.views().filter(|view| !view.is_open && view.blocks == 0)
+    }
+
     /// The addresses in views at which the page with this home is mapped.
     pub fn aliases_of(&self, home: u64) -> Vec<u64> {
         self.views.mapped.range((home, 0)..=(home, u64::MAX)).map(|&(_, alias)| alias).collect()

@@ -18,7 +18,7 @@ pub struct DeviceConfig {
     pub maps: bool,
     pub small_page: u64,
     /// `VMMPOOL_PAGE_SIZE`.
-    pub fixed_page: Option<u64>,
+    pub page_size: Option<u64>,
     pub reservation: u64,
     pub preallocate: u64,
     /// Until `pool_set_limit` replaces it.
@@ -42,7 +42,7 @@ impl DeviceConfig {
             total,
             maps: granularity.is_some(),
             small_page,
-            fixed_page: settings.page_size,
+            page_size: settings.page_size,
             reservation: bytes(settings.reservation_size, RESERVATION.of(total)),
             preallocate: bytes(settings.preallocate, 0),
             limit: bytes(settings.limit, u64::MAX),
@@ -54,6 +54,6 @@ impl DeviceConfig {
     /// The size of an empty heap's first page in a space.
     pub fn first_page(&self, space: Space) -> u64 {
         let first = (tuning::first_page_mib() as u64 * MIB).next_multiple_of(self.small_page);
-        if space.is_small() { self.small_page } else { self.fixed_page.unwrap_or(first) }
+        if space.is_small() { self.small_page } else { self.page_size.unwrap_or(first) }
     }
 }

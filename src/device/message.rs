@@ -130,7 +130,7 @@ impl Device {
             ("is in slabs that live blocks share", "allocate long-lived blocks first")
         } else if self.settings.remap == When::Never {
             ("is in pages that may not move", "unset VMMPOOL_REMAP")
-        } else if config.fixed_page != Some(config.small_page) {
+        } else if config.page_size != Some(config.small_page) {
             ("is scattered, and too little is in whole pages", "set VMMPOOL_PAGE_SIZE=2M")
         } else {
             ("is scattered, and too little is in whole pages", "allocate long-lived blocks first")

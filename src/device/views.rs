@@ -50,7 +50,7 @@ impl PageSupply {
     pub fn drop_finished_views(&mut self, heap: &Heap) -> Result<()> {
         let finished: Vec<_> = {
             let blocks = &heap.lock().blocks;
-            let unused = blocks.views().filter(|view| !view.is_open && view.blocks == 0);
+            let unused = blocks.unused_views();
             let finished =
                 unused.filter(|view| view.fences.iter().all(|&fence| order::is_complete(fence)));
             finished.map(|view| (view.address, blocks.mapped_in(view))).collect()

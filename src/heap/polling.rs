@@ -50,8 +50,7 @@ impl HeapState {
 
     /// What the views that have no more use wait for, but for graphs.
     fn closed_view_fences(&self) -> impl Iterator<Item = Fence> {
-        let views = self.blocks.views().filter(|view| !view.is_open && view.blocks == 0);
-        let fences = views.flat_map(|view| view.fences.iter().copied());
+        let fences = self.blocks.unused_views().flat_map(|view| view.fences.iter().copied());
         fences.filter(|&fence| {
             !order::is_complete(fence) && !order::timeline(fence.timeline).is_graph()
         })

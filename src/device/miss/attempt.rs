@@ -56,9 +56,9 @@ impl Miss<'_> {
     pub(super) fn page_sizes(&self, supply: &PageSupply) -> PageSizes {
         let Self { config, heap, request, .. } = *self;
         let of_heap = Fullness { held: heap.pages.held(), most: heap.lock().limit };
-        let most = self.capacity.min(self.device.limit(config));
+        let most = self.device_or_limit();
         let of_device = Fullness { held: supply.pages.held().max(self.peak()), most };
-        let sizes = match config.fixed_page {
+        let sizes = match config.page_size {
             _ if request.space.is_small() => PageSizes::all(config.small_page, config.small_page),
             Some(size) => PageSizes::all(size, config.small_page),
             None => PageSizes::of(request.size, of_heap, of_device, config.small_page)

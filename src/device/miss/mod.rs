@@ -186,8 +186,8 @@ impl Miss<'_> {
         supply.most_held = supply.most_held.max(held);
         device.deactivate_empty(&mut supply, &device.heaps_in(Extent::Device));
         device.allow_idle(&supply, self.config, Some(self.capacity.saturating_sub(held)));
-        let most = self.capacity.min(device.limit(self.config));
-        device.state.lock().unfenced_allowed = (most as f64 * tuning::unfenced_share()) as u64;
+        device.state.lock().unfenced_allowed =
+            (self.device_or_limit() as f64 * tuning::unfenced_share()) as u64;
         drop(supply);
         let Some(node) = found? else { return Ok(None) };
         if !self.wait_for_claimed(node)? {
@@ -196,6 +196,11 @@ impl Miss<'_> {
         let mut state = self.heap.lock();
         state.counts.misses += 1;
         Ok(Some(state.occupy_on(node, &self.request, self.stream)))
+    }
+
+    /// The most bytes that the pool can hold.
+    fn device_or_limit(&self) -> u64 {
+        self.capacity.min(self.device.limit(self.config))
     }
 
     /// A request that cannot fit beside the live blocks is refused without emptying the cache.
@@ -302,14 +307,11 @@ impl Miss<'_> {
     }
 
     fn notice_crowding(&self, supply: &mut PageSupply) {
-        if self.request.space == Space::LARGE
-            && self.config.fixed_page.is_none()
-            && self.could_fit()
+        if self.request.space == Space::LARGE && self.config.page_size.is_none() && self.could_fit()
         {
-            let most = self.capacity.min(self.device.limit(self.config));
             supply.notice_crowding(
                 self.heap,
-                Fullness { held: self.peak(), most },
+                Fullness { held: self.peak(), most: self.device_or_limit() },
                 self.config.preallocate,
             );
         }
