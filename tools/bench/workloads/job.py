@@ -21,9 +21,13 @@ class Job:
     def step(self) -> None:
         self._mark("m step")
 
-    def waited(self) -> None:
-        """The host has just waited for the default stream."""
-        self._mark("s 0")
+    def waited(self, stream: int = 0) -> None:
+        """The host has just waited for a stream. 0 is the default one, and others count from 1 by first use."""
+        self._mark(f"s {stream}")
+
+    def draw_length(self, median: int, spread: float, least: int, most: int) -> int:
+        """A log-normal draw, within limits."""
+        return min(max(int(median * self.random.lognormvariate(0, spread)), least), most)
 
     def _mark(self, line: str) -> None:
         # The library writes each line at once, so the file's size says where this one belongs.

@@ -26,3 +26,12 @@ def allocate(build: Callable[[], nn.Module], dtype: torch.dtype) -> nn.Module:
 
 def for_serving(build: Callable[[], nn.Module]) -> nn.Module:
     return allocate(build, torch.half).eval().requires_grad_(False)
+
+
+def upload(*shape: int, dtype: torch.dtype = torch.long) -> torch.Tensor:
+    return torch.zeros(shape, dtype=dtype).cuda(non_blocking=True)
+
+
+def autocast() -> torch.autocast:
+    """To bf16. Its cache of weights is off: it frees them in an order that differs from one run to the next."""
+    return torch.autocast("cuda", torch.bfloat16, cache_enabled=False)
