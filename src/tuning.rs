@@ -23,16 +23,22 @@ macro_rules! constants {
 constants! {
     /// The page of a heap that holds little. The driver charges about the same for a page of any size,
     /// so large ones cost less time; but each end of a free run strands part of one.
-    first_page_mib = 18.0;
+    first_page_mib = 20.0;
     /// Later pages are this fraction of the heap, so that the calls grow with the logarithm of its size
     /// and the unused end of the newest page stays a small share of it.
-    pages_per_heap = 48.0;
+    pages_per_heap = 40.0;
     /// But no more than this fraction of the device or the limit: pages that were made early must not
     /// strand much if the job later fills it.
     pages_per_device = 640.0;
     /// A large block's own pages may be this many times that. It strands nothing while it lives, and
     /// weights often live for good.
     large_block_pages = 2.0;
+    /// A block of this size may get pages that no other block shares, since a neighbour that outlived it
+    /// would keep them. Smaller ones would cost more calls than under expandable segments.
+    own_pages_mib = 24.0;
+    /// Up to this share of the device or the limit, pages are shared and none is traded. Pages of their
+    /// own for all blocks would take a fifth more driver time than PyTorch's default allocator.
+    careful_from = 0.33;
     /// No page is larger. The driver's cost is known only up to 64 MiB, and extrapolated from there.
     largest_page_mib = 256.0;
     /// From this share of the device or the limit on, pages shrink, since the job may be going to fill it.
@@ -42,7 +48,7 @@ constants! {
     /// What they shrink to. With less, filling a device costs more than under expandable segments.
     fine_page_mib = 12.0;
     /// A page that is larger than its block needs is at most this fraction of the room that is left.
-    last_pages = 128.0;
+    last_pages = 64.0;
     /// Blocks up to this size are kept at the other end of a run from larger ones, so that those which
     /// outlive their neighbours share a few pages instead of pinning one each.
     middle_mib = 16.0;
@@ -61,7 +67,7 @@ constants! {
     slack = 1.015;
     /// Each page that has been mapped in a view raises the growth that the next view must save, by the
     /// peak over this. So a rare peak costs no memory, and a loop with room soon makes no driver call.
-    view_pages_per_peak = 2400.0;
+    view_pages_per_peak = 2800.0;
     /// Views that stay mapped for later blocks. A miss looks at each, but a loop that needs more never settles.
     open_views = 128.0;
     /// Mappings of views that have no block. A device is reported to have about 523,000 in all.
@@ -69,13 +75,19 @@ constants! {
     /// Pages are traded once waste passes this share of the room that is left. Trading earlier costs
     /// driver time on devices that the job would have fitted anyway.
     crowded_at = 0.4;
+    /// A job that has used this share may fill the rest in one step, with no time to trade.
+    nearly_full = 0.7;
+    /// So from there, pages are traded once they strand this share of the device or the limit.
+    most_stranded = 0.01;
     /// With several streams, holding this share more than the peak used counts as waste. A steady
     /// loop stays below it.
     wasteful_share = 0.05;
-    /// The page of a crowded device. At a fifth of expandable segments' it strands less than they do.
+    /// The page of a crowded device is this fraction of the usual block, since a view costs a call for each page.
+    pages_per_block = 24.0;
+    /// But one page for each free run is at most this share of the room that is left.
+    stranded_share = 0.25;
+    /// And it is at least this. At a fifth of expandable segments' it strands less than they do.
     traded_page_mib = 4.0;
-    /// On a large device it is this fraction instead, since a view costs a call for each of its pages.
-    traded_per_device = 8000.0;
     /// A trade is made each time that this share of the pool has fallen idle, and not in every free.
     /// With more, a server that stays nearly full would make none.
     trade_step = 0.02;

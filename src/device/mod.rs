@@ -10,6 +10,7 @@
 mod address_map;
 mod calls;
 mod config;
+mod crowding;
 mod fencing;
 mod heaps;
 mod idle_times;

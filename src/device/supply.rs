@@ -5,6 +5,7 @@
 
 use std::sync::atomic::Ordering;
 
+use super::crowding::Crowding;
 use super::idle_times::IdleTimes;
 use super::index;
 use crate::blocks::{NodeId, State};
@@ -20,12 +21,7 @@ pub struct PageSupply {
     pub retiring: Vec<RetiringPage>,
     /// Pages ever mapped in views. Each makes the next view dearer.
     pub mapped_in_views: u64,
-    /// The size of new pages, if large ones have been found to strand too much since the last trim: see `trade`.
-    pub traded_page: Option<u64>,
-    /// Whether a block has been too large for the room that was left, since the last trim.
-    pub has_been_full: bool,
-    /// A free that leaves more free bytes than this gives up the large pages among them.
-    pub trade_above: u64,
+    pub crowding: Crowding,
     /// Bytes of slabs made since the last trim only to keep blocks out of far larger ones.
     pub slabs_apart: u64,
     /// The most bytes held since the last trim.
@@ -87,9 +83,7 @@ impl PageSupply {
             pages,
             retiring: Vec::new(),
             mapped_in_views: 0,
-            traded_page: None,
-            has_been_full: false,
-            trade_above: u64::MAX,
+            crowding: Crowding::default(),
             slabs_apart: 0,
             most_held: 0,
             created_to_settle: 0,

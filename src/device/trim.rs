@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use super::config::DeviceConfig;
+use super::crowding::Crowding;
 use super::release::{PageOrSlab, Releasable};
 use super::supply::{DriverScope, Mapping, PageSupply};
 use super::{Device, Extent};
@@ -79,7 +80,7 @@ impl Device {
         (supply.mapping, supply.most_held, supply.created_to_settle) = (Mapping::Works, held, 0);
         self.shared.totals.lower_peak_since_trim(held);
         supply.slabs_apart = 0;
-        (supply.traded_page, supply.trade_above, supply.has_been_full) = (None, u64::MAX, false);
+        supply.crowding = Crowding::default();
         for heap in self.heaps_in(Extent::Device) {
             let mut state = heap.lock();
             let peaks = state.peaks();
@@ -106,7 +107,9 @@ impl Device {
             || device_free.is_some_and(|free| free < config.headroom);
         let allowed =
             if is_short { 0 } else { config.max_idle.saturating_add(supply.unreleasable) };
-        self.shared.idle_allowed.store(allowed.min(supply.trade_above), Relaxed);
+        self.shared
+            .idle_allowed
+            .store(allowed.min(supply.crowding.trade_above.unwrap_or(u64::MAX)), Relaxed);
     }
 
     /// Gives back what the settings and the limits want gone, as far as it is finished.

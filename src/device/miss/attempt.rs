@@ -64,7 +64,7 @@ impl Miss<'_> {
             None => PageSizes::of(request.size, of_heap, of_device, config.small_page)
                 .within(self.room(Growth::Full).min(self.heap_room())),
         };
-        let sizes = supply.traded_page.map_or(sizes, |page| sizes.at_most(page));
+        let sizes = supply.crowding.page.map_or(sizes, |page| sizes.at_most(page));
         // After a refusal the estimate cannot be trusted with a byte more than is needed.
         if self.refusal.is_some() { sizes.within(0) } else { sizes }
     }

@@ -16,6 +16,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::config::DeviceConfig;
 use super::release::{PageOrSlab, Releasable};
 use super::supply::{DriverScope, Mapping, PageSupply};
+use super::trade::Traded;
 use super::{Device, Extent};
 use crate::blocks::NodeId;
 use crate::config::When;
@@ -39,6 +40,8 @@ struct Miss<'a> {
     least_capacity: u64,
     /// The bytes that the last attempt lacked.
     short: u64,
+    /// Whether the block was too large for the room that was left.
+    found_full: bool,
     /// Whether the driver has no addresses for a view.
     lacks_addresses: bool,
     /// The driver's error, if it was the driver that said no.
@@ -113,6 +116,7 @@ impl Device {
             capacity: 0,
             least_capacity: 0,
             short: 0,
+            found_full: false,
             lacks_addresses: false,
             refusal: None,
             claims_unfinished: false,
@@ -181,7 +185,7 @@ impl Miss<'_> {
         self.heap.lock().note_caller(self.request.owner);
 
         let found = self.preallocate(&mut supply).and_then(|()| attempts(self, &mut supply));
-        self.notice_crowding(&mut supply);
+        self.notice_crowding(&mut supply, matches!(found, Ok(Some(_))));
         let held = supply.pages.held();
         supply.most_held = supply.most_held.max(held);
         device.deactivate_empty(&mut supply, &device.heaps_in(Extent::Device));
@@ -256,7 +260,7 @@ impl Miss<'_> {
             return Ok(None);
         }
 
-        supply.has_been_full |= self.room(Growth::Full) < request.size;
+        self.found_full |= self.room(Growth::Full) < request.size;
         let waits = device.settings.stream_waits == When::Always;
         if heap.lock().keeps_apart(&request) {
             let apart = self.grow_apart(supply, waits)?;
@@ -306,14 +310,18 @@ impl Miss<'_> {
         Ok(None)
     }
 
-    fn notice_crowding(&self, supply: &mut PageSupply) {
-        if self.request.space == Space::LARGE && self.config.page_size.is_none() && self.could_fit()
+    fn notice_crowding(&self, supply: &mut PageSupply, is_served: bool) {
+        if self.request.space != Space::LARGE
+            || self.config.page_size.is_some()
+            || !self.could_fit()
         {
-            supply.notice_crowding(
-                self.heap,
-                Fullness { held: self.peak(), most: self.device_or_limit() },
-                self.config.preallocate,
-            );
+            return;
+        }
+        let peak = Fullness { held: self.peak(), most: self.device_or_limit() };
+        supply.crowding.note_miss(self.request.size);
+        supply.crowding.notice(&self.heap.lock(), &supply.pages, peak, self.config.preallocate);
+        if is_served && self.found_full && self.stream.bound {
+            self.device.trade(supply, Traded::All);
         }
     }
 

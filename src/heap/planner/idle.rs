@@ -54,6 +54,10 @@ impl IdleRuns {
         Self { nodes, runs }
     }
 
+    pub fn count(&self) -> u64 {
+        self.runs.len() as u64
+    }
+
     pub(super) fn run_at(&self, address: u64) -> Option<&Range<u64>> {
         let run = self.runs.get(self.runs.partition_point(|run| run.end <= address));
         run.filter(|run| run.start <= address)

@@ -14,12 +14,16 @@ pub struct Fullness {
 }
 
 impl Fullness {
+    pub fn share(self) -> f64 {
+        self.held as f64 / self.most.max(1) as f64
+    }
+
     /// The size of page that strands no more than can be spared.
     fn affordable(self) -> f64 {
         let share = self.most as f64 / tuning::pages_per_device();
         let fine = tuning::fine_page_mib() * MIB as f64;
         let (coarse, fine) = (share.max(fine), share.clamp(1.0, fine));
-        let past = self.held as f64 / self.most.max(1) as f64 - tuning::shrink_from();
+        let past = self.share() - tuning::shrink_from();
         coarse * (fine / coarse).powf((past / tuning::shrink_over()).clamp(0.0, 1.0))
     }
 }
@@ -31,11 +35,14 @@ pub struct PageSizes {
     pub most: u64,
     /// Every size is a multiple of this.
     pub granule: u64,
+    /// Whether a block that ends inside a granule gets that one as a page apart. The next block will
+    /// start there, and so keeps none of the large pages.
+    pub has_small_edge: bool,
 }
 
 impl PageSizes {
     pub fn all(size: u64, granule: u64) -> Self {
-        Self { least: size, most: size, granule }
+        Self { least: size, most: size, granule, has_small_edge: false }
     }
 
     /// For a block of `request` bytes, in a heap that holds `heap.held`.
@@ -45,19 +52,26 @@ impl PageSizes {
         let least = for_heap.max(tuning::first_page_mib() * MIB as f64).min(affordable);
         // The pages inside a large block have no edge in them, for as long as it lives.
         let most = (request as f64).clamp(least, affordable * tuning::large_block_pages());
+        let has_own_pages = most.min(request as f64) > tuning::own_pages_mib() * MIB as f64
+            && heap.share().max(device.share()) >= tuning::careful_from();
+        let least = if has_own_pages { 0.0 } else { least };
         let rounded = |bytes: f64| (bytes as u64 / granule).max(1) * granule;
-        Self { least: rounded(least), most: rounded(most), granule }
+        Self { least: rounded(least), most: rounded(most), granule, has_small_edge: has_own_pages }
             .at_most((tuning::largest_page_mib() as u64) * MIB)
     }
 
-    /// The page of a crowded device that has `most` bytes.
-    pub fn traded(most: u64) -> u64 {
-        (most / tuning::traded_per_device() as u64).max(tuning::traded_page_mib() as u64 * MIB)
+    /// The page of a crowded device, with `spare` bytes beyond the job's peak and so many free `runs`.
+    pub fn traded(usual_block: u64, spare: u64, runs: u64) -> u64 {
+        let for_views = usual_block / tuning::pages_per_block() as u64;
+        let for_runs = (spare as f64 * tuning::stranded_share()) as u64 / runs.max(1);
+        let (least, most) = (tuning::traded_page_mib() as u64, tuning::first_page_mib() as u64);
+        for_views.min(for_runs).min(most * MIB).max(least * MIB)
     }
 
     pub fn at_most(self, bytes: u64) -> Self {
         let bytes = (bytes / self.granule).max(1) * self.granule;
-        Self { least: self.least.min(bytes), most: self.most.min(bytes), ..self }
+        let has_small_edge = self.has_small_edge && bytes > tuning::own_pages_mib() as u64 * MIB;
+        Self { least: self.least.min(bytes), most: self.most.min(bytes), has_small_edge, ..self }
     }
 
     /// With `room` bytes left, so that the last of them are not all spent on one page.

@@ -190,8 +190,16 @@ fn the_last_page_is_cut_down_to_the_room_that_is_left() {
 
 #[test]
 fn a_block_that_needs_several_pages_shares_its_bytes_evenly_among_them() {
-    let sizes = PageSizes { least: 4 * MIB, most: 16 * MIB, granule: GRANULE };
+    let sizes = PageSizes { least: 4 * MIB, most: 16 * MIB, ..PageSizes::all(PAGE, GRANULE) };
     assert_eq!(page_sizes(".....", 36 * MIB, Rules { sizes, ..rules() }), [12, 12, 12]);
+}
+
+#[test]
+fn a_block_with_pages_of_its_own_ends_in_a_small_one_unless_it_fills_its_last() {
+    let sizes =
+        PageSizes { least: GRANULE, most: 16 * MIB, granule: GRANULE, has_small_edge: true };
+    assert_eq!(page_sizes(".....", 29 * MIB, Rules { sizes, ..rules() }), [14, 14, 2]);
+    assert_eq!(page_sizes(".....", 28 * MIB, Rules { sizes, ..rules() }), [14, 14]);
 }
 
 #[test]

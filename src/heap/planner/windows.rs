@@ -165,9 +165,15 @@ fn fill_window(
             true => part.end - node.address,
             false => node.end() - part.start,
         };
+        let far_end = if downwards { range.start } else { range.end };
+        let has_edge =
+            rules.sizes.has_small_edge && part.contains(&far_end) && far_end % granule != 0;
         let mut filled = 0;
         while filled < lacking {
-            let Some((bytes, source)) = picker.next(lacking - filled, width - filled, later) else {
+            let edge = if has_edge && lacking - filled > granule { granule } else { 0 };
+            let Some((bytes, source)) =
+                picker.next(lacking - filled - edge, width - filled, later + edge)
+            else {
                 short += lacking - filled;
                 break;
             };

@@ -6,12 +6,12 @@ use crate::support::*;
 fn a_roomy_device_is_filled_with_few_pages_and_little_to_spare() {
     Setup::pages().run(|rig| {
         let stream = rig.stream();
-        for _ in 0..1000 {
+        for _ in 0..850 {
             rig.malloc(30 * MIB, stream);
             let stats = rig.stats();
             assert!(stats.held_bytes <= stats.used_bytes + stats.used_bytes / 40 + 32 * MIB);
         }
-        assert!(rig.sim.calls("cuMemCreate") <= 350, "{:?}", rig.stats());
+        assert!(rig.sim.calls("cuMemCreate") <= 260, "{:?}", rig.stats());
     });
 }
 
@@ -43,6 +43,19 @@ fn blocks_that_outlive_far_larger_neighbours_pin_little() {
             rig.churn(capacity - count * kept - capacity / 64, stream);
             rig.trim();
             assert!(rig.held() <= count * kept + capacity / 64, "{:?}", rig.stats());
+        });
+    }
+}
+
+#[test]
+fn blocks_of_one_size_that_die_in_turn_strand_at_most_a_fifth_of_the_device() {
+    for size in [70 * MIB + 100 * KIB, 100 * MIB, 100 * MIB + 300 * KIB, 333 * MIB] {
+        Setup::pages().registered().label(size).run(|rig| {
+            let (stream, count) = (rig.stream(), 76 * GIB / (2 * size));
+            let brief: Vec<_> =
+                (0..count).map(|_| [size; 2].map(|size| rig.malloc(size, stream))[0]).collect();
+            rig.free_all(brief, stream);
+            rig.churn(80 * GIB - count * size - 80 * GIB / 5, stream);
         });
     }
 }
@@ -125,6 +138,22 @@ fn pages_that_wait_to_be_traded_still_serve_with_no_stall() {
 }
 
 #[test]
+fn large_blocks_are_not_given_tiny_pages_by_a_trade() {
+    Setup::pages().run(|rig| {
+        let stream = rig.stream();
+        rig.churn(44 * GIB, stream);
+        for _ in 0..4 {
+            let mut live = rig.fragment(32, GIB + 300 * MIB, stream);
+            live.push(rig.malloc(50 * GIB, stream));
+            rig.free_all(live, stream);
+            rig.settle();
+        }
+        assert!(rig.sim.calls("cuMemRelease") > 0);
+        assert!(rig.stats().peak_pages < 80 * GIB / (16 * MIB), "{:?}", rig.stats());
+    });
+}
+
+#[test]
 fn a_roomy_device_trades_nothing() {
     Setup::pages().run(|rig| {
         let stream = rig.stream();
@@ -169,5 +198,25 @@ fn stream_bound_pages_are_not_traded_before_the_device_has_been_full() {
             rig.free(rig.malloc_bound(300 * MIB, stream), stream);
         }
         assert_eq!((rig.device_fences(), rig.stats().pending_bytes), (0, 0));
+    });
+}
+
+#[test]
+fn a_device_that_was_once_full_keeps_the_pages_of_later_stream_bound_frees() {
+    Setup::pages().registered().capacity(8 * GIB + GIB / 2).run(|rig| {
+        let [stream, side] = rig.streams();
+        rig.free(rig.malloc_bound(4 * GIB, stream), stream);
+        let temporary = rig.malloc_bound(200 * MIB, side);
+        let pairs: Vec<_> =
+            (0..100).map(|_| [20 * MIB; 2].map(|size| rig.malloc_bound(size, stream))).collect();
+        let (brief, mut live): (Vec<_>, Vec<_>) =
+            pairs.into_iter().map(|[brief, kept]| (brief, kept)).unzip();
+        rig.free_all(brief, stream);
+        live.extend([4 * GIB, 380 * MIB].map(|size| rig.malloc_bound(size, stream)));
+        rig.settle();
+        let before = rig.stats().pending_bytes;
+        rig.free(temporary, side);
+        rig.free_all(live, stream);
+        assert_eq!(rig.stats().pending_bytes, before);
     });
 }
