@@ -204,19 +204,21 @@ fn stream_bound_pages_are_not_traded_before_the_device_has_been_full() {
 #[test]
 fn a_device_that_was_once_full_keeps_the_pages_of_later_stream_bound_frees() {
     Setup::pages().registered().capacity(8 * GIB + GIB / 2).run(|rig| {
-        let [stream, side] = rig.streams();
-        rig.free(rig.malloc_bound(4 * GIB, stream), stream);
-        let temporary = rig.malloc_bound(200 * MIB, side);
-        let pairs: Vec<_> =
-            (0..100).map(|_| [20 * MIB; 2].map(|size| rig.malloc_bound(size, stream))).collect();
-        let (brief, mut live): (Vec<_>, Vec<_>) =
-            pairs.into_iter().map(|[brief, kept]| (brief, kept)).unzip();
+        let stream = rig.stream();
+        let (bound, ordinary) = (rig.malloc_bound(GIB / 2, stream), rig.malloc(GIB / 2, stream));
+        rig.free(rig.malloc_bound(5 * GIB, stream), stream);
+        let brief: Vec<_> =
+            (0..100).map(|_| [20 * MIB; 2].map(|size| rig.malloc_bound(size, stream))[0]).collect();
         rig.free_all(brief, stream);
-        live.extend([4 * GIB, 380 * MIB].map(|size| rig.malloc_bound(size, stream)));
-        rig.settle();
+        // This miss finds the device full, and crowded by those gaps.
+        assert!(rig.held() + 3 * GIB > 8 * GIB + GIB / 2);
+        rig.malloc_bound(3 * GIB, stream);
+
         let before = rig.stats().pending_bytes;
-        rig.free(temporary, side);
-        rig.free_all(live, stream);
+        rig.free(bound, stream);
         assert_eq!(rig.stats().pending_bytes, before);
+        // The same free of an ordinary block does trade.
+        rig.free(ordinary, stream);
+        assert!(rig.stats().pending_bytes > before, "{:?}", rig.stats());
     });
 }
