@@ -502,6 +502,22 @@ pool_status pool_heap_get(int device,
                           pool_heap_t *out);
 
 /**
+ * Makes a heap whose graphs share its memory. `*out` gets its handle, or 0 on failure. No name finds it.
+ *
+ * The caller promises that graphs captured in it never run at the same time, and that one's scratch
+ * may lie where another's outputs do, or where a block does that was allocated from it later. A launch
+ * must also come after all earlier work on the blocks that were freed in its captures.
+ *
+ * A block that is allocated in a capture, or is live when a capture allocates, is *captured*. Its
+ * address stays mapped until the heap is released and those graphs are gone. Freed in a capture, it
+ * serves that stream at once and anyone after the capture. The rest of the heap is like any other.
+ * `POOL_FLAG_STREAM_BOUND` is refused. Fails with `POOL_ERROR_NO_DEVICE`, or with
+ * `POOL_ERROR_INVALID_ARGUMENT` if `out` is NULL.
+ */
+pool_status pool_graph_heap_create(int device,
+                                   pool_heap_t *out);
+
+/**
  * `pool_stats` for one heap. Fails with `POOL_ERROR_INVALID_ARGUMENT` if the heap was released or
  * never given, or if `out` is NULL.
  */

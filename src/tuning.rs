@@ -68,6 +68,9 @@ constants! {
     /// Each page that has been mapped in a view raises the growth that the next view must save, by the
     /// peak over this. So a rare peak costs no memory, and a loop with room soon makes no driver call.
     view_pages_per_peak = 2800.0;
+    /// What a capture takes in a graph heap is never trimmed, and its calls are made only once. So its
+    /// pages have at most this much to spare, and a view is made if it saves as much.
+    captured_page_mib = 4.0;
     /// Views that stay mapped for later blocks. A miss looks at each, but a loop that needs more never settles.
     open_views = 128.0;
     /// Mappings of views that have no block. A device is reported to have about 523,000 in all.

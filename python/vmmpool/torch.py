@@ -72,7 +72,7 @@ def install() -> None:
     elif outcome != _INSTALLED:
         raise Error(os.fsdecode(reason.value or b""))
     else:
-        _announce_captures()
+        _announce_captures(adapter)
         _keep_nccl_off_the_pool()
 
 
@@ -101,7 +101,7 @@ def install_pluggable() -> None:
         _pluggable = allocator
     if fraction < 1:
         torch.cuda._lazy_call(lambda: _set_fraction_of_each_device(fraction))
-    _announce_captures()
+    _announce_captures(None)
     _keep_nccl_off_the_pool()
 
 
@@ -154,7 +154,7 @@ def _device_number(device: torch.device | str | int | None) -> int | None:
 
 
 @functools.cache
-def _announce_captures() -> None:
+def _announce_captures(adapter: ctypes.CDLL | None) -> None:
     """PyTorch tells an allocator neither a capture's stream nor, in 2.11, that a capture has failed."""
     import torch
 
@@ -165,9 +165,13 @@ def _announce_captures() -> None:
     def capture_begin(*args: Any, **kwargs: Any) -> Any:
         stream = torch.cuda.current_stream()
         # The adapter asks PyTorch's own streams itself. Their ids are odd.
-        is_asked = _pluggable is None and stream.stream_id % 2 == 1
+        is_asked = adapter is not None and stream.stream_id % 2 == 1
         with _captures.beginning(stream.device_index, None if is_asked else stream.cuda_stream):
-            return begin(*args, **kwargs)
+            try:
+                return begin(*args, **kwargs)
+            finally:
+                if adapter is not None:
+                    adapter.vmmpool_capture_began()
 
     graph.capture_begin = capture_begin
 

@@ -10,7 +10,7 @@ use super::trim_thread;
 use crate::abi::{POOL_ERROR_OUT_OF_MEMORY, pool_oom_callback_t};
 use crate::driver::{Context, CurrentContext, Stream};
 use crate::error::{Error, Result};
-use crate::heap::{Options, Request};
+use crate::heap::{Heap, Options, Request};
 use crate::log::log;
 use crate::order::{KnownStream, OrdinaryStream, RegisteredStream, ResolvedStream, StreamArg};
 use crate::process::{self, Process};
@@ -55,7 +55,7 @@ fn allocate_unregistered(
 #[inline(always)]
 fn may_be_warm(process: &Process, options: &Options) -> bool {
     // Only the long way writes the trace.
-    !options.sync && process.recorder.is_none()
+    !options.sync && !options.captures && process.recorder.is_none()
 }
 
 /// A free block of a stream, or `None` if the request takes more than that. It changes no page.
@@ -128,6 +128,21 @@ fn allocate_resolving(
         }
         callbacks += 1;
     }
+}
+
+/// Takes a captured tensor again: see `Device::allocate_at`.
+pub fn allocate_at(
+    heap: &'static Heap,
+    tensor: (u64, u64, Stream),
+    options: &Options,
+) -> Result<()> {
+    let (process, (address, size, stream)) = (process::get()?, tensor);
+    let (device, context) = (process.device_of(heap), Context::primary(heap.device)?);
+    device.allocate_at(heap, tensor, options)?;
+    if let Some(recorder) = &process.recorder {
+        recorder.allocated(device, context, address, (size, stream, options, heap));
+    }
+    Ok(())
 }
 
 /// Finds the stream, on the device that the options name, if they name one.

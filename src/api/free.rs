@@ -11,7 +11,7 @@ use crate::device::{Device, TrimCause, heap_of};
 use crate::driver::{Context, CurrentContext, Stream, code};
 use crate::error::{Error, Result};
 use crate::fence::{Fence, keep_latest};
-use crate::heap::{Block, FreeFences, FreedOn, Heap, RecordedStream, WarmFree};
+use crate::heap::{Block, FreeFences, FreedOn, Heap, RecordedStream, ReusedBy, WarmFree};
 use crate::order::{self, OrdinaryStream, RegisteredStream, ResolvedStream, StreamArg};
 use crate::pages::stale;
 use crate::process::{self, Process};
@@ -183,12 +183,21 @@ fn for_each_stream(
 #[inline(never)]
 fn free_resolving(address: u64, arg: StreamArg) -> Result<()> {
     freeing(address, |device, block| {
+        if block.is_captured && !block.label.is_tensor {
+            return finish(
+                device,
+                block,
+                Some(arg.stream),
+                None,
+                fences_in_graph_heap(device, block, arg)?,
+            );
+        }
         let mut fences = FreeFences::default();
         // The capture in which the block may be used again.
         let mut reusing = None;
         if let Some(bound_to) = block.bound_to {
             (fences.own, fences.captured) = (bound_to.defer(), bound_to.is_graph());
-            if bound_to.is_graph() {
+            if bound_to.is_graph() && !block.is_captured {
                 // One graph's output may be the input of another that is being captured.
                 fences.others = order::open_graphs(block.context, Some(bound_to))?;
             }
@@ -227,6 +236,30 @@ fn free_resolving(address: u64, arg: StreamArg) -> Result<()> {
         };
         finish(device, block, Some(stream), reusing, fences)
     })
+}
+
+/// A captured block goes back to its graph heap: for the branch that frees it, or for anyone once the
+/// streams that use it outside captures have finished.
+fn fences_in_graph_heap(device: &Device, block: &Block, arg: StreamArg) -> Result<FreeFences> {
+    let mut fences = FreeFences { captured: true, ..FreeFences::default() };
+    let (mut reused_by, mut is_own) = (ReusedBy::Anyone, true);
+    let mut add = |stream: &ResolvedStream| {
+        let is_own = std::mem::take(&mut is_own);
+        let Some(graph @ (capture, _)) = stream.graph() else {
+            return add_fences(stream, block, false, &mut fences);
+        };
+        block.heap.lock().graphs().add_graph(graph);
+        let branch = ReusedBy::Branch { capture, branch: stream.owner() };
+        reused_by =
+            if is_own || reused_by == branch { branch } else { ReusedBy::AfterCapture(capture) };
+        Ok(())
+    };
+    for_each_stream(device, block, arg, &mut add)?;
+    for recorded in &block.uses.streams {
+        recorded.resolve()?.map_or(Ok(()), |stream| add(&stream))?;
+    }
+    fences.own = block.heap.keeper(reused_by, block.context).defer();
+    Ok(fences)
 }
 
 /// Adds what the block must wait for on one stream. `is_own` is whether that stream frees it.
@@ -276,7 +309,9 @@ fn finish(
         keep_latest(&mut fences.others, own);
     }
     for &(capture, fence) in &block.uses.graphs {
-        if Some(capture) != reusing && !order::is_complete(fence) {
+        if block.is_captured && !block.label.is_tensor {
+            block.heap.lock().graphs().add_graph((capture, fence));
+        } else if Some(capture) != reusing && !order::is_complete(fence) {
             fences.captured = true;
             keep_latest(&mut fences.others, fence);
         }

@@ -22,6 +22,10 @@ pub fn heap_get(device: i32, name: &str) -> Result<pool_heap_t> {
     process::get()?.device(device)?.heap_named(name).map(HeapId::number)
 }
 
+pub fn graph_heap_create(device: i32) -> Result<pool_heap_t> {
+    process::get()?.device(device)?.new_graph_heap(None).map(HeapId::number)
+}
+
 /// It starts no CUDA: before that there is no heap.
 fn find(handle: pool_heap_t) -> Result<(&'static Device, &'static Heap, HeapId)> {
     let (Some(process), Some(id)) = (process::started()?, HeapId::from_number(handle)) else {

@@ -8,12 +8,15 @@ mod free;
 mod heaps;
 mod trim_thread;
 
-pub use allocate::{allocate, allocate_warm, set_oom_callback};
+pub use allocate::{allocate, allocate_at, allocate_warm, set_oom_callback};
 pub use free::{
     find_block, free, free_bound, free_marked, free_sync, free_tensor, free_warm,
     record_default_streams, record_stream,
 };
-pub use heaps::{heap_get, heap_release, heap_set_limit, heap_stats, set_thread_heap, thread_heap};
+pub use heaps::{
+    graph_heap_create, heap_get, heap_release, heap_set_limit, heap_stats, set_thread_heap,
+    thread_heap,
+};
 
 use crate::abi::{pool_block_info_t, pool_stats_t};
 use crate::device::{Budget, Device, heap_of};

@@ -26,7 +26,7 @@ use crate::fence::{Fence, NOBODY, TimelineId};
 use free_lists::FreeLists;
 use node::{Arena, NIL};
 pub use node::{Label, Node, NodeId, State};
-pub use views::{View, join_neighbours};
+pub use views::{View, at_home, join_neighbours};
 
 /// Every address and size is a multiple of this.
 pub const ALIGNMENT: u64 = 512;
@@ -172,6 +172,11 @@ impl Blocks {
     #[inline(always)]
     pub fn find(&self, address: u64) -> Option<NodeId> {
         self.live.find(&self.nodes, address)
+    }
+
+    /// Changes the timeline that a live block is bound to.
+    pub fn bind(&mut self, id: NodeId, timeline: TimelineId) {
+        self.nodes[id].timeline = timeline;
     }
 
     pub fn mark_has_uses(&mut self, id: NodeId) {

@@ -79,6 +79,17 @@ pub fn join_neighbours(mut ranges: Vec<Range<u64>>) -> Vec<Range<u64>> {
     ranges
 }
 
+/// The home ranges of a stretch of a view whose pages lie at `homes`.
+pub fn at_home(homes: &[Range<u64>], stretch: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    let len = |home: &Range<u64>| home.end - home.start;
+    let offsets =
+        homes.iter().scan(0, move |next, home| Some(std::mem::replace(next, *next + len(home))));
+    homes.iter().zip(offsets).filter_map(move |(home, offset)| {
+        let (start, end) = (stretch.start.max(offset), stretch.end.min(offset + len(home)));
+        (start < end).then(|| home.start + (start - offset)..home.start + (end - offset))
+    })
+}
+
 impl Blocks {
     /// Adds a view of `pages`, the first `mapped` of which are mapped. It starts closed.
     pub fn add_view(&mut self, address: u64, pages: Vec<Range<u64>>, mapped: usize) {
@@ -151,6 +162,25 @@ impl Blocks {
         self.views.blocks.insert(address, (id, lent));
         self.views.layout_changes.fetch_add(1, Relaxed);
         id
+    }
+
+    /// The same out of parts of free blocks.
+    pub fn lend_parts(
+        &mut self,
+        range: Range<u64>,
+        mut parts: Vec<(NodeId, Range<u64>)>,
+    ) -> NodeId {
+        // From the top, since what is left below a cut keeps its id.
+        parts.sort_unstable_by_key(|(_, part)| std::cmp::Reverse(part.start));
+        let lent = parts.into_iter().map(|(run, part)| self.carve(run, part)).collect();
+        self.lend(range, lent)
+    }
+
+    /// Where the bytes of a range lie at home, if it is in a view.
+    pub fn homes_in_view(&self, range: Range<u64>) -> Option<Vec<Range<u64>>> {
+        let (_, view) = self.views.by_address.range(..=range.start).next_back()?;
+        let stretch = range.start - view.address..range.end - view.address;
+        (stretch.end <= view.size).then(|| at_home(&view.homes, stretch).collect())
     }
 
     /// Frees a block in a view. Gives the longest run that its bytes have joined at home.

@@ -5,10 +5,10 @@ use std::ops::Range;
 use super::supply::{DriverScope, Mapping};
 use super::{Device, Extent};
 use crate::abi::pool_stats_t;
-use crate::blocks::{IN_VIEW, Label, Node, State};
+use crate::blocks::{IN_VIEW, Label, Node};
 use crate::driver::{Context, memory};
 use crate::error::Result;
-use crate::heap::{Kind, Space, now_ns};
+use crate::heap::{Heap, Kind, Space, now_ns};
 
 /// A device at one instant.
 pub struct AddressMap {
@@ -143,11 +143,8 @@ impl Device {
 
     /// The live tensors, in address order.
     pub fn tensors(&self) -> Vec<Node> {
-        let mut tensors = Vec::new();
-        for heap in self.heaps_in(Extent::Device) {
-            let is_tensor = |node: &&Node| node.state == State::Live && node.label().is_tensor;
-            tensors.extend(heap.lock().blocks.walk().filter(is_tensor));
-        }
+        let heaps = self.heaps_in(Extent::Device).into_iter();
+        let mut tensors: Vec<_> = heaps.flat_map(Heap::tensors).collect();
         tensors.sort_unstable_by_key(|node: &Node| node.address);
         tensors
     }

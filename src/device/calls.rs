@@ -5,6 +5,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Device;
+use super::miss::Reuse;
 use super::trim::TrimCause;
 use crate::error::Result;
 use crate::fence::NOBODY;
@@ -21,6 +22,21 @@ impl Device {
         options: &Options,
         before_miss: impl FnOnce(),
     ) -> Result<u64> {
+        match options.heap.is_some() && heap.lock().graphs.is_some() {
+            true => self.allocate_in_graph_heap(heap, stream, size, options, before_miss),
+            false => self.allocate_uncaptured(heap, stream, size, options, before_miss),
+        }
+    }
+
+    /// By the rules of the default heap, in which each graph's memory is its own.
+    pub(super) fn allocate_uncaptured(
+        &self,
+        heap: &'static Heap,
+        stream: &ResolvedStream,
+        size: u64,
+        options: &Options,
+        before_miss: impl FnOnce(),
+    ) -> Result<u64> {
         let owner = if options.sync { NOBODY } else { stream.owner() };
         let request = Request::new(size, stream.stream, owner, options, self.settings);
         let (hit, wants_upkeep) = heap.allocate(stream, &request);
@@ -28,7 +44,8 @@ impl Device {
             Some(address) => address,
             None => {
                 before_miss();
-                self.miss(heap, stream, &request, options)?
+                let earlier = options.reuses_in_capture.then(|| stream.before_capture()).flatten();
+                self.miss(heap, stream, &request, Reuse::AtTheLast(earlier))?
             }
         };
         // A miss may itself have asked for a fence.

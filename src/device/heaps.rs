@@ -13,13 +13,15 @@ use super::{Device, DeviceState};
 use crate::blocks::State;
 use crate::driver::Context;
 use crate::error::{Error, Result};
-use crate::heap::{Counts, DEFAULT_NAME, Heap, HeapId, LockedHeap};
+use crate::heap::{Counts, DEFAULT_NAME, GraphHeap, Heap, HeapId, LockedHeap, PoolId};
 
 const LONGEST_NAME: usize = 63;
 
 pub(super) struct Heaps {
     /// The named heaps that are not released.
     by_name: BTreeMap<String, &'static Heap>,
+    /// The graph heaps that are not released, by their ids' numbers.
+    graph_heaps: BTreeMap<u64, &'static Heap>,
     /// The default heap is first, and stays.
     active: Vec<&'static Heap>,
     /// Released and empty, each with the id of its next life.
@@ -35,6 +37,7 @@ impl Heaps {
     pub fn new(default: &'static Heap) -> Self {
         Self {
             by_name: BTreeMap::new(),
+            graph_heaps: BTreeMap::new(),
             active: vec![default],
             unused: Vec::new(),
             slots: 1,
@@ -47,10 +50,11 @@ impl Heaps {
         &self.active
     }
 
-    /// The default heap, the named ones by name, then the released ones that still have memory.
+    /// The default heap, the named ones by name, the graph heaps, then the released ones that still have memory.
     pub fn all(&self) -> impl Iterator<Item = &'static Heap> {
         let released = self.active.iter().filter(|heap| heap.is_released());
-        self.active[..1].iter().chain(self.by_name.values()).chain(released).copied()
+        let living = self.by_name.values().chain(self.graph_heaps.values());
+        self.active[..1].iter().chain(living).chain(released).copied()
     }
 
     /// Locks a heap, after any `pool_reset_peaks` that it has missed.
@@ -89,7 +93,9 @@ impl Heaps {
     }
 
     fn set_aside(&mut self, heap: &'static Heap) {
-        self.unused.extend(heap.lock().id.next().map(|id| (id, heap)));
+        let mut state = heap.lock();
+        state.graphs = None;
+        self.unused.extend(state.id.next().map(|id| (id, heap)));
     }
 }
 
@@ -117,6 +123,26 @@ impl Device {
         if let Some(heap) = known.or((name == DEFAULT_NAME).then_some(self.default_heap)) {
             return Ok(heap.lock().id);
         }
+        let (id, heap) = self.new_heap(heaps, name)?;
+        heaps.by_name.insert(name.to_owned(), heap);
+        Ok(id)
+    }
+
+    /// No name finds it. The one that it has is for statistics, messages and traces.
+    pub fn new_graph_heap(&self, pool: Option<PoolId>) -> Result<HeapId> {
+        let heaps = &mut self.state.lock().heaps;
+        let (id, heap) = self.new_heap(heaps, "")?;
+        let mut state = heap.lock();
+        state.name = match pool {
+            Some([first, second]) => format!("graph pool ({first}, {second})"),
+            None => format!("graph heap {:#x}", id.number()),
+        };
+        state.graphs = Some(Box::new(GraphHeap::new(pool)));
+        heaps.graph_heaps.insert(id.number(), heap);
+        Ok(id)
+    }
+
+    fn new_heap(&self, heaps: &mut Heaps, name: &str) -> Result<(HeapId, &'static Heap)> {
         let (id, heap) = match heaps.unused.pop() {
             Some((id, heap)) => {
                 heap.reuse(id, name);
@@ -135,8 +161,7 @@ impl Device {
             }
         };
         self.heap_slots.set(id.slot(), heap);
-        heaps.by_name.insert(name.to_owned(), heap);
-        Ok(id)
+        Ok((id, heap))
     }
 
     /// It takes no lock, so the heap may be released right after.
@@ -167,7 +192,9 @@ impl Device {
         }
         heap.release();
         let state = heap.lock();
-        heaps.by_name.remove(&state.name);
+        if heaps.graph_heaps.remove(&id.number()).is_none() {
+            heaps.by_name.remove(&state.name);
+        }
         if state.context.is_some() {
             return Ok(Some(heap));
         }

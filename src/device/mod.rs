@@ -12,6 +12,7 @@ mod calls;
 mod config;
 mod crowding;
 mod fencing;
+mod graph_heaps;
 mod heaps;
 mod idle_times;
 mod index;
@@ -94,7 +95,7 @@ impl Device {
             unfenced_bytes: 0,
             unfenced_allowed: u64::MAX,
         };
-        let supply = Lock::new(PageSupply::new(Pages::new(number, &shared.pages)));
+        let supply = Lock::new(PageSupply::new(Pages::new(number, &shared.pages), shared));
         let (config, state) = (OnceCell::new(), Lock::new(state));
         Self { number, default_heap, settings, config, shared, heap_slots, supply, state }
     }

@@ -15,6 +15,9 @@ impl Device {
     /// Puts what ended graphs have kept back among the rest. The supply's lock keeps another thread
     /// from suspending a graph between the news of its end and this.
     fn apply_graph_ends(&self, _: &PageSupply) {
+        for heap in self.heaps_in(Extent::Device).into_iter().filter(|heap| heap.is_released()) {
+            heap.lock().end_captured_if_due();
+        }
         let ended = order::take_ended_graphs(self.number);
         if !ended.is_empty() {
             for heap in self.heaps_in(Extent::Device) {

@@ -12,7 +12,7 @@ use crate::blocks::{NodeId, State};
 use crate::driver::{Context, ContextGuard, Relaxed};
 use crate::error::Result;
 use crate::fence::Fence;
-use crate::heap::{Heap, HeapState};
+use crate::heap::{DeviceShared, Heap, HeapState};
 use crate::pages::Pages;
 use crate::{order, tuning};
 
@@ -37,6 +37,9 @@ pub struct PageSupply {
     pub unreleasable: u64,
     pub preallocated: bool,
     pub idle_times: IdleTimes,
+    /// Whether a trim that was asked for is under way, or a miss that has found no room.
+    pub gives_way: bool,
+    shared: &'static DeviceShared,
 }
 
 /// An address that is unmapped once its fence is complete.
@@ -78,7 +81,7 @@ impl Mapping {
 }
 
 impl PageSupply {
-    pub fn new(pages: Pages) -> Self {
+    pub fn new(pages: Pages, shared: &'static DeviceShared) -> Self {
         Self {
             pages,
             retiring: Vec::new(),
@@ -93,7 +96,15 @@ impl PageSupply {
             unreleasable: 0,
             preallocated: false,
             idle_times: IdleTimes::default(),
+            gives_way: false,
+            shared,
         }
+    }
+
+    /// Whether the policy must leave every idle address mapped. One of PyTorch's graphs may read a
+    /// tensor that was freed after its capture, and PyTorch keeps that mapped until it gives way.
+    pub fn keeps_idle_addresses(&self) -> bool {
+        !self.gives_way && self.shared.pools_with_graphs.load(Ordering::Relaxed) > 0
     }
 
     /// Queues a claimed page of `heap`, whose locked state is `state`, for its unmap.

@@ -76,7 +76,9 @@ impl Device {
             return Ok(());
         }
         supply.crowding.trade_above = Some(idle + trade_step(&supply.pages));
-        self.trade(supply, Traded::Unbound);
+        if !supply.keeps_idle_addresses() {
+            self.trade(supply, Traded::Unbound);
+        }
         self.unmap_retired(supply)
     }
 

@@ -45,8 +45,13 @@ impl Device {
         let scope = DriverScope::enter(context)?;
         let release = || -> Result<bool> {
             let supply = &mut *self.supply.lock();
-            self.poll(supply, extent, Polling::All)?;
-            self.release_down_to(supply, &scope, (extent, keep), &|_| true)?;
+            // A trim of one heap must leave the others' views alone.
+            supply.gives_way = matches!(extent, Extent::Device);
+            let polled = self.poll(supply, extent, Polling::All);
+            let released = polled
+                .and_then(|()| self.release_down_to(supply, &scope, (extent, keep), &|_| true));
+            supply.gives_way = false;
+            released?;
             self.deactivate_empty(supply, &self.heaps_in(extent));
             if let Extent::Device = extent {
                 self.restart_policy(supply);
@@ -155,8 +160,14 @@ impl Device {
         heap: &'static Heap,
         may_go: &dyn Fn(PageOrSlab) -> bool,
     ) -> Result<()> {
-        let (extent, limit) =
-            (Extent::Heap(heap), if heap.is_released() { 0 } else { heap.lock().limit });
+        let (extent, limit) = (
+            Extent::Heap(heap),
+            if heap.is_released() && !supply.keeps_idle_addresses() {
+                0
+            } else {
+                heap.lock().limit
+            },
+        );
         if heap.pages.held() > limit {
             self.poll(supply, extent, Polling::All)?;
             self.release_down_to(supply, scope, (extent, limit), may_go)?;

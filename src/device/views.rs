@@ -48,6 +48,9 @@ impl PageSupply {
 
     /// Gives back the closed views that nothing uses any more. What fails is tried again next time.
     pub fn drop_finished_views(&mut self, heap: &Heap) -> Result<()> {
+        if self.keeps_idle_addresses() {
+            return Ok(());
+        }
         let finished: Vec<_> = {
             let blocks = &heap.lock().blocks;
             let unused = blocks.unused_views();

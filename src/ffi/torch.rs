@@ -14,7 +14,9 @@ use crate::abi::*;
 use crate::driver::Stream;
 use crate::error::Result;
 use crate::log::log;
-use crate::torch::types::{Block, Host, Observer, Refresh, Route, SegmentVisitor, Stats};
+use crate::torch::types::{
+    Block, BlockVisitor, Host, Observer, PoolEvent, PoolId, Refresh, Route, SegmentVisitor, Stats,
+};
 use crate::{api, torch};
 
 // The pluggable route.
@@ -174,6 +176,77 @@ pub extern "C" fn pool_private_torch_largest_request(
     out: &mut usize,
 ) -> pool_status {
     status(|| torch::largest_request(device, device_free as u64).map(|bytes| *out = bytes as usize))
+}
+
+// Graph pools and `MemPool`s.
+
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_private_torch_note_pool_event(
+    device: c_int,
+    id: &PoolId,
+    event: PoolEvent,
+) -> pool_status {
+    status(|| torch::note_pool_event(device, *id, event))
+}
+
+/// `pool_private_torch_allocate_tensor` in a pool.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pool_private_torch_allocate_in_pool(
+    size: usize,
+    device: c_int,
+    stream: pool_stream_t,
+    route: Route,
+    id: &PoolId,
+    observer: Option<&Observer>,
+) -> *mut c_void {
+    guard(|| torch::allocate_in_pool((size, device, stream), (route, *id), observer))
+        .map_or(null_mut(), |address| address as *mut c_void)
+}
+
+/// It leaves `out` alone if the address is in no pool.
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_private_torch_pool_at(address: u64, out: &mut PoolId) {
+    *out = guard(|| Ok(torch::pool_at(address))).flatten().unwrap_or(*out);
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_private_torch_tensors_of_pool(
+    device: c_int,
+    id: &PoolId,
+    is_checkpoint: bool,
+    visit: BlockVisitor,
+    user: *mut c_void,
+    observer: Option<&Observer>,
+) -> pool_status {
+    status(|| {
+        let tensors = torch::tensors_of_pool(device, *id, is_checkpoint, observer)?;
+        tensors.iter().for_each(|tensor| visit(user, tensor));
+        Ok(())
+    })
+}
+
+/// `tensors` has `count` blocks, and may be NULL if that is 0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pool_private_torch_restore_pool(
+    device: c_int,
+    id: &PoolId,
+    tensors: *const Block,
+    count: usize,
+    observer: Option<&Observer>,
+) -> pool_status {
+    // SAFETY: the caller gives that many blocks.
+    let tensors =
+        if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(tensors, count) } };
+    status(|| torch::restore_pool(device, *id, tensors, observer))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_private_torch_trim_pool(
+    device: c_int,
+    id: &PoolId,
+    observer: Option<&Observer>,
+) -> pool_status {
+    status(|| torch::trim_pool(device, *id, observer))
 }
 
 // Raising a failure in C++.

@@ -7,6 +7,7 @@
 //! Invariant: every page under a heap's live and free blocks belongs to that heap alone.
 
 mod bound;
+mod captured;
 mod counts;
 mod id;
 mod pending;
@@ -23,6 +24,7 @@ mod warm;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU64, Ordering};
 
+pub use captured::{GraphHeap, PoolId, ReusedBy};
 pub use counts::{Counts, Usage};
 pub use id::HeapId;
 pub use polling::Polling;
@@ -32,6 +34,7 @@ pub use state::{HeapState, now_ns};
 pub use uses::{FreeFences, RecordedStream};
 pub use warm::{AfterFree, Block, FreedOn, WarmFree};
 
+use crate::blocks::{Node, State};
 use crate::pages::PageCounts;
 use crate::sync::{Guard, Lock};
 
@@ -78,6 +81,17 @@ impl Heap {
     pub fn id_and_name(&self) -> (HeapId, String) {
         let state = self.lock();
         (state.id, state.name.clone())
+    }
+
+    /// PyTorch's id of it, if it is a graph pool or a `MemPool`.
+    pub fn pool(&self) -> Option<PoolId> {
+        self.lock().graphs.as_ref()?.pool
+    }
+
+    /// The live tensors.
+    pub fn tensors(&self) -> Vec<Node> {
+        let is_tensor = |node: &&Node| node.state == State::Live && node.label().is_tensor;
+        self.lock().blocks.walk().filter(is_tensor).copied().collect()
     }
 
     pub fn is_released(&self) -> bool {

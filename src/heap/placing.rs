@@ -190,17 +190,13 @@ impl HeapState {
             return None;
         }
         let owners = if owner == NOBODY { &[NOBODY][..] } else { &[owner, NOBODY] };
-        let mut plan = in_mapped_view(
+        let plan = in_mapped_view(
             &self.blocks,
             &IdleRuns::without(&self.blocks, owners, size, |run| self.would_pin(run, request)),
             size,
             align,
         )?;
         let InView::Mapped(view) = plan.view else { return None };
-        // From the top, since what is left below a cut keeps its id.
-        plan.lent.sort_unstable_by_key(|(_, range)| std::cmp::Reverse(range.start));
-        let lent =
-            plan.lent.into_iter().map(|(run, range)| self.blocks.carve(run, range)).collect();
-        Some(self.blocks.lend(view + plan.block.start..view + plan.block.end, lent))
+        Some(self.blocks.lend_parts(view + plan.block.start..view + plan.block.end, plan.lent))
     }
 }

@@ -48,6 +48,8 @@ pub struct Options {
     /// Whether a capture on a full device may take what was freed before it under the same stream
     /// handle. That is PyTorch's rule: a capturing stream cannot be asked who it is.
     pub reuses_in_capture: bool,
+    /// Whether a tensor is for a graph heap, and its stream captures. A registered stream is not asked.
+    pub captures: bool,
     /// Whether PyTorch's statistics count the block.
     pub is_tensor: bool,
     pub device: Option<i32>,
@@ -63,6 +65,7 @@ impl Options {
         sync: false,
         bound: false,
         reuses_in_capture: false,
+        captures: false,
         is_tensor: false,
         device: None,
         heap: None,

@@ -5,7 +5,7 @@
 //! Invariant: while the totals are kept, they are the sum of what each heap had when it was last
 //! unlocked.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicU64, Ordering::Relaxed};
 
 use super::counts::Peaks;
 use crate::blocks::Label;
@@ -29,6 +29,8 @@ pub struct DeviceShared {
     pub idle_allowed: AtomicU64,
     /// Asks the next allocation outside a capture to make a device fence.
     pub wants_fence: AtomicBool,
+    /// PyTorch's pools that a graph has been captured in, and that are not released.
+    pub pools_with_graphs: AtomicIsize,
     pub collection: Collection,
     pub pages: PageCounts,
     pub totals: Totals,
@@ -44,6 +46,7 @@ impl DeviceShared {
             largest_block: u64::MAX.into(),
             idle_allowed: u64::MAX.into(),
             wants_fence: false.into(),
+            pools_with_graphs: 0.into(),
             collection: Collection::above(u64::MAX),
             pages: PageCounts::default(),
             totals: Totals::default(),

@@ -6,6 +6,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::bound::BoundTimelines;
+use super::captured::GraphHeap;
 use super::counts::{Counts, Peaks, Usage};
 use super::id::HeapId;
 use super::pending::PendingFrees;
@@ -35,6 +36,9 @@ pub struct HeapState {
     pub grows_by_need: bool,
     /// See `is_middle`.
     pub(super) largest_middle: u64,
+
+    /// If it is a graph heap.
+    pub graphs: Option<Box<GraphHeap>>,
 
     pub blocks: Blocks,
     /// The context that the blocks belong to, from the first miss until a reset.
@@ -89,6 +93,7 @@ impl HeapState {
             guards_slabs: false,
             grows_by_need: true,
             largest_middle: 0,
+            graphs: None,
             blocks: Blocks::new(&shared.pages.changes),
             context: None,
             pending: PendingFrees::new(&shared.finished_tensors),
@@ -126,6 +131,7 @@ impl HeapState {
             counts: Counts { requested: 0, used: 0, retiring: 0, traded: 0, frees, ..self.counts },
             peaks: Peaks { used_since_trim: 0, ..*self.peaks() },
             limit: self.limit,
+            graphs: self.graphs.take(),
             has_lost_pages: self.has_lost_pages,
             earlier_counts: self.earlier_counts,
             peak_resets: self.peak_resets,
@@ -269,7 +275,7 @@ impl HeapState {
 
     /// The same outside a capture. A stream-bound block's timeline must be in `bound`.
     #[inline(always)]
-    pub(super) fn occupy(&mut self, node: NodeId, request: &Request) -> u64 {
+    pub fn occupy(&mut self, node: NodeId, request: &Request) -> u64 {
         let Request { requested, tag, stream, bound_to, is_tensor, .. } = *request;
         if self.next_block_id.is_multiple_of(ID_BATCH) {
             self.next_block_id = self.shared.take_ids();

@@ -33,6 +33,8 @@ pub struct Block {
     pub marks: u64,
     /// The timeline that it returns to, if it is stream-bound.
     pub bound_to: Option<&'static Timeline>,
+    /// Whether that is a keeper of its graph heap.
+    pub is_captured: bool,
 }
 
 /// What a free leaves for the device to do.
@@ -93,6 +95,8 @@ impl Heap {
         if !stream.is_current()
             || !self.is_still(request.heap)
             || !state.belongs_to(stream.context)
+            || (request.heap.is_some()
+                && state.graphs.as_ref().is_some_and(|graphs| graphs.is_touched))
             || (request.bound_to != NOBODY && state.bound.get(request.bound_to).is_none())
             || state.device_wants_upkeep(request.size)
         {
@@ -221,6 +225,7 @@ impl Heap {
         let state = self.lock();
         let id = state.blocks.find(address)?;
         let (node, label) = (&state.blocks[id], state.blocks[id].label());
+        let bound_to = state.bound.get(label.bound_to);
         Some(Block {
             heap: self,
             address,
@@ -230,7 +235,8 @@ impl Heap {
             freed: (state.several_streams || node.has_uses).then(|| freed_bytes(&state, id)),
             uses: state.uses.get(&id).cloned().unwrap_or_default(),
             marks: state.marks.of(id),
-            bound_to: state.bound.get(label.bound_to),
+            bound_to,
+            is_captured: state.graphs.is_some() && bound_to.is_some_and(Timeline::is_graph),
         })
     }
 }

@@ -128,6 +128,12 @@ pub fn open_graphs(context: &Context, except: Option<&Timeline>) -> Result<Vec<F
     Ok(graphs.filter(|&(id, _)| Some(id) != except).map(|(_, fence)| fence).collect())
 }
 
+/// Whether a capture that the pool has met in a context may still be open.
+pub fn is_open(capture: u64, context: &Context) -> Result<bool> {
+    let is_unwatched = UNWATCHED.lock().iter().any(|&(_, (id, _))| id == capture);
+    Ok(is_unwatched || open(context)?.iter().any(|watcher| watcher.has_been_in(capture)))
+}
+
 pub(super) fn is_this_thread_capturing(context: &Context) -> Result<bool> {
     Ok(open(context)?.iter().any(|capture| capture.thread == this_thread()))
 }

@@ -17,7 +17,10 @@ static ENDED: Mutex<Vec<Map<TimelineId, ()>>> = Mutex::new(Vec::new());
 
 extern "C" fn graph_ended(timeline: *mut c_void) {
     // SAFETY: `report_end` passes a static timeline.
-    let timeline = unsafe { &*timeline.cast::<Timeline>() };
+    end(unsafe { &*timeline.cast::<Timeline>() });
+}
+
+pub(super) fn end(timeline: &Timeline) {
     timeline.end_graph();
     let mut ended = ENDED.lock().unwrap_or_else(PoisonError::into_inner);
     ended.resize_with(Context::devices() as usize, hash::new);

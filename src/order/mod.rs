@@ -10,6 +10,7 @@ mod captures;
 mod device_fence;
 mod events;
 mod graph_ends;
+mod keeper;
 mod lasting;
 mod ordinary;
 mod registered;
@@ -18,11 +19,12 @@ mod resolved;
 mod table;
 mod timeline;
 
-pub use captures::{open_graphs, set_capture_probe};
+pub use captures::{is_open, open_graphs, set_capture_probe};
 pub use device_fence::{
     device_timeline, fence_device, hold_fences, synchronize, wait_for_captures, wait_for_devices,
 };
 pub use graph_ends::take_ended_graphs;
+pub use keeper::Keeper;
 pub use lasting::LastingStream;
 pub use ordinary::OrdinaryStream;
 pub use registered::{RegisteredStream, StreamArg};

@@ -120,6 +120,13 @@ impl ResolvedStream {
         Ok(Self { stream, context, state, bound, registered: None, entered, recorded: false })
     }
 
+    /// The stream as a graph heap serves it: its blocks are bound to `keeper`, and it takes no wait.
+    pub fn kept_by(&self, keeper: &TimelineRef) -> Self {
+        let capture = self.graph().map_or(0, |(capture, _)| capture);
+        let state = StreamState::Capturing { timeline: keeper.clone(), capture };
+        Self { state, bound: true, registered: None, entered: None, ..*self }
+    }
+
     /// The timeline whose free blocks this stream may take without a wait.
     pub fn owner(&self) -> TimelineId {
         match &self.state {

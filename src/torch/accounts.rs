@@ -11,10 +11,10 @@ use super::per_device::PerDevice;
 use super::segments::{self, Run};
 use super::types::{Action, Block, Observer, Refresh, SegmentPart, State, Stats, Usage};
 use crate::blocks::{ALIGNMENT, Label};
-use crate::device::Device;
+use crate::device::{Device, heap_of};
 use crate::driver::Stream;
-use crate::error::Result;
-use crate::heap::{FinishedTensor, WarmFree};
+use crate::error::{Error, Result};
+use crate::heap::{FinishedTensor, Heap, WarmFree};
 use crate::process;
 use crate::sync::{Guard, Lock};
 
@@ -78,12 +78,17 @@ impl<'a> Accounts<'a> {
         state.counts.allocated(requested);
     }
 
-    pub fn allocated(self, block: &Block) {
+    /// A new tensor.
+    pub fn allocated_at(self, address: u64) -> Result<()> {
+        let found = heap_of(address).and_then(|heap| heap.block(address));
+        let label = found.ok_or_else(|| Error::invalid_pointer(address))?.label;
+        let block = &Block::of_tensor(self.device.number, address, &label);
         let mut state = self.lock();
         self.follow_device(&mut state);
         self.record(Action::Alloc, block);
         state.counts.allocated(block.requested);
         self.announce(state, block, false);
+        Ok(())
     }
 
     /// Counts the tensor that `free` frees, if any, of which no observer hears. The lock is held over
@@ -170,6 +175,14 @@ impl<'a> Accounts<'a> {
         tensors.sort_unstable_by_key(|tensor| tensor.block.address);
         let fill = |(run, is_small): &Run| (segments::fill(number, run, &tensors), *is_small);
         state.runs.iter().map(fill).collect()
+    }
+
+    /// The tensors of a heap that the program has not dropped.
+    pub fn held_tensors(self, heap: &Heap) -> Vec<Block> {
+        let state = self.lock();
+        let held =
+            heap.tensors().into_iter().filter(|node| !state.dropped.contains(&node.label().id));
+        held.map(|node| Block::of_tensor(self.device.number, node.address, &node.label())).collect()
     }
 
     fn record(self, action: Action, block: &Block) {

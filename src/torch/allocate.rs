@@ -4,7 +4,8 @@
 //! allocators have given up what they can, unless it is its heap's own limit that refuses it.
 
 use super::accounts::Accounts;
-use super::types::{Observer, Route};
+use super::graph_pools::{self, GraphPool};
+use super::types::{Observer, PoolId, Route};
 use super::{budget, free, host, pool, streams, whole_device};
 use crate::abi::{
     POOL_ERROR_INVALID_CONTEXT, POOL_ERROR_OUT_OF_MEMORY, pool_stats_t, pool_stream_t,
@@ -18,6 +19,8 @@ struct Request<'a> {
     size: usize,
     device: i32,
     handle: pool_stream_t,
+    /// The graph pool or `MemPool` that it is for.
+    graph_pool: Option<GraphPool>,
     accounts: Accounts<'a>,
     observer: Option<&'a Observer>,
 }
@@ -42,7 +45,18 @@ pub fn allocate(
         accounts.allocated_warm(size as u64);
         return Ok(address);
     }
-    Request { size, device, handle, accounts, observer }.serve(route)
+    Request { size, device, handle, graph_pool: None, accounts, observer }.serve(route)
+}
+
+/// The same where a graph pool or a `MemPool` takes the stream's allocations.
+pub fn allocate_in_pool(
+    (size, device, handle): (usize, i32, pool_stream_t),
+    (route, id): (Route, PoolId),
+    observer: Option<&Observer>,
+) -> Result<u64> {
+    let accounts = Accounts::of(device, observer)?;
+    let graph_pool = Some(graph_pools::find(accounts.device, id));
+    Request { size, device, handle, graph_pool, accounts, observer }.serve(route)
 }
 
 /// Whether more memory on the device would let the request through.
@@ -57,8 +71,10 @@ impl Request<'_> {
     #[inline(never)]
     fn serve(&self, route: Route) -> Result<u64> {
         free::free_held_back(self.observer);
+        let is_own_stream = streams::admit(self.accounts.device, Stream::new(self.handle), route);
+        // An `ExternalStream` may be gone before its memory is, so only a heap that has an end serves one.
         let is_pools = !pool::is_in_fixed()
-            && streams::admit(self.accounts.device, Stream::new(self.handle), route);
+            && self.graph_pool.map_or(is_own_stream, |pool| pool.heap.is_some());
         let result = if is_pools { self.serve_from_pool() } else { self.serve_from_native() };
         if result.as_ref().is_err_and(|error| error.status() == POOL_ERROR_OUT_OF_MEMORY) {
             self.accounts.count_out_of_memory();
@@ -68,7 +84,7 @@ impl Request<'_> {
 
     fn serve_from_pool(&self) -> Result<u64> {
         let mut result = self.try_pool();
-        if is_device_short(&result) && host::free_shared_tensors()? {
+        if is_device_short(&result) && host::free_leftovers()? {
             result = self.try_pool();
         }
         // Emptying the native cache calls cudaFree, which would break a capture.
@@ -80,9 +96,12 @@ impl Request<'_> {
                 result = self.try_pool();
             }
         }
-        // A tensor of the native allocator's would escape its heap's limit and statistics.
-        if is_device_short(&result) && api::thread_heap(self.device).is_none() {
-            return self.borrow_from_native()?.map_or(result, Ok);
+        // A tensor from elsewhere would escape its heap's limit and statistics.
+        if is_device_short(&result)
+            && self.graph_pool.is_none()
+            && api::thread_heap(self.device).is_none()
+        {
+            return self.borrow()?.map_or(result, Ok);
         }
         match result {
             // The pool serves no green context.
@@ -92,7 +111,16 @@ impl Request<'_> {
     }
 
     /// The last resort of a request that is the pool's.
-    fn borrow_from_native(&self) -> Result<Option<u64>> {
+    fn borrow(&self) -> Result<Option<u64>> {
+        for lender in graph_pools::lenders(self.accounts.device)
+            .into_iter()
+            .filter(|pool| pool.heap.is_some())
+        {
+            let lent = Request { graph_pool: Some(lender), ..*self }.try_pool();
+            if !is_device_short(&lent) {
+                return lent.map(Some);
+            }
+        }
         // Beside another device's capture, native can empty only this device's cache, and only for
         // a request of its own.
         let has_kept_cache =
@@ -112,7 +140,7 @@ impl Request<'_> {
         self.try_native()?.ok_or_else(|| {
             Error::new(
                 POOL_ERROR_OUT_OF_MEMORY,
-                "the request was for a CUDA graph, a MemPool, an ExternalStream or fixed(), which \
+                "the request was for fixed(), an ExternalStream or a MemPool with its own allocator, which \
                  PyTorch's own allocator serves. The pool has given up its idle pages.",
             )
         })
@@ -122,10 +150,12 @@ impl Request<'_> {
         if !budget::is_up_to_date(self.accounts.device) {
             budget::read_native(self.accounts)?;
         }
-        let address = pool::allocate(self.size, self.device, Stream::new(self.handle))?;
-        self.accounts
-            .allocated(&free::find(address)?.ok_or_else(|| Error::invalid_pointer(address))?);
-        Ok(address)
+        let (size, device, stream) = (self.size, self.device, Stream::new(self.handle));
+        let address = match self.graph_pool {
+            Some(graph_pool) => pool::allocate_in(graph_pool, size, device, stream)?,
+            None => pool::allocate(size, device, stream)?,
+        };
+        self.accounts.allocated_at(address).map(|()| address)
     }
 
     /// `None` if it is out of memory.

@@ -10,7 +10,7 @@ use super::accounts::Accounts;
 use super::host;
 use super::streams::{self, TorchStream};
 use super::types::{Block, Observer};
-use crate::device::heap_of;
+use crate::device::{Device, heap_of};
 use crate::driver::{Context, Stream};
 use crate::error::Result;
 use crate::heap::{FreedOn, Heap, WarmFree};
@@ -90,7 +90,7 @@ fn free_in_steps(address: u64, observer: Option<&Observer>) -> Result<bool> {
         return Ok(false);
     }
     let free = Free { block, recorded: streams::take_recorded(accounts.device, address, marks) };
-    match free.capturing_user() {
+    match free.capturing_user(accounts.device) {
         Some(user) => hold_back(user, free),
         None => free.carry_out(observer)?,
     }
@@ -100,12 +100,16 @@ fn free_in_steps(address: u64, observer: Option<&Observer>) -> Result<bool> {
 impl Free {
     /// A stream that is in one of PyTorch's captures, and would have to take an event for this
     /// free. That would tie the tensor to the graph, where PyTorch has it back after the capture.
-    fn capturing_user(&self) -> Option<TorchStream> {
+    fn capturing_user(&self, device: &Device) -> Option<TorchStream> {
         if self.recorded.is_empty() || !host::may_be_capturing_anywhere() {
             return None;
         }
         let stream = Stream::new(self.block.stream as _);
-        let own = TorchStream { stream, device: self.block.device, is_own: true };
+        let own = TorchStream {
+            stream,
+            device: self.block.device,
+            is_own: streams::is_own(device, stream),
+        };
         self.recorded.iter().copied().chain([own]).find(TorchStream::is_capturing)
     }
 

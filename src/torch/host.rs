@@ -58,9 +58,9 @@ pub fn native_lends() -> bool {
 }
 
 /// Says whether any was freed.
-pub fn free_shared_tensors() -> Result<bool> {
+pub fn free_leftovers() -> Result<bool> {
     let mut any_freed = false;
-    unless_thrown((host().free_shared_tensors)(&mut any_freed))?;
+    unless_thrown((host().free_leftovers)(&mut any_freed))?;
     Ok(any_freed)
 }
 

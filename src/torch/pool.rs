@@ -7,6 +7,7 @@ use std::cell::Cell;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
+use super::graph_pools::GraphPool;
 use crate::abi::POOL_ERROR_NOT_SUPPORTED;
 use crate::driver::{Capture, Context, CurrentContext, Stream};
 use crate::error::Result;
@@ -34,8 +35,12 @@ pub fn is_in_fixed() -> bool {
 #[inline(always)]
 fn heap(device: i32, stream: Stream) -> Result<Option<HeapId>> {
     let Some(heap) = api::thread_heap(device) else { return Ok(None) };
-    let is_capturing = stream != Stream::LEGACY && stream.capture()? != Capture::None;
-    Ok((!is_capturing).then_some(heap))
+    Ok((!is_capturing(stream)?).then_some(heap))
+}
+
+#[inline(always)]
+fn is_capturing(stream: Stream) -> Result<bool> {
+    Ok(stream != Stream::LEGACY && stream.capture()? != Capture::None)
 }
 
 #[inline(always)]
@@ -66,6 +71,28 @@ pub fn allocate_warm(size: usize, device: i32, stream: Stream) -> Result<Option<
 pub fn allocate(size: usize, device: i32, stream: Stream) -> Result<u64> {
     prepare(device)?;
     api::allocate(size, stream, &options(device, stream, true)?)
+}
+
+/// For a tensor of a graph pool or a `MemPool`.
+pub fn options_in(pool: GraphPool, device: i32) -> Options {
+    let kind = if pool.no_split { Kind::Fixed } else { Kind::Device };
+    Options {
+        kind,
+        bound: true,
+        device: Some(device),
+        heap: pool.heap,
+        is_tensor: true,
+        ..Options::DEFAULT
+    }
+}
+
+pub fn allocate_in(pool: GraphPool, size: usize, device: i32, stream: Stream) -> Result<u64> {
+    prepare(device)?;
+    api::allocate(
+        size,
+        stream,
+        &Options { captures: is_capturing(stream)?, ..options_in(pool, device) },
+    )
 }
 
 /// This route keeps no accounts, and has no native allocator to serve `fixed()`.

@@ -104,12 +104,11 @@ impl TorchStream {
     }
 }
 
-/// Whether the pool serves this stream, which is then registered if it can be. An `ExternalStream`
-/// is left to the native allocator, since it may be gone by the time of the free.
+/// Whether it is one of PyTorch's own streams, which is then registered if it can be.
 pub fn admit(device: &Device, stream: Stream, route: Route) -> bool {
     let known = STREAMS.of(device).lock().own.get(&stream).copied();
     let is_own = known.is_some() || route == Route::OwnStream || stream == Stream::LEGACY;
-    if route == Route::Scope || !is_own {
+    if !is_own {
         return false;
     }
     if known != Some(true) {
@@ -118,6 +117,11 @@ pub fn admit(device: &Device, stream: Stream, route: Route) -> bool {
         STREAMS.of(device).lock().own.insert(stream, is_registered);
     }
     true
+}
+
+/// Whether it is one of PyTorch's own streams that has allocated.
+pub fn is_own(device: &Device, stream: Stream) -> bool {
+    STREAMS.of(device).lock().own.contains_key(&stream)
 }
 
 fn register(device: i32, stream: Stream) -> Result<()> {

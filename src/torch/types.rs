@@ -12,6 +12,27 @@ pub const MEASURES: usize = 7;
 /// All blocks, the small ones and the large ones.
 pub const SIZE_CLASSES: usize = 3;
 
+/// PyTorch's id of a graph pool or a `MemPool`.
+pub type PoolId = [u64; 2];
+
+/// What has happened to such a pool.
+#[repr(u32)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[allow(dead_code, reason = "only the adapter makes these")]
+pub enum PoolEvent {
+    /// It has one more user, and may be new.
+    Used,
+    /// The same for a `MemPool` that has the user's allocator.
+    UsedWithAllocator,
+    NoSplit,
+    Lends,
+    StopsLending,
+    CaptureBegins,
+    CaptureEnded,
+    /// Its last user has gone.
+    Released,
+}
+
 /// What the adapter knows of an allocation's stream.
 #[repr(u32)]
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -21,8 +42,6 @@ pub enum Route {
     OwnStream,
     /// An `ExternalStream`, or a bare handle.
     OtherStream,
-    /// A graph or a `MemPool` takes this stream's allocations.
-    Scope,
 }
 
 #[repr(u32)]
@@ -105,11 +124,13 @@ pub type Usage = [[i64; SIZE_CLASSES]; MEASURES];
 pub type SegmentVisitor =
     extern "C" fn(user: *mut c_void, is_small: bool, parts: *const SegmentPart, count: usize);
 
+pub type BlockVisitor = extern "C" fn(user: *mut c_void, block: &Block);
+
 /// Hears of the events of one call.
 #[repr(C)]
 pub struct Observer {
     /// For the history. It runs with the device's accounts locked, which puts all threads' events
-    /// in one order, so it must not call the library or wait for Python.
+    /// in one order, so it must not wait for Python, or call the library but for `pool_at`.
     pub record: extern "C" fn(user: *mut c_void, action: Action, block: &Block),
     /// For the profiler and the sanitizer, with the device's totals in bytes. It runs with no lock
     /// held, and for a free before the address can be reused.
@@ -131,8 +152,8 @@ pub struct Host {
     pub native_set_fraction: extern "C" fn(device: c_int, fraction: f64) -> bool,
     /// Whether some `MemPool` lends its memory to a request that would fail.
     pub native_lends: extern "C" fn() -> bool,
-    /// Frees the tensors that were sent to a process which has since dropped them.
-    pub free_shared_tensors: extern "C" fn(any_freed: &mut bool) -> bool,
+    /// Frees the tensors that were sent to a process which has since dropped them, and the pools of failed captures.
+    pub free_leftovers: extern "C" fn(any_freed: &mut bool) -> bool,
     /// Whether a capture of PyTorch's may be open on the device or, for -1, on any.
     pub may_be_capturing: extern "C" fn(device: c_int) -> bool,
     /// Whether one of PyTorch's own streams captures, whoever began that.

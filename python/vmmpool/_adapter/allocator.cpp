@@ -8,6 +8,7 @@
 #include "history.h"
 #include "host.h"
 #include "library.h"
+#include "pools.h"
 #include "scopes.h"
 
 namespace vmmpool {
@@ -48,6 +49,7 @@ void append_segment(void* segments, bool is_small, const ffi::SegmentPart* parts
   caching::SegmentInfo& segment = static_cast<std::vector<caching::SegmentInfo>*>(segments)->emplace_back();
   segment.device = static_cast<DeviceIndex>(parts->block.device);
   segment.address = parts->block.address;
+  segment.owner_private_pool_id = pool_at(segment.address);
   segment.is_large = !is_small;
   segment.is_expandable = true;
   for (const auto& [block, state] : c10::ArrayRef(parts, count)) {
@@ -64,6 +66,21 @@ void append_segment(void* segments, bool is_small, const ffi::SegmentPart* parts
     segment.requested_size += block.requested;
   }
 }
+
+std::vector<ffi::Block> tensors_of_pool(DeviceIndex device, MempoolId_t id, bool is_checkpoint = false) {
+  std::vector<ffi::Block> tensors;
+  const ffi::BlockVisitor append = [](void* list, const ffi::Block& block) noexcept {
+    static_cast<std::vector<ffi::Block>*>(list)->push_back(block);
+  };
+  library->check(observed(library->tensors_of_pool, device, to_ffi(id), is_checkpoint, append, &tensors));
+  return tensors;
+}
+
+struct Checkpoint final : caching::AllocatorState {
+  MempoolId_t id;
+  std::vector<ffi::Block> tensors;
+  std::shared_ptr<caching::AllocatorState> natives;
+};
 
 class Allocator final : public caching::CUDAAllocator {
   caching::CUDAAllocator& native = *vmmpool::native;
@@ -91,10 +108,11 @@ class Allocator final : public caching::CUDAAllocator {
     // No hook says when the threshold is set.
     const double threshold = c10::CachingAllocator::AcceleratorAllocatorConfig::garbage_collection_threshold();
     if (threshold != collection_threshold) library->set_threshold(collection_threshold = threshold);
-    const ffi::Route route = scopes.accept(device, stream) ? ffi::Route::kScope
-                             : is_own_stream               ? ffi::Route::kOwnStream
-                                                           : ffi::Route::kOtherStream;
-    void* pointer = observed<caching::RecordContext::STATE>(library->allocate_tensor, size, device, stream, route);
+    const ffi::Route route = is_own_stream ? ffi::Route::kOwnStream : ffi::Route::kOtherStream;
+    constexpr auto level = caching::RecordContext::STATE;
+    const std::optional<MempoolId_t> pool = scopes.pool_for(device, stream);
+    void* pointer = pool ? observed<level>(library->allocate_in_pool, size, device, stream, route, to_ffi(*pool))
+                         : observed<level>(library->allocate_tensor, size, device, stream, route);
     if (!pointer) refuse(size, device, stream);
     return pointer;
   }
@@ -190,10 +208,13 @@ class Allocator final : public caching::CUDAAllocator {
   // Cache and budget.
 
   void emptyCache(MempoolId_t id) override {
+    if (forked) return;
+    pools.end_failed_captures();
     native.emptyCache(id);
     library->native_changed();
-    if (id != MempoolId_t{0, 0}) return;
-    for (DeviceIndex device = 0; device < device_count; ++device) library->check(observed(library->trim, device));
+    for (DeviceIndex device = 0; device < device_count; ++device) {
+      library->check(id == MempoolId_t{0, 0} ? observed(library->trim, device) : observed(library->trim_pool, device, to_ffi(id)));
+    }
   }
 
   // cuDNN's search sizes its workspace by this, and does not always survive a refusal.
@@ -257,11 +278,11 @@ class Allocator final : public caching::CUDAAllocator {
   }
 
   caching::SnapshotInfo snapshot(MempoolId_t id, bool include_traces) override {
-    if (id != MempoolId_t{0, 0}) return native.snapshot(id, include_traces);
     std::vector<caching::SegmentInfo> segments;
     for (DeviceIndex device = 0; device < device_count; ++device) {
       library->check(observed(library->segments, device, append_segment, &segments));
     }
+    std::erase_if(segments, [&](const auto& segment) { return id != MempoolId_t{0, 0} && segment.owner_private_pool_id != id; });
     caching::SnapshotInfo info = native.snapshot(id, include_traces);
     info.segments.insert(info.segments.end(), segments.begin(), segments.end());
     std::sort(info.segments.begin(), info.segments.end(), [](const auto& one, const auto& other) {
@@ -308,51 +329,68 @@ class Allocator final : public caching::CUDAAllocator {
     native.attachAllocatorTraceTracker(std::move(tracker));
   }
 
-  // Graphs and MemPools, whose memory is native's.
+  // Graphs and MemPools.
 
   void beginAllocateToPool(DeviceIndex device, MempoolId_t id, std::function<bool(cudaStream_t)> filter) override {
     check(device);
-    scopes.open(device, id, filter);
-    try {
-      native.beginAllocateToPool(device, id, std::move(filter));
-    } catch (...) {
-      scopes.close(device, id);
-      throw;
-    }
+    pools.begin(device, id, std::move(filter));
   }
 
   void endAllocateToPool(DeviceIndex device, MempoolId_t id) override {
-    scopes.close(device, id);
-    native.endAllocateToPool(device, id);
+    pools.end(device, id);
     // This makes the frees that were held back for a capture.
     refresh(device);
   }
 
-  void releasePool(DeviceIndex device, MempoolId_t id) override { native.releasePool(device, id); }
-  int getPoolUseCount(DeviceIndex device, MempoolId_t id) override { return native.getPoolUseCount(device, id); }
-  void setNoSplit(DeviceIndex device, MempoolId_t id) override { native.setNoSplit(device, id); }
-
   void createOrIncrefPool(DeviceIndex device, MempoolId_t id, std::shared_ptr<CUDAAllocator> source) override {
-    native.createOrIncrefPool(device, id, std::move(source));
+    pools.add_user(device, id, std::move(source));
+  }
+
+  // A forked child has nothing to release, and another thread of its parent may have held a lock.
+  void releasePool(DeviceIndex device, MempoolId_t id) override {
+    if (!forked) pools.remove_user(device, id);
+  }
+
+  int getPoolUseCount(DeviceIndex device, MempoolId_t id) override { return pools.users(device, id); }
+
+  void setNoSplit(DeviceIndex device, MempoolId_t id) override {
+    native.setNoSplit(device, id);
+    note(device, id, ffi::PoolEvent::kNoSplit);
   }
 
   void setUseOnOOM(DeviceIndex device, MempoolId_t id, bool use) override {
     native.setUseOnOOM(device, id, use);
     if (use) native_lends = true;
+    if (!forked) note(device, id, use ? ffi::PoolEvent::kLends : ffi::PoolEvent::kStopsLending);
   }
 
   bool checkPoolLiveAllocations(DeviceIndex device, MempoolId_t id, const std::unordered_set<void*>& live) override {
-    return native.checkPoolLiveAllocations(device, id, live);
+    std::unordered_set<void*> natives = live;
+    const auto is_expected = [&](const ffi::Block& tensor) { return natives.erase(reinterpret_cast<void*>(tensor.address)) > 0; };
+    return std::ranges::all_of(tensors_of_pool(device, id), is_expected) && native.checkPoolLiveAllocations(device, id, natives);
   }
 
   std::shared_ptr<caching::AllocatorState> getCheckpointState(DeviceIndex device, MempoolId_t id) override {
-    return native.getCheckpointState(device, id);
+    auto checkpoint = std::make_shared<Checkpoint>();
+    checkpoint->id = id;
+    checkpoint->natives = native.getCheckpointState(device, id);
+    checkpoint->tensors = tensors_of_pool(device, id, true);
+    return checkpoint;
   }
 
   caching::CheckpointDelta setCheckpointPoolState(DeviceIndex device,
                                                 std::shared_ptr<caching::AllocatorState> state) override {
-    caching::CheckpointDelta delta = native.setCheckpointPoolState(device, std::move(state));
+    const auto checkpoint = std::dynamic_pointer_cast<Checkpoint>(state);
+    TORCH_CHECK(checkpoint, "Expected a checkpoint of this allocator's");
+    const auto& tensors = checkpoint->tensors;
+    caching::CheckpointDelta delta = native.setCheckpointPoolState(device, checkpoint->natives);
     for (c10::DataPtr& data : delta.dataptrs_allocd) adopt(data);
+    for (const auto& tensor : tensors_of_pool(device, checkpoint->id)) delta.ptrs_freed.push_back(reinterpret_cast<void*>(tensor.address));
+    library->check(observed<caching::RecordContext::STATE>(library->restore_pool, device, to_ffi(checkpoint->id), tensors.data(), tensors.size()));
+    for (const auto& tensor : tensors) {
+      void* pointer = reinterpret_cast<void*>(tensor.address);
+      delta.dataptrs_allocd.emplace_back(pointer, pointer, delete_block, cuda(device));
+    }
     refresh(device);
     return delta;
   }
@@ -462,6 +500,9 @@ bool never_caches(caching::CUDAAllocator& native) {
 
 }  // namespace
 }  // namespace vmmpool
+
+// The package calls this after each capture_begin, whether or not that has failed.
+extern "C" __attribute__((visibility("default"))) void vmmpool_capture_began() { vmmpool::scopes.note_capture_began(); }
 
 enum Outcome { kInstalled, kStarted, kNeverCaches, kFailed };
 

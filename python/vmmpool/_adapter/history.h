@@ -59,12 +59,13 @@ class History {
     const bool is_free = action == Action::FREE_REQUESTED || action == Action::FREE_COMPLETED;
     const Context frames = is_free && !origin.frames ? frames_of(block) : origin.frames;
     const auto device = static_cast<DeviceIndex>(block.device);
+    const MempoolId_t pool = pool_at(block.address);
     const std::lock_guard lock(mutex_);
     if (action == Action::ALLOC && frames) allocations_[block.address] = {block.id, frames};
     if (action == Action::FREE_COMPLETED) allocations_.erase(block.address);
     if (skipped_.count(action)) return;
     auto& events = events_[device];
-    events.emplace_back(action, device, block.address, block.requested, block.stream, MempoolId_t{0, 0}, 0,
+    events.emplace_back(action, device, block.address, block.requested, block.stream, pool, 0,
                         when_ >= caching::RecordContext::ALLOC ? frames : nullptr, origin.compile_context,
                         origin.metadata);
     events.back().time_.t_ = c10::getTime() / 1000;

@@ -11,14 +11,13 @@
 #include <string>
 
 #include "library.h"
+#include "pools.h"
 #include "scopes.h"
 
 namespace vmmpool {
 
-namespace caching = c10::cuda::CUDACachingAllocator;
 using caching::DeviceStats;
 
-inline caching::CUDAAllocator* native;
 inline std::atomic<bool> native_lends{false};  // Some MemPool was made with use_on_oom.
 
 // In the order of `Measure` in src/torch/counts.rs.
@@ -97,8 +96,9 @@ constexpr ffi::Host kHost = {
       return keeping_exceptions([&] { native->setMemoryFraction(fraction, static_cast<DeviceIndex>(device)); });
     },
     .native_lends = [] { return native_lends.load(); },
-    .free_shared_tensors = [](bool& any_freed) {
+    .free_leftovers = [](bool& any_freed) {
       return keeping_exceptions([&] {
+        any_freed = pools.end_failed_captures();
         const auto registry = c10::FreeCudaMemoryCallbacksRegistry();
         for (const auto& name : registry->Keys()) any_freed |= registry->Create(name)->Execute();
       });

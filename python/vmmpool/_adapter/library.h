@@ -12,11 +12,18 @@
 // These mirror src/torch/types.rs, which explains them.
 namespace vmmpool::ffi {
 
-enum class Route : uint32_t { kOwnStream, kOtherStream, kScope };
+enum class Route : uint32_t { kOwnStream, kOtherStream };
+enum class PoolEvent : uint32_t {
+  kUsed, kUsedWithAllocator, kNoSplit, kLends, kStopsLending, kCaptureBegins, kCaptureEnded, kReleased
+};
 enum class Action : uint32_t { kAlloc, kFreeRequested, kFreeCompleted, kMap, kUnmap };
 enum class State : uint32_t { kIdle, kAllocated, kFreeRequested };
 enum class Refresh : uint32_t { kOnly, kResetPeaks, kResetAccumulated };
 constexpr size_t kMeasures = 7, kSizeClasses = 3;
+
+struct PoolId {
+  uint64_t first, second;
+};
 
 struct Block {
   uint64_t id, address, requested, used;
@@ -40,6 +47,7 @@ struct Stats {
 
 using Usage = int64_t[kMeasures][kSizeClasses];
 using SegmentVisitor = void (*)(void* user, bool is_small, const SegmentPart* parts, size_t count);
+using BlockVisitor = void (*)(void* user, const Block& block);
 
 struct Observer {
   void (*record)(void* user, Action action, const Block& block);
@@ -53,7 +61,7 @@ struct Host {
   bool (*native_usage)(int device, Usage& out);
   bool (*native_set_fraction)(int device, double fraction);
   bool (*native_lends)();
-  bool (*free_shared_tensors)(bool& any_freed);
+  bool (*free_leftovers)(bool& any_freed);
   bool (*may_be_capturing)(int device);
   bool (*own_stream_captures)(int device);
   void (*warn_not_freed)(const char* reason);
@@ -77,6 +85,15 @@ pool_status pool_private_torch_refresh(int device, ffi::Refresh refresh, ffi::St
 pool_status pool_private_torch_segments(int device, ffi::SegmentVisitor visit, void* user, const ffi::Observer*);
 pool_status pool_private_torch_trim(int device, const ffi::Observer*);
 pool_status pool_private_torch_largest_request(int device, size_t device_free, size_t& out);
+pool_status pool_private_torch_note_pool_event(int device, const ffi::PoolId&, ffi::PoolEvent);
+void* pool_private_torch_allocate_in_pool(size_t size, int device, pool_stream_t, ffi::Route, const ffi::PoolId&,
+                                          const ffi::Observer*);
+void pool_private_torch_pool_at(uint64_t address, ffi::PoolId& out);
+pool_status pool_private_torch_tensors_of_pool(int device, const ffi::PoolId&, bool is_checkpoint, ffi::BlockVisitor visit,
+                                               void* user, const ffi::Observer*);
+pool_status pool_private_torch_restore_pool(int device, const ffi::PoolId&, const ffi::Block* tensors, size_t count,
+                                            const ffi::Observer*);
+pool_status pool_private_torch_trim_pool(int device, const ffi::PoolId&, const ffi::Observer*);
 pool_status pool_private_fence_before_capture(int device);
 pool_status pool_private_watch_capture(int device, pool_stream_t stream);
 }
@@ -125,6 +142,12 @@ class Library {
   FUNCTION(pool_private_torch_, segments);
   FUNCTION(pool_private_torch_, trim);
   FUNCTION(pool_private_torch_, largest_request);
+  FUNCTION(pool_private_torch_, note_pool_event);
+  FUNCTION(pool_private_torch_, allocate_in_pool);
+  FUNCTION(pool_private_torch_, pool_at);
+  FUNCTION(pool_private_torch_, tensors_of_pool);
+  FUNCTION(pool_private_torch_, restore_pool);
+  FUNCTION(pool_private_torch_, trim_pool);
   FUNCTION(pool_private_, fence_before_capture);
   FUNCTION(pool_private_, watch_capture);
 #undef FUNCTION

@@ -12,6 +12,7 @@
 #include <functional>
 #include <mutex>
 #include <optional>
+#include <thread>
 #include <vector>
 
 #include "library.h"
@@ -51,27 +52,56 @@ inline bool is_capturing(CUDAStream stream) {
 
 class Scopes {
  public:
-  void open(DeviceIndex device, MempoolId_t id, std::function<bool(cudaStream_t)> accepts) {
+  // Says whether it seems to be a graph's.
+  bool open(DeviceIndex device, MempoolId_t id, std::function<bool(cudaStream_t)> accepts) {
     const CUDAStream stream = c10::cuda::getCurrentCUDAStream(device);
     // A MemPool's filter accepts at once, and a graph's only when its capture has begun. C++ code
     // begins one past the package's wrapper. After a failure the pool only has less to give way with.
-    if (stream.id() != 0 && !accepts(stream.stream())) library->fence_before_capture(device);
+    const bool is_for_graph = stream.id() != 0 && !accepts(stream.stream());
+    if (is_for_graph) library->fence_before_capture(device);
     const std::lock_guard lock(mutex_);
-    open_.push_back({id, stream, std::move(accepts)});
+    open_.push_back({id, stream, std::move(accepts), is_for_graph, std::this_thread::get_id()});
     any_open_ = true;
+    return is_for_graph;
   }
 
-  void close(DeviceIndex device, MempoolId_t id) {
+  // What `open` said, unless there is no such scope.
+  std::optional<bool> close(DeviceIndex device, MempoolId_t id) {
     const std::lock_guard lock(mutex_);
     const auto scope = std::find_if(open_.rbegin(), open_.rend(), [&](const Scope& open) {
       return open.id == id && open.stream.device_index() == device;
     });
-    if (scope != open_.rend()) open_.erase(std::next(scope).base());
+    if (scope == open_.rend()) return std::nullopt;
+    const bool was_for_graph = scope->is_for_graph;
+    open_.erase(std::next(scope).base());
     any_open_ = !open_.empty();
+    return was_for_graph;
   }
 
-  // Whether an allocation on this stream is a graph's or a MemPool's.
-  bool accept(DeviceIndex device, cudaStream_t handle) { return any_open_ && ask_open(device, handle); }
+  // This thread's capture_begin is over, so the stream of its newest scope captures unless that has failed.
+  void note_capture_began() {
+    const std::lock_guard lock(mutex_);
+    const auto scope = std::find_if(open_.rbegin(), open_.rend(), [](const Scope& open) { return open.is_this_threads(); });
+    if (scope != open_.rend()) scope->has_begun = scope->is_for_graph;
+  }
+
+  // Closes this thread's scopes whose captures have ended without that. Another thread may be just about to.
+  std::vector<std::pair<DeviceIndex, MempoolId_t>> close_failed_captures() {
+    std::vector<std::pair<DeviceIndex, MempoolId_t>> closed;
+    const std::lock_guard lock(mutex_);
+    std::erase_if(open_, [&](const Scope& scope) {
+      const bool has_failed = scope.has_begun && scope.is_this_threads() && !scope.may_be_capturing();
+      if (has_failed) closed.emplace_back(scope.stream.device_index(), scope.id);
+      return has_failed;
+    });
+    any_open_ = !open_.empty();
+    return closed;
+  }
+
+  // The pool that takes an allocation on this stream, if any.
+  std::optional<MempoolId_t> pool_for(DeviceIndex device, cudaStream_t handle) {
+    return any_open_ ? ask_open(device, handle) : std::nullopt;
+  }
 
   // `device` is -1 for any. It asks the driver, since a MemPool's scope is no capture, and a failed
   // capture never closes its own.
@@ -79,26 +109,32 @@ class Scopes {
     if (!any_open_) return false;
     const std::lock_guard lock(mutex_);
     return std::any_of(open_.begin(), open_.end(), [&](const Scope& scope) {
-      if (device != -1 && scope.stream.device_index() != device) return false;
-      return !is_own(scope.stream) || is_capturing(scope.stream);
+      return (device == -1 || scope.stream.device_index() == device) && scope.may_be_capturing();
     });
   }
 
  private:
-  [[gnu::noinline]] bool ask_open(DeviceIndex device, cudaStream_t handle) {
+  // The newest scope wins.
+  [[gnu::noinline]] std::optional<MempoolId_t> ask_open(DeviceIndex device, cudaStream_t handle) {
     const std::lock_guard lock(mutex_);
-    const auto scope = std::find_if(open_.begin(), open_.end(), [&](const Scope& open) {
+    const auto scope = std::find_if(open_.rbegin(), open_.rend(), [&](const Scope& open) {
       return open.stream.device_index() == device && open.accepts(handle);
     });
-    if (scope == open_.end()) return false;
+    if (scope == open_.rend()) return std::nullopt;
     if (!is_own(scope->stream)) library->watch_capture(device, handle);
-    return true;
+    return scope->id;
   }
 
   struct Scope {
     MempoolId_t id;
     CUDAStream stream;  // The current one when it opened, which is the one that a graph captures.
     std::function<bool(cudaStream_t)> accepts;
+    bool is_for_graph;
+    std::thread::id thread;
+    bool has_begun = false;
+
+    bool is_this_threads() const { return thread == std::this_thread::get_id(); }
+    bool may_be_capturing() const { return !is_own(stream) || is_capturing(stream); }
   };
 
   std::mutex mutex_;

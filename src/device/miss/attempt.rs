@@ -3,10 +3,10 @@
 //! The supply is locked throughout. Invariant: an attempt that fails has put every node back.
 
 use super::claim::Claim;
-use super::{Attempt, Growth, Miss, Place, Views};
+use super::{Attempt, Growth, Miss, Place, Reuse, Views};
 use crate::blocks::NodeId;
 use crate::config::When;
-use crate::config::units::GIB;
+use crate::config::units::{GIB, MIB};
 use crate::device::supply::{Mapping, PageSupply};
 use crate::driver::{code, memory};
 use crate::error::Result;
@@ -42,11 +42,14 @@ impl Miss<'_> {
     /// The owners whose free blocks in `heap` an attempt may use, sorted.
     pub(super) fn usable_owners(&self, heap: &Heap, attempt: Attempt) -> Result<Vec<TimelineId>> {
         let mut owners = vec![NOBODY, self.request.owner];
-        owners.extend(
-            self.before_capture.iter().filter(|_| self.claims_unfinished).map(|own| own.id),
-        );
         if attempt.waits && (self.claims_unfinished || self.may_wait()?) {
             owners.extend(self.streams_to_wait_for(heap, attempt.growth == Growth::Full));
+        }
+        match &self.reuse {
+            Reuse::AtTheLast(Some(earlier)) if self.claims_unfinished => owners.push(earlier.id),
+            Reuse::InGraphHeap(Some(also)) if heap.is(self.heap) => owners.push(also.id),
+            Reuse::InGraphHeap(Some(also)) => owners.retain(|&owner| owner != also.id),
+            _ => {}
         }
         owners.sort_unstable();
         owners.dedup();
@@ -65,6 +68,13 @@ impl Miss<'_> {
                 .within(self.room(Growth::Full).min(self.heap_room())),
         };
         let sizes = supply.crowding.page.map_or(sizes, |page| sizes.at_most(page));
+        let sizes = match self.reuse.is_captured() && config.page_size.is_none() {
+            true => PageSizes {
+                least: sizes.at_most(tuning::captured_page_mib() as u64 * MIB).least,
+                ..sizes
+            },
+            false => sizes,
+        };
         // After a refusal the estimate cannot be trusted with a byte more than is needed.
         if self.refusal.is_some() { sizes.within(0) } else { sizes }
     }
@@ -123,6 +133,9 @@ impl Miss<'_> {
     /// Views get dearer as they add up, so a rare peak costs no memory, and a loop soon stops
     /// calling the driver.
     fn view_price(&self, supply: &PageSupply) -> ViewPrice {
+        if self.reuse.is_captured() {
+            return ViewPrice { fixed: tuning::captured_page_mib() as u64 * MIB, per_page: 0 };
+        }
         let each = (self.peak() as f64 / tuning::view_pages_per_peak()) as u64;
         ViewPrice { fixed: each.saturating_mul(supply.mapped_in_views), per_page: each }
     }

@@ -23,7 +23,7 @@ use crate::config::When;
 use crate::error::{Error, Result};
 use crate::fence::Fence;
 use crate::heap::planner::{Fullness, ViewPrice};
-use crate::heap::{Heap, Options, Placement, Polling, Request, Space};
+use crate::heap::{Heap, Placement, Polling, Request, Space};
 use crate::order::{ResolvedStream, TimelineRef};
 use crate::tuning;
 
@@ -53,8 +53,27 @@ struct Miss<'a> {
     /// Whether it has made a device fence, and so can expect to make another.
     has_fenced: bool,
     gave_up_on_captures: bool,
-    /// See `Options::reuses_in_capture`. It is used only with `claims_unfinished`, as a last resort.
-    before_capture: Option<TimelineRef>,
+    reuse: Reuse,
+}
+
+/// A second timeline whose free blocks a capturing stream may take with no wait, if there is one.
+pub(super) enum Reuse {
+    /// See `Options::reuses_in_capture`. It is used only with `claims_unfinished`.
+    AtTheLast(Option<TimelineRef>),
+    /// The request is a capture's in a graph heap. It is used at once, but in that heap alone.
+    InGraphHeap(Option<TimelineRef>),
+}
+
+impl Reuse {
+    fn timeline(&self) -> Option<&TimelineRef> {
+        let (Self::AtTheLast(timeline) | Self::InGraphHeap(timeline)) = self;
+        timeline.as_ref()
+    }
+
+    /// Whether the block's pages will stay for as long as the heap does.
+    fn is_captured(&self) -> bool {
+        matches!(self, Self::InGraphHeap(_))
+    }
 }
 
 /// How far one attempt may go.
@@ -101,7 +120,7 @@ impl Device {
         heap: &'static Heap,
         stream: &ResolvedStream,
         request: &Request,
-        options: &Options,
+        reuse: Reuse,
     ) -> Result<u64> {
         let config = self.config()?;
         self.notice_reset()?;
@@ -123,7 +142,7 @@ impl Device {
             unfinished: Vec::new(),
             has_fenced: false,
             gave_up_on_captures: false,
-            before_capture: options.reuses_in_capture.then(|| stream.before_capture()).flatten(),
+            reuse,
         };
         let is_over_heap_limit = loop {
             if let Some(address) = miss.every_attempt()? {
@@ -185,6 +204,7 @@ impl Miss<'_> {
         self.heap.lock().note_caller(self.request.owner);
 
         let found = self.preallocate(&mut supply).and_then(|()| attempts(self, &mut supply));
+        supply.gives_way = false;
         self.notice_crowding(&mut supply, matches!(found, Ok(Some(_))));
         let held = supply.pages.held();
         supply.most_held = supply.most_held.max(held);
@@ -270,6 +290,7 @@ impl Miss<'_> {
         }
         let (freely, view) = match device.settings.remap {
             When::Always => (Growth::None, Place::View),
+            _ if self.reuse.is_captured() => (Growth::None, Place::ViewIfWorthIt),
             _ => (Growth::Slack, Place::ViewIfWorthIt),
         };
         let cheap = [(Place::Home, freely), (view, Growth::Modest), (Place::Home, Growth::Modest)];
@@ -345,6 +366,11 @@ impl Miss<'_> {
         loop {
             if let Some(node) = self.first_of(supply, true, &attempts)? {
                 return Ok(Some(node));
+            }
+            if supply.keeps_idle_addresses() {
+                supply.gives_way = true;
+                device.unmap_retired(supply)?;
+                continue;
             }
             if supply.take_back_traded(self.short.max(1)) {
                 continue;

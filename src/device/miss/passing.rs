@@ -96,7 +96,8 @@ impl Miss<'_> {
         (rules, views): (&Rules, Views),
         attempt: Attempt,
     ) -> Result<Offers> {
-        let may_grow = attempt.growth != Growth::None && self.maps(supply);
+        let may_grow =
+            attempt.growth != Growth::None && self.maps(supply) && !supply.keeps_idle_addresses();
         let asked = if may_grow { self.heaps_with_idle(rules.sizes.granule) } else { Vec::new() };
         let wanted =
             if asked.is_empty() { None } else { self.bytes_wanted(supply, (rules, views)) };
@@ -196,7 +197,7 @@ impl Miss<'_> {
         bytes: u64,
     ) {
         let excess = (supply.pages.held() + bytes).saturating_sub(supply.most_held).min(bytes);
-        if excess == 0 || heaps.is_empty() {
+        if excess == 0 || heaps.is_empty() || supply.keeps_idle_addresses() {
             return;
         }
         let held: Vec<_> = heaps.iter().map(|heap| heap.pages.held()).collect();

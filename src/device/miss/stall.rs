@@ -92,7 +92,7 @@ impl Miss<'_> {
             return Ok(true);
         }
         // It may also have the work of the caller's own stream on it.
-        waits.extend(self.before_capture.iter().map(|timeline| timeline.defer()));
+        waits.extend(self.reuse.timeline().map(|timeline| timeline.defer()));
         if self.request.owner != NOBODY {
             waits.push(self.stream.bound_timeline().defer());
         }

@@ -17,7 +17,7 @@ impl Miss<'_> {
     /// Makes the request's stream wait for `fences` or, if it cannot, leaves them for the host to
     /// wait for. False if one of them turns out to have no event.
     pub(super) fn order_after(&mut self, fences: impl Iterator<Item = Fence>) -> Result<bool> {
-        let own = [Some(self.request.owner), self.before_capture.as_ref().map(|own| own.id)];
+        let own = [Some(self.request.owner), self.reuse.timeline().map(|own| own.id)];
         let mut latest = Vec::new();
         fences
             .filter(|fence| !own.contains(&Some(fence.timeline)))

@@ -9,7 +9,7 @@ use std::ops::Range;
 use super::idle::{IdleRuns, PageAt};
 use super::rules::{End, Obstacle, Part, Rules};
 use super::windows::{Plan, best_window, plan};
-use crate::blocks::{ALIGNMENT, Blocks, View, join_neighbours};
+use crate::blocks::{ALIGNMENT, Blocks, View, at_home, join_neighbours};
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum InView {
@@ -37,16 +37,6 @@ pub struct ViewPrice {
 
 fn len(range: &Range<u64>) -> u64 {
     range.end - range.start
-}
-
-/// The home ranges of a stretch of a view whose pages lie at `homes`.
-fn at_home(homes: &[Range<u64>], stretch: Range<u64>) -> impl Iterator<Item = Range<u64>> {
-    let offsets =
-        homes.iter().scan(0, |next, home| Some(std::mem::replace(next, *next + len(home))));
-    homes.iter().zip(offsets).filter_map(move |(home, offset)| {
-        let (start, end) = (stretch.start.max(offset), stretch.end.min(offset + len(home)));
-        (start < end).then(|| home.start + (start - offset)..home.start + (end - offset))
-    })
 }
 
 /// The idle stretches of a view that reach one of its seams. Others lie side by side at home too.
