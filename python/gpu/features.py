@@ -146,6 +146,24 @@ def graph() -> Tensor:
     return train(graphed, torch.optim.SGD(model.parameters(), lr=0.1), [4096] * 4)
 
 
+def shared_graph_pool() -> Tensor:
+    """Graphs of growing sizes in one pool, replayed after a trim and after other memory has come and gone."""
+    model, pool, captured = network().requires_grad_(False), torch.cuda.graph_pool_handle(), []
+    for rows in (64, 1000, 4096, 9000, 20000):
+        source, replayable = torch.randn(rows, 512).cuda(), torch.cuda.CUDAGraph()
+        model(source)
+        with torch.cuda.graph(replayable, pool=pool):
+            captured.append((replayable, source, model(source)))
+    results = []
+    for replayable, source, output in captured + captured[::-1]:
+        torch.cuda.empty_cache()
+        torch.ones(200 * MIB, dtype=torch.uint8, device="cuda")
+        source.copy_(torch.randn(source.shape))
+        replayable.replay()
+        results.append(output.cpu())
+    return torch.cat(results)
+
+
 def reduce_overhead() -> Tensor:
     # Elementwise only: a compiled reduction's bits depend on which configuration won its timing.
     compiled = torch.compile(lambda x: (x.sin() * 2).relu(), mode="reduce-overhead")
@@ -195,6 +213,7 @@ def features() -> list[Feature]:
         training,
         record_stream,
         graph,
+        shared_graph_pool,
         cudnn_search,
         *([peer] if torch.cuda.device_count() > 1 else []),
         sharing,

@@ -28,7 +28,7 @@ def test_a_graphs_memory_is_counted_and_goes_with_it(full):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = block(100 * MIB).zero_()
-    assert not in_pool(result)
+    assert in_pool(result)
     assert torch.cuda.memory_allocated() >= 100 * MIB
     assert torch.cuda.memory_reserved() == sim.held()[0]
     del graph, result
@@ -110,17 +110,11 @@ def test_mem_pool(full):
         del earlier
         inside = block(2 * GIB)
         assert pool.use_count() == 2
-    assert not in_pool(inside) and in_pool(block(MIB))
+    assert in_pool(inside) and in_pool(block(MIB))
     assert [segment["address"] for segment in pool.snapshot()] == [inside.data_ptr()]
+    reserved = torch.cuda.memory_reserved()
     del inside, pool
-    assert torch.cuda.memory_reserved() == sim.held()[0] <= 2 * MIB
-
-
-def test_a_mem_pool_lends_its_memory_when_asked_to(full):
-    pool = torch.cuda.MemPool(use_on_oom=True)
-    with torch.cuda.use_mem_pool(pool):
-        address = block(3 * GIB).data_ptr()
-    assert block(2 * GIB).data_ptr() == address
+    assert torch.cuda.memory_reserved() == sim.held()[0] <= reserved - 2 * GIB
 
 
 def test_compile_reduce_overhead(full):

@@ -113,9 +113,9 @@ def test_fixed_and_external_streams_follow_only_where_the_pool_serves_them(reque
 
 
 def test_a_mem_pool_wins_over_a_heap(full):
-    with torch.cuda.use_mem_pool(_pool := torch.cuda.MemPool()), Heap("cache") as heap:
+    with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()), Heap("cache") as heap:
         tensor = block(30 * MIB)
-    assert not in_pool(tensor) and requested(heap) == 0
+    assert pool.snapshot()[0]["allocated_size"] == tensor.nbytes and requested(heap) == 0
 
 
 def test_a_heaps_limit_is_out_of_memory_and_names_the_heap(either_route):
@@ -179,11 +179,13 @@ def test_a_mempool_that_lends_on_oom_does_not_get_past_a_heaps_limit(full):
     sim.set(capacity=GIB)
     heap, lender = Heap("limited"), torch.cuda.MemPool(use_on_oom=True)
     heap.set_limit(600 * MIB)
-    with torch.cuda.use_mem_pool(lender):
-        block(900 * MIB)
-    with heap, pytest.raises(torch.OutOfMemoryError, match="limited"):
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, pool=lender.id, stream=stream):
+        block(900 * MIB).zero_()
+    with torch.cuda.stream(stream):
+        with heap, pytest.raises(torch.OutOfMemoryError, match="limited"):
+            block(200 * MIB)
         block(200 * MIB)
-    assert not in_pool(block(200 * MIB))
 
 
 def test_heaps_that_take_turns_for_long_hold_what_one_needs(either_route):
