@@ -43,6 +43,9 @@ pub const POOL_ERROR_NOT_SUPPORTED: pool_status = 9;
 pub const POOL_ERROR_FORKED: pool_status = 10;
 /// A bug in the library. The pool that it struck refuses further use.
 pub const POOL_ERROR_INTERNAL: pool_status = 11;
+/// The other process is gone, does not answer or is another user's, or its handle is stale. The
+/// message says which.
+pub const POOL_ERROR_SHARING: pool_status = 12;
 
 /// A kind of memory: one of `POOL_KIND_*`.
 pub type pool_kind_t = u32;
@@ -53,6 +56,10 @@ pub const POOL_KIND_DEVICE: pool_kind_t = 0;
 pub const POOL_KIND_MANAGED: pool_kind_t = 1;
 /// Ordinary `cuMemAlloc` memory, one driver allocation a block: for IPC, NCCL and RDMA.
 pub const POOL_KIND_FIXED: pool_kind_t = 2;
+/// For NCCL, UCX and NIXL to register: one physical handle a block, at the recommended granularity, and
+/// never mapped elsewhere. It is RDMA-capable and exportable as far as the driver allows. Where pages
+/// cannot be mapped at all, it is `cuMemAlloc` memory.
+pub const POOL_KIND_NETWORK: pool_kind_t = 3;
 
 /// Allocate as `pool_malloc_sync` does. The stream then only chooses the device.
 pub const POOL_FLAG_SYNC: u32 = 1;
@@ -135,7 +142,7 @@ pub struct pool_stats_t {
     /// The largest free block. `1 - largest_free_bytes / free_bytes` measures fragmentation.
     /// It may read up to 1/16 low when more than 64 free blocks are about that large.
     pub largest_free_bytes: u64,
-    /// Freed bytes that wait for a recorded stream, a graph or their release, and so are not in `free_bytes`.
+    /// Freed bytes that wait for a recorded stream, a graph, an importer or their release, and so are not in `free_bytes`.
     pub pending_bytes: u64,
     /// Physical handles and slabs held.
     pub pages: u64,
@@ -182,6 +189,14 @@ pub struct pool_block_info_t {
     pub kind: pool_kind_t,
     /// Its heap, which may have been released since.
     pub heap: pool_heap_t,
+}
+
+/// Names a block to another process, from `pool_export`. It is plain bytes, to be sent in any way.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct pool_ipc_handle_t {
+    /// Opaque. Any process of the same user that learns them can read and write the block.
+    pub bytes: [u8; 128],
 }
 
 /// Called when an allocation of `size` bytes on `device` is about to fail for want of memory.

@@ -1,11 +1,12 @@
 //! A stream-aware CUDA memory pool that closes holes by mapping idle pages side by side.
 //!
-//! Each layer uses only those after it: `ffi`; `torch`; `api`; `process`; `record` and `snapshot`;
+//! Each layer uses only those after it: `ffi`; `torch`; `api`; `sharing`; `background`; `process`; `record` and `snapshot`;
 //! `device`; `heap`; then `order`, `blocks` and `pages`, which do not know each other; `driver`; and the
 //! leaves, `abi` last. docs/architecture.md follows one allocation through them.
 
 mod abi;
 mod api;
+mod background;
 mod blocks;
 mod buffer;
 mod config;
@@ -23,6 +24,7 @@ mod output;
 mod pages;
 mod process;
 mod record;
+mod sharing;
 mod snapshot;
 mod stats_fields;
 mod sync;
@@ -33,7 +35,7 @@ pub use abi::{
     POOL_ERROR_DRIVER, POOL_ERROR_FORKED, POOL_ERROR_INTERNAL, POOL_ERROR_INVALID_ARGUMENT,
     POOL_ERROR_INVALID_CONTEXT, POOL_ERROR_INVALID_POINTER, POOL_ERROR_INVALID_SETTING,
     POOL_ERROR_NO_DEVICE, POOL_ERROR_NO_DRIVER, POOL_ERROR_NOT_SUPPORTED, POOL_ERROR_OUT_OF_MEMORY,
-    pool_heap_t, pool_stats_t, pool_status,
+    POOL_ERROR_SHARING, pool_heap_t, pool_stats_t, pool_status,
 };
 pub use buffer::{Buffer, Heap, Kind, enable_peer, set_limit, stats, trim};
 pub use error::Error;

@@ -316,6 +316,10 @@ fn finish(
             keep_latest(&mut fences.others, fence);
         }
     }
+    if let Some(closed) = block.uses.export.as_ref().and_then(|export| export.end(block.context)) {
+        fences.captured = true;
+        fences.others.push(closed);
+    }
     process::recorder().inspect(|recorder| recorder.freed(block.address, stream));
     device.free(block, fences)
 }

@@ -18,11 +18,13 @@ pub use heaps::{
     thread_heap,
 };
 
+pub use crate::sharing::{close_import, export, import};
+
 use crate::abi::{pool_block_info_t, pool_stats_t};
 use crate::device::{Budget, Device, heap_of};
 use crate::driver::Stream;
 use crate::error::Result;
-use crate::{order, process, snapshot};
+use crate::{order, process, sharing, snapshot};
 
 pub fn stats(device: i32) -> Result<pool_stats_t> {
     process::get()?.device(device)?.stats()
@@ -66,6 +68,8 @@ pub fn unregister_stream(stream: Stream) -> Result<()> {
 
 pub fn trim(device: i32, keep: u64) -> Result<()> {
     let process = process::get()?;
+    // Another process's memory is no reason to keep this one's.
+    let _ = sharing::finish_closes();
     let trim = |device: &Device| {
         process::recorder().inspect(|recorder| recorder.trimmed(device, keep));
         device.trim(keep)
@@ -94,5 +98,7 @@ pub fn set_budget(device: i32, edit: impl Fn(&mut Budget)) -> Result<()> {
 pub fn enable_peer(device: i32, peer: i32) -> Result<()> {
     let process = process::get()?;
     process.device(peer)?;
-    process.device(device)?.enable_peer(peer)
+    process.device(device)?.enable_peer(peer)?;
+    sharing::open_imports_to(device, peer);
+    Ok(())
 }

@@ -30,7 +30,7 @@ pub use views::{View, at_home, join_neighbours};
 
 /// Every address and size is a multiple of this.
 pub const ALIGNMENT: u64 = 512;
-pub const SPACES: usize = 5;
+pub const SPACES: usize = 6;
 /// What a block in a view has for its space.
 pub const IN_VIEW: u8 = SPACES as u8;
 

@@ -120,7 +120,10 @@ impl Device {
         let (why, advice) = if most == 0 {
             return ("none".into(), "use less at once".into());
         } else if most == for_graphs {
-            ("is kept for CUDA graphs that still exist", "destroy graphs that are no longer needed")
+            (
+                "is kept for CUDA graphs that still exist, or for other processes that have imported it",
+                "destroy graphs, and close imports, that are no longer needed",
+            )
         } else if most == unfenced {
             (
                 "cannot be reclaimed while a capture is open",

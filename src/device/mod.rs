@@ -11,6 +11,7 @@ mod address_map;
 mod calls;
 mod config;
 mod crowding;
+mod exports;
 mod fencing;
 mod graph_heaps;
 mod heaps;
@@ -32,10 +33,12 @@ use once_cell::sync::OnceCell;
 
 pub use address_map::{AddressMap, HeapSummary, Region};
 use config::DeviceConfig;
+pub use exports::Imported;
 use heaps::Heaps;
 pub use index::heap_of;
 pub use limits::Budget;
 use limits::Limits;
+pub use supply::DriverScope;
 use supply::PageSupply;
 pub use trim::TrimCause;
 
@@ -133,6 +136,10 @@ impl Device {
         supply.pages.add_peer(peer)?;
         self.state.lock().peers = supply.pages.peers().to_vec();
         Ok(())
+    }
+
+    pub fn peers(&self) -> Vec<i32> {
+        self.state.lock().peers.clone()
     }
 
     pub fn has_peer(&self, peer: i32) -> bool {

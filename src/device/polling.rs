@@ -14,7 +14,7 @@ use crate::order;
 impl Device {
     /// Puts what ended graphs have kept back among the rest. The supply's lock keeps another thread
     /// from suspending a graph between the news of its end and this.
-    fn apply_graph_ends(&self, _: &PageSupply) {
+    pub(super) fn apply_graph_ends(&self, _: &PageSupply) {
         for heap in self.heaps_in(Extent::Device).into_iter().filter(|heap| heap.is_released()) {
             heap.lock().end_captured_if_due();
         }

@@ -129,6 +129,7 @@ impl Device {
             Kind::Device => POOL_KIND_DEVICE,
             Kind::Managed => POOL_KIND_MANAGED,
             Kind::Fixed => POOL_KIND_FIXED,
+            Kind::Network => POOL_KIND_NETWORK,
         };
         let idle =
             pool_block_info_t { address, device: self.number, kind, heap, ..Default::default() };

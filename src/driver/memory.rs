@@ -4,7 +4,8 @@
 //! `pages`' concern.
 
 use cudarc::driver::sys::{
-    CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationProp, CUmemAllocationType, CUmemLocation,
+    CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationHandleType, CUmemAllocationProp,
+    CUmemAllocationType, CUmemLocation,
 };
 
 use super::code;
@@ -17,20 +18,34 @@ const ATTACH_GLOBAL: u32 = 1;
 
 /// Physical memory from `cuMemCreate`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Handle(u64);
+pub struct Handle(pub(super) u64);
+
+/// What physical memory can do only if that is asked for when it is created.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Abilities {
+    /// As a file descriptor.
+    pub export: bool,
+    pub rdma: bool,
+}
 
 fn location(device: i32) -> CUmemLocation {
     // SAFETY: two ints in every CUDA version, though cudarc's field names vary with its features.
     unsafe { std::mem::transmute([LOCATION_DEVICE, device]) }
 }
 
-pub(super) fn properties(device: i32) -> CUmemAllocationProp {
-    CUmemAllocationProp {
+pub(super) fn properties(device: i32, abilities: Abilities) -> CUmemAllocationProp {
+    let mut properties = CUmemAllocationProp {
         type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
         location: location(device),
         // SAFETY: zero is valid in every field, and asks for no export, compression or RDMA.
         ..unsafe { std::mem::zeroed() }
+    };
+    if abilities.export {
+        properties.requestedHandleTypes =
+            CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
     }
+    properties.allocFlags.gpuDirectRDMACapable = abilities.rdma.into();
+    properties
 }
 
 /// The current context's free bytes.
@@ -41,10 +56,11 @@ pub fn free_bytes() -> Result<u64> {
     Ok(free as u64)
 }
 
-pub fn reserve(size: u64) -> Result<u64> {
+/// An `align` of 0 is the smallest granularity.
+pub fn reserve(size: u64, align: u64) -> Result<u64> {
     let mut address = 0;
     // SAFETY: `address` is a valid out-parameter.
-    unsafe { call!(cuMemAddressReserve(&mut address, size as usize, 0, 0, 0)) }?;
+    unsafe { call!(cuMemAddressReserve(&mut address, size as usize, align as usize, 0, 0)) }?;
     Ok(address)
 }
 
@@ -53,20 +69,20 @@ pub fn unreserve(address: u64, size: u64) -> Result<()> {
     unsafe { call!(cuMemAddressFree(address, size as usize)) }
 }
 
-pub fn create(device: i32, size: u64) -> Result<Handle> {
-    let mut handle = 0;
+pub fn create(device: i32, size: u64, abilities: Abilities) -> Result<Handle> {
+    let (mut handle, properties) = (0, properties(device, abilities));
     // SAFETY: both pointers are valid for the call.
-    unsafe { call!(cuMemCreate(&mut handle, size as usize, &properties(device), 0)) }?;
+    unsafe { call!(cuMemCreate(&mut handle, size as usize, &properties, 0)) }?;
     Ok(Handle(handle))
 }
 
 pub fn release(handle: Handle) -> Result<()> {
-    // SAFETY: the handle came from `create`.
+    // SAFETY: the handle came from the driver.
     unsafe { call!(cuMemRelease(handle.0)) }
 }
 
 pub fn map(address: u64, size: u64, handle: Handle) -> Result<()> {
-    // SAFETY: the handle came from `create`.
+    // SAFETY: the handle came from the driver.
     unsafe { call!(cuMemMap(address, size as usize, 0, handle.0, 0)) }
 }
 

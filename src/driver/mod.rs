@@ -6,6 +6,7 @@
 mod context;
 pub mod device;
 mod graph;
+pub mod ipc;
 pub mod memory;
 mod stream;
 mod table;
@@ -13,7 +14,7 @@ mod table;
 pub use context::{Context, ContextGuard, CurrentContext};
 pub use graph::{Graph, wait_for_destructors};
 pub use stream::{Capture, Event, Relaxed, Stream};
-pub use table::{Node, start};
+pub use table::{LegacyHandle, Node, start};
 
 /// The driver's result codes that the pool tells apart.
 pub mod code {

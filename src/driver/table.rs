@@ -19,6 +19,11 @@ use crate::error::{Error, Result};
 /// A `CUgraphNode`.
 pub type Node = usize;
 
+/// A `CUipcMemHandle`, which names a plain allocation to another process.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct LegacyHandle(pub [u64; 8]);
+
 macro_rules! functions {
     ($($name:ident($($argument:ty),*);)* $(? $later:ident($($given:ty),*);)*) => {
         #[allow(non_snake_case)]
@@ -75,6 +80,11 @@ functions! {
     cuMemAlloc_v2(*mut CUdeviceptr, usize);
     cuMemAllocManaged(*mut CUdeviceptr, usize, c_uint);
     cuMemFree_v2(CUdeviceptr);
+    cuMemExportToShareableHandle(*mut c_int, CUhandle, c_uint, u64);
+    cuMemImportFromShareableHandle(*mut CUhandle, *mut c_void, c_uint);
+    cuIpcGetMemHandle(*mut LegacyHandle, CUdeviceptr);
+    cuIpcOpenMemHandle_v2(*mut CUdeviceptr, LegacyHandle, c_uint);
+    cuIpcCloseMemHandle(CUdeviceptr);
     cuEventCreate(*mut CUevent, c_uint);
     cuEventRecord(CUevent, CUstream);
     cuEventQuery(CUevent);

@@ -6,6 +6,7 @@
 pub mod boundary;
 pub mod exports;
 mod host_captures;
+pub mod sharing;
 mod structs;
 mod thread_heap;
 mod torch;

@@ -88,6 +88,7 @@ pub unsafe fn read_options(given: *const pool_options_t, size: usize) -> Result<
         POOL_KIND_DEVICE => Kind::Device,
         POOL_KIND_MANAGED => Kind::Managed,
         POOL_KIND_FIXED => Kind::Fixed,
+        POOL_KIND_NETWORK => Kind::Network,
         other => return Err(refusal(&format!("kind {other} is not known to this version"))),
     };
     Ok(Options {

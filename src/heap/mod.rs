@@ -9,6 +9,7 @@
 mod bound;
 mod captured;
 mod counts;
+mod export;
 mod id;
 mod pending;
 mod placing;
@@ -26,6 +27,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use captured::{GraphHeap, PoolId, ReusedBy};
 pub use counts::{Counts, Usage};
+pub use export::{Lease, Token};
 pub use id::HeapId;
 pub use polling::Polling;
 pub use request::{Kind, Options, Placement, Request, Space, shared_slab};

@@ -22,6 +22,7 @@ pub enum Kind {
     Device,
     Managed,
     Fixed,
+    Network,
 }
 
 impl Kind {
@@ -31,6 +32,7 @@ impl Kind {
             Self::Device => "device",
             Self::Managed => "managed",
             Self::Fixed => "fixed",
+            Self::Network => "network",
         }
     }
 }
@@ -83,9 +85,16 @@ impl Space {
     pub const MANAGED_LARGE: Self = Self(2);
     pub const MANAGED_SMALL: Self = Self(3);
     pub const FIXED: Self = Self(4);
+    pub const NETWORK: Self = Self(5);
     /// In the order that they give memory back: the small ones need theirs again soonest.
-    pub const ALL: [Self; crate::blocks::SPACES] =
-        [Self::FIXED, Self::MANAGED_LARGE, Self::LARGE, Self::MANAGED_SMALL, Self::SMALL];
+    pub const ALL: [Self; crate::blocks::SPACES] = [
+        Self::FIXED,
+        Self::NETWORK,
+        Self::MANAGED_LARGE,
+        Self::LARGE,
+        Self::MANAGED_SMALL,
+        Self::SMALL,
+    ];
 
     /// The space that a node's bytes lie in.
     pub fn of(node: &Node) -> Self {
@@ -96,6 +105,7 @@ impl Space {
         match self {
             Self::LARGE | Self::SMALL => Kind::Device,
             Self::FIXED => Kind::Fixed,
+            Self::NETWORK => Kind::Network,
             _ => Kind::Managed,
         }
     }
@@ -106,7 +116,7 @@ impl Space {
 
     /// The space of the same kind for the other sizes.
     pub fn sibling(self) -> Option<Self> {
-        (self != Self::FIXED).then_some(Self(self.0 ^ 1))
+        matches!(self.kind(), Kind::Device | Kind::Managed).then_some(Self(self.0 ^ 1))
     }
 }
 
@@ -154,6 +164,7 @@ impl Request {
         let (space, placement) = match options.kind {
             Kind::Device if !settings.fixed => (Space(Space::LARGE.0 + small), Placement::Shared),
             Kind::Managed => (Space(Space::MANAGED_LARGE.0 + small), Placement::Shared),
+            Kind::Network => (Space::NETWORK, Placement::Whole),
             _ => (Space::FIXED, Placement::Whole),
         };
         let placement = if settings.sanitize { Placement::Exact } else { placement };
@@ -182,7 +193,8 @@ impl Request {
 
     /// The size of a new slab for a `Whole` block: the driver rounds large ones up anyway.
     pub fn whole(&self) -> u64 {
-        if self.size > SMALL { self.size.next_multiple_of(2 * MIB) } else { self.size }
+        let is_rounded = self.size > SMALL || self.space == Space::NETWORK;
+        if is_rounded { self.size.next_multiple_of(2 * MIB) } else { self.size }
     }
 
     /// The largest cached slab that a `Whole` block may take.

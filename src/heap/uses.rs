@@ -1,5 +1,8 @@
 //! Who else uses a block, and so what its free must wait for. These are values: they hold no lock.
 
+use std::sync::Arc;
+
+use super::export::Export;
 use crate::blocks::{Merge, NodeId};
 use crate::driver::{Context, Stream};
 use crate::error::Result;
@@ -33,6 +36,7 @@ pub struct BlockUses {
     pub graphs: Vec<(u64, Fence)>,
     /// The capture that it was allocated in.
     pub allocated_in: Option<u64>,
+    pub export: Option<Arc<Export>>,
 }
 
 /// Bits that stand for tensors' recorded streams, which PyTorch's layer names at the free. By node.
@@ -68,7 +72,7 @@ pub struct FreeFences {
     pub own: Fence,
     /// Until these are complete nobody gets the block.
     pub others: Vec<Fence>,
-    /// Whether a capture is involved, so that these fences may take for ever.
+    /// Whether a capture or another process is involved, so that these fences may take for ever.
     pub captured: bool,
     /// The devices of the streams that a capture has kept from taking an event.
     pub devices_to_fence: Vec<i32>,

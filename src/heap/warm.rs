@@ -5,8 +5,10 @@
 //!
 //! Invariant: the heap's lock is never held over a driver call.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::export::{Export, Token};
 use super::id::HeapId;
 use super::request::Request;
 use super::state::HeapState;
@@ -242,6 +244,10 @@ impl Heap {
 }
 
 impl Block {
+    pub fn requested_range(&self) -> Range<u64> {
+        self.address..self.address + self.label.requested
+    }
+
     /// Another thread may have freed the block, and even been given its address again.
     fn node(&self, state: &HeapState) -> Result<NodeId> {
         let is_the_same = |&node: &NodeId| state.blocks[node].label().id == self.label.id;
@@ -263,6 +269,13 @@ impl Block {
         let run = state.pending.free_or_queue(&mut state.blocks, node, fences);
         state.check();
         Ok(run.map_or(AfterFree::Nothing, |run| after_free(state, run)))
+    }
+
+    /// Lets other processes import the block with the token that this gives, which is `new` the first time.
+    pub fn export(&self, new: Token) -> Result<Token> {
+        let mut state = self.heap.lock();
+        let node = self.node(&state)?;
+        Ok(state.uses_of(node).export.get_or_insert_with(|| Export::new(new)).token)
     }
 
     /// Notes one more stream that uses the block, and the capture that the stream is in.

@@ -1,6 +1,6 @@
 //! A timeline that reads as a living graph's for as long as its holder wants.
 //!
-//! Invariant: its fences complete only after it is dropped, and then behind a device fence.
+//! Invariant: its fences complete only after it is dropped, and unless it is `unfenced` behind a device fence.
 
 use std::ops::Deref;
 
@@ -13,8 +13,17 @@ pub struct Keeper(TimelineRef);
 impl Keeper {
     /// It may poll events, so no heap may be locked.
     pub fn new(context: &'static Context) -> Self {
+        Self::fenced_in(context, Some(context))
+    }
+
+    /// The same, where it stands for no work of this process.
+    pub fn unfenced(context: &'static Context) -> Self {
+        Self::fenced_in(context, None)
+    }
+
+    fn fenced_in(context: &'static Context, fenced: Option<&'static Context>) -> Self {
         let timeline = table::take_unused(context);
-        timeline.assign(Some(context), true);
+        timeline.assign(fenced, true);
         timeline.defer();
         table::retire(&timeline);
         Self(timeline)

@@ -7,38 +7,51 @@
 //! one heap.
 
 mod counts;
+mod exports;
+mod network;
 mod reset;
 mod slabs;
 pub mod stale;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Weak;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::driver::code;
-use crate::driver::memory::{self, Handle};
+use crate::driver::memory::{self, Abilities, Handle};
+use crate::driver::{self, code};
 use crate::error::{Error, Result};
 use crate::hash::{self, Map};
 use counts::Account;
 pub use counts::PageCounts;
+pub use exports::{Backing, ImportedPage};
 
 /// Of a call that fails for no lasting reason.
 const RETRIES: usize = 2;
 
-#[derive(Clone, Copy)]
+/// Never given to another page or slab of the process.
+pub type PageId = u64;
+
+/// A page is released with its last mapping, as only then does its memory come back.
 struct Page {
     handle: Handle,
+    size: u64,
+    abilities: Abilities,
+    mappings: u32,
+    account: Account,
+    /// It lives for as long as another process has the page.
+    imported: Weak<ImportedPage>,
+}
+
+#[derive(Clone, Copy)]
+struct Mapping {
+    page: PageId,
     size: u64,
 }
 
 struct Reservation {
     base: u64,
     size: u64,
-    account: Account,
-}
-
-/// A page is released with its last mapping, as only then does its memory come back.
-struct Mapped {
-    mappings: u32,
     account: Account,
 }
 
@@ -49,11 +62,14 @@ pub struct Pages {
     /// By the first address in use, which is above the base if stale addresses lie there.
     reservations: BTreeMap<u64, Reservation>,
     /// A page is here once for its home and once for each view, and for its last home until that is unmapped.
-    mappings: BTreeMap<u64, Page>,
-    mapped: Map<Handle, Mapped>,
+    mappings: BTreeMap<u64, Mapping>,
+    mapped: Map<PageId, Page>,
     /// Pages with no mapping, whose release has failed so far.
-    unreleased: Vec<(Page, Account)>,
+    unreleased: Vec<Page>,
     slabs: BTreeMap<u64, slabs::Slab>,
+    network: network::Network,
+    /// Those of ordinary pages, once one has been created.
+    abilities: Option<Abilities>,
     leftovers: reset::Leftovers,
     counts: &'static PageCounts,
 }
@@ -68,6 +84,8 @@ impl Pages {
             mapped: hash::new(),
             unreleased: Vec::new(),
             slabs: BTreeMap::new(),
+            network: network::Network::default(),
+            abilities: None,
             leftovers: reset::Leftovers::default(),
             counts,
         }
@@ -95,11 +113,22 @@ impl Pages {
         least: u64,
         unit: u64,
     ) -> Result<Range<u64>> {
+        self.reserve_aligned(heap, (wanted, least), unit, 0)
+    }
+
+    /// An `align` of 0 is the smallest granularity.
+    fn reserve_aligned(
+        &mut self,
+        heap: &'static PageCounts,
+        (wanted, least): (u64, u64),
+        unit: u64,
+        align: u64,
+    ) -> Result<Range<u64>> {
         let mut size = wanted.max(least);
         // Held meanwhile, or the driver would offer them again.
         let mut useless = Vec::new();
         let reserved = loop {
-            let base = match memory::reserve(size) {
+            let base = match memory::reserve(size, align) {
                 Ok(base) => base,
                 Err(error) if size == least => break Err(error),
                 Err(_) => {
@@ -132,30 +161,66 @@ impl Pages {
 
     /// Creates a page for the heap that has reserved `address`, and maps it, as yet without access.
     pub fn create(&mut self, address: u64, size: u64) -> Result<()> {
-        let page = Page { handle: with_retries(|| memory::create(self.device, size))?, size };
+        let (handle, abilities) = self.create_handle(size)?;
+        self.add_page(address, size, handle, abilities)
+    }
+
+    /// Pages can be exported where the device allows it. The first one finds that out, as the driver
+    /// may refuse what it has advertised.
+    fn create_handle(&mut self, size: u64) -> Result<(Handle, Abilities)> {
+        let create = |abilities| {
+            with_retries(|| memory::create(self.device, size, abilities))
+                .map(|handle| (handle, abilities))
+        };
+        if let Some(abilities) = self.abilities {
+            return create(abilities);
+        }
+        let export = driver::device::advertised_abilities(self.device)?.export;
+        let created = match create(Abilities { export, rdma: false }) {
+            Err(error) if export && is_mapping_trouble(&error) => create(Abilities::default()),
+            created => created,
+        };
+        created.inspect(|&(_, abilities)| self.abilities = Some(abilities))
+    }
+
+    fn add_page(
+        &mut self,
+        address: u64,
+        size: u64,
+        handle: Handle,
+        abilities: Abilities,
+    ) -> Result<()> {
         let account = self.account_at(address);
+        let page = Page { handle, size, abilities, mappings: 1, account, imported: Weak::new() };
         account.gain(size);
-        self.map(address, page).inspect_err(|_| drop(self.release(page, account)))
+        if let Err(error) = with_retries(|| memory::map(address, size, handle)) {
+            let _ = self.release(page);
+            return Err(error);
+        }
+        let id = new_id();
+        self.mappings.insert(address, Mapping { page: id, size });
+        self.mapped.insert(id, page);
+        Ok(())
     }
 
     /// Maps the page at `old` a second time, as yet without access.
     pub fn alias(&mut self, old: u64, address: u64) -> Result<()> {
-        self.map(address, self.mappings[&old])
+        let page = self.page_mut(old);
+        with_retries(|| memory::map(address, page.size, page.handle))?;
+        page.mappings += 1;
+        self.mappings.insert(address, self.mappings[&old]);
+        Ok(())
     }
 
-    fn map(&mut self, address: u64, page: Page) -> Result<()> {
-        with_retries(|| memory::map(address, page.size, page.handle))?;
-        self.mappings.insert(address, page);
-        let account = self.account_at(address);
-        self.mapped.entry(page.handle).or_insert(Mapped { mappings: 0, account }).mappings += 1;
-        Ok(())
+    /// The page whose mapping starts at `address`.
+    fn page_mut(&mut self, address: u64) -> &mut Page {
+        self.mapped.get_mut(&self.mappings[&address].page).expect("a mapped page is counted")
     }
 
     /// From now on the page at `address` counts for the heap that has reserved that address.
     pub fn hand_over(&mut self, address: u64) {
-        let (page, to) = (self.mappings[&address], self.account_at(address));
-        let mapped = self.mapped.get_mut(&page.handle).expect("a mapped page is counted");
-        mapped.account.hand_over(to, page.size);
+        let (to, page) = (self.account_at(address), self.page_mut(address));
+        page.account.hand_over(to, page.size);
     }
 
     /// Opens whole adjacent mappings of one reservation to the device and its peers.
@@ -167,31 +232,33 @@ impl Pages {
 
     /// Unmaps one page's address. After a failure it is still mapped.
     pub fn unmap(&mut self, address: u64) -> Result<()> {
-        let page = self.mappings[&address];
+        let Mapping { page: id, size } = self.mappings[&address];
         self.account_at(address).count_mapping_call();
-        memory::unmap(address, page.size)?;
-        self.mappings.remove(&address);
-        let mapped = self.mapped.get_mut(&page.handle).expect("a mapped page is counted");
-        mapped.mappings -= 1;
-        if mapped.mappings == 0 {
-            self.unreleased.push((page, mapped.account));
-            self.mapped.remove(&page.handle);
+        memory::unmap(address, size)?;
+        let page = self.page_mut(address);
+        page.mappings -= 1;
+        if page.mappings == 0 {
+            self.unreleased.extend(self.mapped.remove(&id));
         }
+        self.mappings.remove(&address);
         Ok(())
     }
 
     /// Releases the pages that have lost their last mapping.
     pub fn release_unmapped(&mut self) -> Result<()> {
-        while let Some((page, account)) = self.unreleased.pop() {
-            self.release(page, account)?;
+        while let Some(page) = self.unreleased.pop() {
+            self.release(page)?;
         }
         Ok(())
     }
 
-    fn release(&mut self, page: Page, account: Account) -> Result<()> {
-        memory::release(page.handle).inspect_err(|_| self.unreleased.push((page, account)))?;
-        account.lose(page.size);
-        Ok(())
+    fn release(&mut self, page: Page) -> Result<()> {
+        let released = memory::release(page.handle);
+        match released {
+            Ok(()) => page.account.lose(page.size),
+            Err(_) => self.unreleased.push(page),
+        }
+        released
     }
 
     /// The mapping that has `address` in it.
@@ -211,24 +278,35 @@ impl Pages {
         &self.peers
     }
 
-    /// Opens every mapping, present and future, to `peer`.
-    pub fn add_peer(&mut self, peer: i32) -> Result<()> {
-        if self.peers.contains(&peer) {
-            // The peer may have been reset since, and its access to slabs went with its context.
-            return self.open_slabs();
-        }
+    /// Joins the mappings, given in address order, that one `grant` can cover.
+    fn runs(&self, mappings: impl Iterator<Item = Range<u64>>) -> Vec<Range<u64>> {
         let mut runs: Vec<Range<u64>> = Vec::new();
-        for mapping in self.inside(0..u64::MAX) {
+        for mapping in mappings {
             let same_reservation = !self.reservations.contains_key(&mapping.start);
             match runs.last_mut() {
                 Some(run) if run.end == mapping.start && same_reservation => run.end = mapping.end,
                 _ => runs.push(mapping),
             }
         }
+        runs
+    }
+
+    /// Opens every mapping, present and future, to `peer`.
+    pub fn add_peer(&mut self, peer: i32) -> Result<()> {
+        if self.peers.contains(&peer) {
+            // The peer may have been reset since, and its access to slabs went with its context.
+            return self.open_slabs();
+        }
+        let runs = self.runs(self.inside(0..u64::MAX));
         self.peers.push(peer);
         let opened = runs.into_iter().try_for_each(|run| self.grant(run));
         opened.and_then(|()| self.open_slabs()).inspect_err(|_| _ = self.peers.pop())
     }
+}
+
+fn new_id() -> PageId {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Relaxed)
 }
 
 /// Whether a failed create, map or set-access may be the virtual memory calls' own trouble, as on
@@ -237,10 +315,9 @@ pub fn is_mapping_trouble(error: &Error) -> bool {
     !error.is(code::OUT_OF_MEMORY) && !error.is_any(&code::STICKY)
 }
 
-fn with_retries<T>(call: impl Fn() -> Result<T>) -> Result<T> {
-    let again = |result: Result<T>, _| match result {
+fn with_retries<T>(mut call: impl FnMut() -> Result<T>) -> Result<T> {
+    (0..RETRIES).fold(call(), |result, _| match result {
         Err(error) if is_mapping_trouble(&error) => call(),
         result => result,
-    };
-    (0..RETRIES).fold(call(), again)
+    })
 }

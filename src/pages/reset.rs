@@ -4,15 +4,15 @@
 
 use std::collections::BTreeMap;
 
-use super::{Page, Pages, Reservation};
+use super::{Mapping, Page, Pages, Reservation};
 use crate::driver::memory;
-use crate::hash;
 
 /// What a context has left behind. It is still held, and serves no block.
 #[derive(Default)]
 pub(super) struct Leftovers {
     reservations: BTreeMap<u64, Reservation>,
-    mappings: BTreeMap<u64, Page>,
+    mappings: BTreeMap<u64, Mapping>,
+    pages: Vec<Page>,
     /// The devices whose work may still be using it.
     users: Vec<i32>,
 }
@@ -22,13 +22,12 @@ impl Pages {
     /// the device alone.
     pub fn forget(&mut self) {
         self.forget_slabs();
+        self.network.forget_slabs();
         let device = self.account(None);
-        for page in self.mappings.values() {
-            if let Some(mut mapped) = self.mapped.remove(&page.handle) {
-                mapped.account.hand_over(device, page.size);
-            }
+        for page in self.mapped.values_mut().chain(&mut self.unreleased) {
+            page.account.hand_over(device, page.size);
         }
-        self.unreleased.iter_mut().for_each(|(page, account)| account.hand_over(device, page.size));
+        self.leftovers.pages.extend(self.mapped.drain().map(|(_, page)| page));
         for Reservation { size, account, .. } in self.reservations.values_mut() {
             std::mem::replace(account, device).unreserve(*size);
             device.reserve(*size);
@@ -47,20 +46,17 @@ impl Pages {
     }
 
     pub fn release_leftovers(&mut self) {
-        let Leftovers { reservations, mappings, .. } = std::mem::take(&mut self.leftovers);
+        let Leftovers { reservations, mappings, pages, .. } = std::mem::take(&mut self.leftovers);
         // Whether mappings outlive a reset is not documented, so a failed unmap is no error.
         // Its reservation may still have the mapping, and so is abandoned, not freed.
-        let (mut pages, mut stuck) = (hash::new(), Vec::new());
-        for (address, page) in mappings {
-            if memory::unmap(address, page.size).is_err() {
+        let mut stuck = Vec::new();
+        for (address, mapping) in mappings {
+            if memory::unmap(address, mapping.size).is_err() {
                 stuck.push(address);
             }
-            pages.insert(page.handle, page);
         }
-        let device = self.account(None);
-        self.unreleased.extend(pages.into_values().map(|page| (page, device)));
-        for (page, account) in std::mem::take(&mut self.unreleased) {
-            let _ = self.release(page, account);
+        for page in pages.into_iter().chain(std::mem::take(&mut self.unreleased)) {
+            let _ = self.release(page);
         }
         for Reservation { base, size, account } in reservations.into_values() {
             if !stuck.iter().any(|address| (base..base + size).contains(address)) {

@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use super::counts::{Account, PageCounts};
-use super::{Pages, stale};
+use super::{PageId, Pages, new_id, stale};
 use crate::driver::{Context, ContextGuard, Relaxed, memory};
 use crate::error::Result;
 
@@ -54,9 +54,10 @@ fn place(size: u64, managed: bool, room: u64, decoys: &mut Vec<u64>) -> Result<u
 
 pub(super) struct Slab {
     /// What the driver gave, which is below the usable start if that had to be aligned.
-    base: u64,
-    size: u64,
-    managed: bool,
+    pub base: u64,
+    pub size: u64,
+    pub managed: bool,
+    pub id: PageId,
     account: Account,
 }
 
@@ -87,8 +88,8 @@ impl Pages {
             let more = footprint(size + align);
             let can_pad = |free| padded == size && more <= room.min(free + footprint(size));
             let needs_padding = is_stale && managed && memory::free_bytes().is_ok_and(can_pad);
-            let slab =
-                Slab { base, size: footprint(padded), managed, account: self.account(Some(heap)) };
+            let (size, account) = (footprint(padded), self.account(Some(heap)));
+            let slab = Slab { base, size, managed, id: new_id(), account };
             slab.account.gain(slab.size);
             self.slabs.insert(start, slab);
             let opened = if managed { Ok(()) } else { self.reach_from_peers() };
@@ -103,6 +104,9 @@ impl Pages {
 
     /// After a failure the slab is still there.
     pub fn remove_slab(&mut self, start: u64, _: (&ContextGuard, &Relaxed)) -> Result<()> {
+        if self.network.has_slab(start) {
+            return self.remove_network_slab(start);
+        }
         memory::free(self.slabs[&start].base)?;
         let slab = self.slabs.remove(&start).expect("just read");
         slab.account.lose(slab.size);
@@ -111,13 +115,19 @@ impl Pages {
 
     pub fn hand_slab_over(&mut self, start: u64, heap: &'static PageCounts) {
         let to = self.account(Some(heap));
+        if self.network.has_slab(start) {
+            return self.hand_network_slab_over(start, to);
+        }
         let slab = self.slabs.get_mut(&start).expect("it is a slab");
         slab.account.hand_over(to, slab.size);
     }
 
     /// The bytes held by the slab at `start`, if there is one.
     pub fn slab_at(&self, start: u64) -> Option<u64> {
-        self.slabs.get(&start).map(|slab| slab.size)
+        match self.network.has_slab(start) {
+            true => Some(self.mappings[&start].size),
+            false => self.slabs.get(&start).map(|slab| slab.size),
+        }
     }
 
     /// The addresses of every mapping and slab.

@@ -112,7 +112,7 @@ impl Miss<'_> {
         {
             return Ok(Some(node));
         }
-        let Request { requested, size, align, space, placement, .. } = self.request;
+        let Request { requested, size, align, placement, .. } = self.request;
         let (room, page) = (self.room(growth).min(self.heap_room()), self.shared_slab());
         let rounded = size.next_multiple_of(self.config.small_page);
         let bytes = match placement {
@@ -125,20 +125,39 @@ impl Miss<'_> {
         if self.short == 0 {
             self.release_before_growing(supply, &self.heaps_with_idle(1), bytes);
         }
-        let (managed, guards) = (space.kind() == Kind::Managed, self.scope.guards());
-        let start =
-            match supply.pages.add_slab(&self.heap.pages, (bytes, align), managed, room, guards) {
-                Ok(Some(start)) => start,
-                other => {
-                    self.short = self.short.max(if other.is_err() { bytes } else { 0 });
-                    let held = supply.pages.held();
-                    return self.note_refusal(supply, other, held).map(|()| None);
-                }
-            };
+        let start = match self.new_slab(supply, bytes, room) {
+            Ok(Some(start)) => start,
+            other => {
+                self.short = self.short.max(if other.is_err() { bytes } else { 0 });
+                let held = supply.pages.held();
+                return self.note_refusal(supply, other, held).map(|()| None);
+            }
+        };
         log!(debug, device = self.device.number, bytes, "new slab");
         Ok(Some(
             self.add_slab_region(start..start + bytes.next_multiple_of(ALIGNMENT), Fence::DONE),
         ))
+    }
+
+    /// `None` if that takes more than `room`.
+    fn new_slab(&mut self, supply: &mut PageSupply, bytes: u64, room: u64) -> Result<Option<u64>> {
+        let (kind, align, heap) = (self.request.space.kind(), self.request.align, &self.heap.pages);
+        if kind == Kind::Network
+            && self.config.maps
+            && let Some(form) = supply.pages.network_form()?
+        {
+            let bytes = bytes.next_multiple_of(form.granularity);
+            self.short = bytes.saturating_sub(room);
+            let add = || supply.pages.add_network_slab(heap, (bytes, align), form);
+            return (self.short == 0).then(add).transpose();
+        }
+        supply.pages.add_slab(
+            heap,
+            (bytes, align),
+            kind == Kind::Managed,
+            room,
+            self.scope.guards(),
+        )
     }
 
     /// Adds a slab to the heap, and claims the block at its start. The rest is free under `fence`.

@@ -16,6 +16,8 @@ const LAYERS: &[&[&str]] = &[
     &["ffi"],
     &["torch"],
     &["api"],
+    &["sharing"],
+    &["background"],
     &["process"],
     &["record", "snapshot"],
     &["device"],
