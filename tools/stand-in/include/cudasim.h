@@ -37,7 +37,17 @@ struct CUstream_st;
  *   devices          1        how many, 0 to 16; with 0, cuInit fails with 100. Before cuInit only.
  *   capacity         80 GiB   bytes on each device
  *   granularity      2 MiB    of virtual memory calls; a power of two. Before cuInit only.
+ *   recommended_granularity
+ *                    0        what the query recommends, if above `granularity`; a power of two
  *   vmm              1        0: attribute 102 is 0 and the virtual memory calls fail with 801
+ *   posix_fd         1        0: attribute 103 is 0; creating a handle for export, and importing
+ *                             one, fail with 801
+ *   posix_fd_fails   0        1: attribute 103 stays 1, but creating a handle for export fails with 1
+ *   rdma             1        0: attribute 116 is 0; creating an RDMA-capable handle fails with 801
+ *   rdma_vmm         1        0: attribute 110 is 0; creating an RDMA-capable handle fails with 801
+ *   rdma_fails       0        1: both stay 1 and the handle is created, but cuMemSetAccess on it
+ *                             fails with 999, as on WSL2
+ *   pinned_capacity  forever  pinned host bytes that the process may hold; more fails with 2
  *   managed          1        0: attribute 83 is 0 and cuMemAllocManaged fails with 801
  *   oversubscribe    1        more managed memory than the device has free is served, as on Linux.
  *                             0: it fails with 2. 2: it stops the program, for programs that are
@@ -47,9 +57,11 @@ struct CUstream_st;
  *   peer             1        whether devices can reach each other's memory
  *   bytes            0        1: device memory keeps its bytes, shared by all mappings of a handle.
  *                             0: writes are dropped and copies out give zeros.
+ *   garbage          219      with `bytes`, the value (0xdb) of each device byte not yet written
  *   latency          0        ticks from submitting work to its completion, or CUDASIM_FOREVER
  *   races            1        0: no check for races, nor for unmapping or freeing under work
- *   free_waits       0        1: cuMemFree waits for the device, as real drivers are known to
+ *   free_waits       0        1: cuMemFree and cuMemFreeHost wait for the device, as real drivers
+ *                             are known to
  *   strict           1        0: a call that breaks a rule returns an error in place of stopping
  *                             the program. Races and bad accesses still stop it.
  *   exit_teardown    1        exit handlers registered before cuInit meet error 4, as on a GPU.
@@ -146,6 +158,29 @@ typedef struct cudasim_counts_t {
 
 /* Device -1 is all devices together. */
 void cudasim_counts(int device, cudasim_counts_t *out);
+
+/* Counts of what is shared with other processes, and with the host. */
+typedef struct cudasim_transfers_t {
+    /* Of the device asked for, alive now. None of it is part of held_bytes or handles. */
+    uint64_t imported_handles;      /* one for each import, until released and unmapped */
+    uint64_t imported_bytes;        /* their sizes */
+    uint64_t imported_mapped_bytes; /* the sizes of their mappings */
+    uint64_t ipc_mappings;          /* from cuIpcOpenMemHandle, until the last close */
+    uint64_t pinned_allocations;    /* made in a context of the device */
+    uint64_t pinned_bytes;
+    uint64_t peak_pinned_bytes;
+
+    /* Of the process, since the last cudasim_reset_counts. Failed calls do not count. */
+    uint64_t exports;         /* cuMemExportToShareableHandle */
+    uint64_t imports;         /* cuMemImportFromShareableHandle */
+    uint64_t ipc_exports;     /* cuIpcGetMemHandle */
+    uint64_t ipc_opens;       /* cuIpcOpenMemHandle */
+    uint64_t bytes_to_host;   /* copied from device or managed memory to pinned or pageable */
+    uint64_t bytes_to_device; /* and the other way */
+} cudasim_transfers_t;
+
+/* Device -1 is all devices together. */
+void cudasim_transfers(int device, cudasim_transfers_t *out);
 
 /* Calls of one function, or of "*". */
 uint64_t cudasim_calls(const char *function);

@@ -1,4 +1,6 @@
 // Streams, events and graphs.
+#include <cstring>
+
 #include "runtime.h"
 
 using namespace runtime;
@@ -44,14 +46,14 @@ ON_STREAM(cudaEventRecord, (cudaEvent_t event, cudaStream_t stream), cuEventReco
 ON_STREAM(cudaEventRecordWithFlags, (cudaEvent_t event, cudaStream_t stream, unsigned flags),
           cuEventRecordWithFlags(event, stream, flags))
 
-// No event crosses processes. The sender waits for its own, so the receiver's is complete.
 cudaError_t cudaIpcGetEventHandle(cudaIpcEventHandle_t* handle, cudaEvent_t event) {
-  *handle = {};
-  return cudaEventSynchronize(event);
+  FORWARD(cuIpcGetEventHandle(reinterpret_cast<CUipcEventHandle*>(handle), event));
 }
 
-cudaError_t cudaIpcOpenEventHandle(cudaEvent_t* event, cudaIpcEventHandle_t) {
-  return cudaEventCreateWithFlags(event, cudaEventDisableTiming);
+cudaError_t cudaIpcOpenEventHandle(cudaEvent_t* event, cudaIpcEventHandle_t handle) {
+  CUipcEventHandle same;
+  std::memcpy(&same, &handle, sizeof same);
+  FORWARD(cuIpcOpenEventHandle(event, same));
 }
 
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {

@@ -24,13 +24,21 @@ settings! {
     DEVICES "devices" = 1, at most MAX_DEVICES as u64;
     CAPACITY "capacity" = 80 << 30, at most 1 << 44;
     GRANULARITY "granularity" = 2 << 20, at most 1 << 30;
+    RECOMMENDED_GRANULARITY "recommended_granularity" = 0, at most 1 << 30;
     VMM "vmm" = 1, at most 1;
+    POSIX_FD "posix_fd" = 1, at most 1;
+    POSIX_FD_FAILS "posix_fd_fails" = 0, at most 1;
+    RDMA "rdma" = 1, at most 1;
+    RDMA_VMM "rdma_vmm" = 1, at most 1;
+    RDMA_FAILS "rdma_fails" = 0, at most 1;
+    PINNED_CAPACITY "pinned_capacity" = FOREVER, at most FOREVER;
     MANAGED "managed" = 1, at most 1;
     OVERSUBSCRIBE "oversubscribe" = 1, at most 2;
     UNREPORTED "unreported" = 0, at most FOREVER;
     MAX_RESERVATION "max_reservation" = FOREVER, at most FOREVER;
     PEER "peer" = 1, at most 1;
     BYTES "bytes" = 0, at most 1;
+    GARBAGE "garbage" = 0xdb, at most 0xff;
     LATENCY "latency" = 0, at most FOREVER;
     RACES "races" = 1, at most 1;
     FREE_WAITS "free_waits" = 0, at most 1;
@@ -65,6 +73,9 @@ impl Setting {
         }
         if self.name == "granularity" && (!value.is_power_of_two() || value < 4096) {
             stop!("granularity is {value}, and must be a power of two from 4096 up");
+        }
+        if self.name == "recommended_granularity" && value != 0 && !value.is_power_of_two() {
+            stop!("recommended_granularity is {value}, and must be 0 or a power of two");
         }
         self.value.store(value, Relaxed);
     }

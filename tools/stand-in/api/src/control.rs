@@ -34,6 +34,25 @@ pub struct Counts {
     pub modelled_event_us: f64,
 }
 
+/// `cudasim_transfers_t`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Transfers {
+    pub imported_handles: u64,
+    pub imported_bytes: u64,
+    pub imported_mapped_bytes: u64,
+    pub ipc_mappings: u64,
+    pub pinned_allocations: u64,
+    pub pinned_bytes: u64,
+    pub peak_pinned_bytes: u64,
+    pub exports: u64,
+    pub imports: u64,
+    pub ipc_exports: u64,
+    pub ipc_opens: u64,
+    pub bytes_to_host: u64,
+    pub bytes_to_device: u64,
+}
+
 function_table! {
     struct Controls {
         fn cudasim_set(*const c_char, u64);
@@ -55,6 +74,7 @@ function_table! {
         fn cudasim_sticky_error(i32);
         fn cudasim_deinitialize();
         fn cudasim_counts(i32, *mut Counts);
+        fn cudasim_transfers(i32, *mut Transfers);
         fn cudasim_calls(*const c_char) -> u64;
         fn cudasim_function(usize) -> *const c_char;
         fn cudasim_reset_counts();
@@ -167,6 +187,17 @@ impl Sim {
         let mut counts = Counts::default();
         control!(self.cudasim_counts(device, &raw mut counts));
         counts
+    }
+
+    /// Of all devices together.
+    pub fn transfers(&self) -> Transfers {
+        self.device_transfers(-1)
+    }
+
+    pub fn device_transfers(&self, device: i32) -> Transfers {
+        let mut transfers = Transfers::default();
+        control!(self.cudasim_transfers(device, &raw mut transfers));
+        transfers
     }
 
     pub fn calls(&self, function: &str) -> u64 {

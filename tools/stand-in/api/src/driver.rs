@@ -1,11 +1,12 @@
 //! The ordinary driver calls, one method each.
 
 use std::ffi::{CStr, OsStr, c_void};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 
 use libloading::Library;
 
 use crate::control::Sim;
-use crate::raw::{AccessDesc, AllocationProp, Driver};
+use crate::raw::{AccessDesc, AllocationProp, Driver, IpcHandle};
 use crate::types::{
     CaptureMode, CaptureStatus, Context, Error, Event, Graph, GraphExec, Handle, Result, Stream,
 };
@@ -97,6 +98,10 @@ impl Cuda {
         call!(self.cuDeviceGetAttribute(out, attribute, device) => out)
     }
 
+    pub fn device_uuid(&self, device: i32) -> Result<[u8; 16]> {
+        call!(self.cuDeviceGetUuid_v2(out, device) => out)
+    }
+
     pub fn total_memory(&self, device: i32) -> Result<usize> {
         call!(self.cuDeviceTotalMem_v2(out, device) => out)
     }
@@ -181,6 +186,15 @@ impl Cuda {
         call!(self.cuMemFreeAsync(address, stream))
     }
 
+    /// Pinned host memory.
+    pub fn host_alloc(&self, size: usize) -> Result<u64> {
+        call!(self.cuMemHostAlloc(out, size, 0) => out).map(|address: *mut c_void| address as u64)
+    }
+
+    pub fn host_free(&self, address: u64) -> Result {
+        call!(self.cuMemFreeHost(address as *mut c_void))
+    }
+
     /// The base and size of the allocation or mapping around an address.
     pub fn address_range(&self, address: u64) -> Result<(u64, usize)> {
         let (mut base, mut size) = (0, 0);
@@ -191,6 +205,18 @@ impl Cuda {
     pub fn ipc_handle(&self, address: u64) -> Result<[u8; 64]> {
         let mut handle = [0; 64];
         call!(self.cuIpcGetMemHandle(&raw mut handle, address)).map(|()| handle)
+    }
+
+    pub fn ipc_open(&self, handle: [u8; 64]) -> Result<u64> {
+        call!(self.cuIpcOpenMemHandle_v2(out, IpcHandle(handle), 1) => out)
+    }
+
+    pub fn ipc_close(&self, address: u64) -> Result {
+        call!(self.cuIpcCloseMemHandle(address))
+    }
+
+    pub fn recommended_granularity(&self, device: i32) -> Result<usize> {
+        call!(self.cuMemGetAllocationGranularity(out, &AllocationProp::device(device), 1) => out)
     }
 
     pub fn granularity(&self, device: i32) -> Result<usize> {
@@ -207,6 +233,30 @@ impl Cuda {
 
     pub fn mem_create(&self, size: usize, device: i32) -> Result<Handle> {
         call!(self.cuMemCreate(out, size, &AllocationProp::device(device), 0) => out)
+    }
+
+    pub fn mem_create_with(&self, size: usize, properties: AllocationProp) -> Result<Handle> {
+        call!(self.cuMemCreate(out, size, &properties, 0) => out)
+    }
+
+    pub fn mem_properties(&self, handle: Handle) -> Result<AllocationProp> {
+        call!(self.cuMemGetAllocationPropertiesFromHandle(out, handle) => out)
+    }
+
+    /// The handle mapped at an address, which must be released once more.
+    pub fn mem_retain(&self, address: u64) -> Result<Handle> {
+        call!(self.cuMemRetainAllocationHandle(out, address) => out)
+    }
+
+    pub fn mem_export(&self, handle: Handle) -> Result<OwnedFd> {
+        let descriptor = call!(self.cuMemExportToShareableHandle(out, handle, 1, 0) => out)?;
+        // SAFETY: the driver made the descriptor for its caller.
+        Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
+    }
+
+    pub fn mem_import(&self, descriptor: impl AsFd) -> Result<Handle> {
+        let number = descriptor.as_fd().as_raw_fd() as isize;
+        call!(self.cuMemImportFromShareableHandle(out, number, 1) => out)
     }
 
     pub fn mem_release(&self, handle: Handle) -> Result {
@@ -238,6 +288,22 @@ impl Cuda {
     /// A copy from device memory to device memory.
     pub fn copy_async(&self, to: u64, from: u64, size: usize, stream: Stream) -> Result {
         call!(self.cuMemcpyDtoDAsync_v2(to, from, size, stream))
+    }
+
+    /// A copy to memory from [`host_alloc`](Self::host_alloc).
+    pub fn copy_to_pinned_async(&self, to: u64, from: u64, size: usize, stream: Stream) -> Result {
+        call!(self.cuMemcpyDtoHAsync_v2(to as *mut c_void, from, size, stream))
+    }
+
+    /// A copy from memory from [`host_alloc`](Self::host_alloc).
+    pub fn copy_from_pinned_async(
+        &self,
+        to: u64,
+        from: u64,
+        size: usize,
+        stream: Stream,
+    ) -> Result {
+        call!(self.cuMemcpyHtoDAsync_v2(to, from as *const c_void, size, stream))
     }
 
     /// Copies to the device in the stream's order, and synchronizes the stream.
@@ -313,6 +379,20 @@ impl Cuda {
     /// An event without timing.
     pub fn event_create(&self) -> Result<Event> {
         call!(self.cuEventCreate(out, 2) => out)
+    }
+
+    /// An event that other processes can open.
+    pub fn event_create_interprocess(&self) -> Result<Event> {
+        call!(self.cuEventCreate(out, 2 | 4) => out)
+    }
+
+    pub fn event_ipc_handle(&self, event: Event) -> Result<[u8; 64]> {
+        let mut handle = [0; 64];
+        call!(self.cuIpcGetEventHandle(&raw mut handle, event)).map(|()| handle)
+    }
+
+    pub fn event_ipc_open(&self, handle: [u8; 64]) -> Result<Event> {
+        call!(self.cuIpcOpenEventHandle(out, IpcHandle(handle)) => out)
     }
 
     pub fn event_destroy(&self, event: Event) -> Result {

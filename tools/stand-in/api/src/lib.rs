@@ -22,7 +22,7 @@ mod driver;
 pub mod raw;
 mod types;
 
-pub use control::{Counts, FOREVER, Sim};
+pub use control::{Counts, FOREVER, Sim, Transfers};
 pub use driver::Cuda;
 pub use types::{
     CaptureMode, CaptureStatus, Context, Error, Event, Graph, GraphExec, Handle, Kernel, MemPool,

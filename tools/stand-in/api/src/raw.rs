@@ -10,6 +10,7 @@ pub type HostFn = extern "C" fn(*mut c_void);
 
 /// `CUmemAllocationProp`.
 #[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct AllocationProp {
     pub kind: i32,
     pub handle_types: i32,
@@ -30,7 +31,22 @@ impl AllocationProp {
             flags: [0; 8],
         }
     }
+
+    /// Asks that the handle can be exported as a file descriptor.
+    pub fn exportable(self) -> Self {
+        Self { handle_types: 1, ..self }
+    }
+
+    /// Sets `gpuDirectRDMACapable`.
+    pub fn rdma_capable(mut self) -> Self {
+        self.flags[1] = 1;
+        self
+    }
 }
+
+/// `CUipcMemHandle` and `CUipcEventHandle`, which are passed by value.
+#[repr(C)]
+pub struct IpcHandle(pub [u8; 64]);
 
 /// `CUmemAccessDesc`.
 #[repr(C)]
@@ -49,6 +65,7 @@ function_table! {
         fn cuDeviceGetCount(*mut i32) -> i32;
         fn cuDeviceGetName(*mut c_char, i32, i32) -> i32;
         fn cuDeviceGetAttribute(*mut i32, i32, i32) -> i32;
+        fn cuDeviceGetUuid_v2(*mut [u8; 16], i32) -> i32;
         fn cuDeviceTotalMem_v2(*mut usize, i32) -> i32;
         fn cuDeviceCanAccessPeer(*mut i32, i32, i32) -> i32;
         fn cuDevicePrimaryCtxRetain(*mut Context, i32) -> i32;
@@ -76,15 +93,24 @@ function_table! {
         fn cuMemPoolGetAttribute(MemPool, i32, *mut c_void) -> i32;
         fn cuMemPoolTrimTo(MemPool, usize) -> i32;
         fn cuMemAllocHost_v2(*mut *mut c_void, usize) -> i32;
+        fn cuMemHostAlloc(*mut *mut c_void, usize, u32) -> i32;
         fn cuMemFreeHost(*mut c_void) -> i32;
         fn cuMemGetAddressRange_v2(*mut u64, *mut usize, u64) -> i32;
         fn cuPointerGetAttribute(*mut c_void, i32, u64) -> i32;
         fn cuIpcGetMemHandle(*mut [u8; 64], u64) -> i32;
+        fn cuIpcOpenMemHandle_v2(*mut u64, IpcHandle, u32) -> i32;
+        fn cuIpcCloseMemHandle(u64) -> i32;
+        fn cuIpcGetEventHandle(*mut [u8; 64], Event) -> i32;
+        fn cuIpcOpenEventHandle(*mut Event, IpcHandle) -> i32;
         fn cuMemGetAllocationGranularity(*mut usize, *const AllocationProp, i32) -> i32;
         fn cuMemAddressReserve(*mut u64, usize, usize, u64, u64) -> i32;
         fn cuMemAddressFree(u64, usize) -> i32;
         fn cuMemCreate(*mut Handle, usize, *const AllocationProp, u64) -> i32;
         fn cuMemRelease(Handle) -> i32;
+        fn cuMemRetainAllocationHandle(*mut Handle, u64) -> i32;
+        fn cuMemGetAllocationPropertiesFromHandle(*mut AllocationProp, Handle) -> i32;
+        fn cuMemExportToShareableHandle(*mut i32, Handle, i32, u64) -> i32;
+        fn cuMemImportFromShareableHandle(*mut Handle, isize, i32) -> i32;
         fn cuMemMap(u64, usize, usize, Handle, u64) -> i32;
         fn cuMemUnmap(u64, usize) -> i32;
         fn cuMemSetAccess(u64, usize, *const AccessDesc, usize) -> i32;

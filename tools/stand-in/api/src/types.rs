@@ -16,6 +16,8 @@ impl Error {
     pub const DEINITIALIZED: Self = Self(4);
     pub const NO_DEVICE: Self = Self(100);
     pub const INVALID_CONTEXT: Self = Self(201);
+    pub const OPERATING_SYSTEM: Self = Self(304);
+    pub const INVALID_HANDLE: Self = Self(400);
     pub const NOT_READY: Self = Self(600);
     pub const ILLEGAL_ADDRESS: Self = Self(700);
     pub const CONTEXT_IS_DESTROYED: Self = Self(709);

@@ -10,6 +10,7 @@ use super::arguments::{In, Out};
 use super::functions;
 use crate::entry::{base_name, faults, process, thread};
 use crate::error::{Result, to_c};
+use crate::memory::Usage;
 use crate::model::{Locked, Tally, Work, device_index, lock, synchronize, wait_for_callbacks};
 use crate::settings::{self, Setting};
 
@@ -47,6 +48,33 @@ struct Counts {
     invalidated_captures: u64,
     modelled_memory_us: f64,
     modelled_event_us: f64,
+}
+
+/// `cudasim_transfers_t`.
+#[repr(C)]
+struct Transfers {
+    imported_handles: u64,
+    imported_bytes: u64,
+    imported_mapped_bytes: u64,
+    ipc_mappings: u64,
+    pinned_allocations: u64,
+    pinned_bytes: u64,
+    peak_pinned_bytes: u64,
+    exports: u64,
+    imports: u64,
+    ipc_exports: u64,
+    ipc_opens: u64,
+    bytes_to_host: u64,
+    bytes_to_device: u64,
+}
+
+fn usage(driver: &Locked, device: i32) -> Usage {
+    settings::load();
+    match device_index(device) {
+        Ok(index) => driver.memory.devices[index],
+        Err(_) if device == -1 => driver.memory.total,
+        Err(_) => stop!("counts were asked for, but there is no device {device}"),
+    }
 }
 
 fn text(name: &In<c_char>) -> &str {
@@ -217,13 +245,8 @@ extern "C" fn cudasim_deinitialize() {
 
 #[unsafe(no_mangle)]
 extern "C" fn cudasim_counts(device: i32, out: Out<Counts>) {
-    settings::load();
     let driver = lock();
-    let usage = match device_index(device) {
-        Ok(index) => driver.memory.devices[index],
-        Err(_) if device == -1 => driver.memory.total,
-        Err(_) => stop!("cudasim_counts: there is no device {device}"),
-    };
+    let usage = usage(&driver, device);
     let (reservations, reserved_bytes) = driver.memory.reserved();
     out.offer(Counts {
         held_bytes: usage.held,
@@ -244,6 +267,27 @@ extern "C" fn cudasim_counts(device: i32, out: Out<Counts>) {
         invalidated_captures: driver.tally.invalidated_captures,
         modelled_memory_us: driver.memory.modelled_us,
         modelled_event_us: driver.tally.event_us,
+    });
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cudasim_transfers(device: i32, out: Out<Transfers>) {
+    let driver = lock();
+    let (usage, transfers) = (usage(&driver, device), driver.memory.transfers);
+    out.offer(Transfers {
+        imported_handles: usage.imported_handles,
+        imported_bytes: usage.imported_bytes,
+        imported_mapped_bytes: usage.imported_mapped_bytes,
+        ipc_mappings: usage.ipc_mappings,
+        pinned_allocations: usage.pinned_allocations,
+        pinned_bytes: usage.pinned_bytes,
+        peak_pinned_bytes: usage.peak_pinned_bytes,
+        exports: transfers.exports,
+        imports: transfers.imports,
+        ipc_exports: transfers.ipc_exports,
+        ipc_opens: transfers.ipc_opens,
+        bytes_to_host: transfers.bytes_to_host,
+        bytes_to_device: transfers.bytes_to_device,
     });
 }
 

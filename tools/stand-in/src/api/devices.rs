@@ -69,10 +69,13 @@ fn attribute_value(attribute: i32, device: i32) -> Option<i32> {
         81 => 228 << 10,         // shared memory on a multiprocessor
         97 => 227 << 10,         // shared memory for a block that opts in
         83 | 89 => settings::MANAGED.get() as i32,
-        102 | 103 | 110 => settings::VMM.get() as i32, // and its file descriptors, and its RDMA
+        102 => settings::VMM.get() as i32,
+        103 => (settings::VMM.is_on() && settings::POSIX_FD.is_on()).into(),
+        110 => (settings::VMM.is_on() && settings::RDMA_VMM.is_on()).into(),
+        116 => settings::RDMA.get() as i32,
         // Overlap, mapped host memory, concurrent kernels, ECC, unified addresses, priorities,
-        // cooperative launch, memory pools, RDMA.
-        15 | 19 | 31 | 32 | 41 | 78 | 95 | 115 | 116 => 1,
+        // cooperative launch, memory pools, IPC events.
+        15 | 19 | 31 | 32 | 41 | 78 | 95 | 115 | 125 => 1,
         // Timeout, integrated, compute mode, PCI device, TCC, PCI domain, minor capability,
         // multi-GPU board, pageable access, fabric handles, multicast.
         17 | 18 | 20 | 34 | 35 | 50 | 76 | 84 | 88 | 128 | 132 => 0,

@@ -2,14 +2,27 @@
 
 use super::arguments::{Out, valid};
 use crate::error::Code;
+use crate::memory::IpcHandle;
 use crate::model::{lock, synchronize};
 
 const DISABLE_TIMING: u32 = 2;
+const INTERPROCESS: u32 = 4;
 
 driver_calls! {
     fn cuEventCreate(event: Out<u64>, flags: u32) {
         valid(flags < 8 && !event.is_null())?;
-        event.put(lock().create_event(flags & DISABLE_TIMING == 0)?)
+        let (is_timed, is_interprocess) = (flags & DISABLE_TIMING == 0, flags & INTERPROCESS != 0);
+        valid(!(is_timed && is_interprocess))?;
+        event.put(lock().create_event(is_timed, is_interprocess)?)
+    }
+
+    fn cuIpcGetEventHandle(handle: Out<IpcHandle>, event: u64) {
+        handle.put(lock().event_ipc_handle(event)?)
+    }
+
+    fn cuIpcOpenEventHandle(event: Out<u64>, handle: IpcHandle) {
+        valid(!event.is_null())?;
+        event.put(lock().open_event(handle)?)
     }
 
     fn cuEventDestroy_v2(event: u64) {
@@ -42,6 +55,10 @@ driver_calls! {
     fn cuEventSynchronize(event: u64) {
         let mut driver = lock();
         let clock = driver.event_clock(event)?;
+        if let Some(record) = driver.foreign_record(event)? {
+            driver.tally.stalls += u64::from(!record.is_complete());
+            record.complete();
+        }
         drop(synchronize(driver, &clock));
         Ok(())
     }

@@ -10,6 +10,7 @@ use crate::settings;
 use crate::time::Clock;
 
 const FIRST_POOL: u64 = 0x9001_0000;
+const LAZY_PEER_ACCESS: u32 = 1;
 
 driver_calls! {
     fn cuMemGetInfo_v2(free: Out<u64>, total: Out<u64>) {
@@ -37,12 +38,13 @@ driver_calls! {
         allocate(Kind::Pinned, &address, size)
     }
 
-    fn cuMemHostAlloc(address: Out<u64>, size: u64, _flags: u32) {
+    fn cuMemHostAlloc(address: Out<u64>, size: u64, flags: u32) {
+        valid(flags < 8)?;
         allocate(Kind::Pinned, &address, size)
     }
 
     fn cuMemFreeHost(address: u64) {
-        free(&[Kind::Pinned], address, true)
+        free(&[Kind::Pinned], address, settings::FREE_WAITS.is_on())
     }
 
     fn cuMemHostGetDevicePointer_v2(device_address: Out<u64>, address: u64, _flags: u32) {
@@ -104,17 +106,25 @@ driver_calls! {
     fn cuIpcGetMemHandle(handle: Out<IpcHandle>, address: u64) {
         let mut driver = lock();
         driver.current()?;
-        handle.put(driver.memory.export(address)?)
+        handle.put(driver.memory.ipc_handle(address)?)
     }
 
-    fn cuIpcOpenMemHandle_v2 | cuIpcOpenMemHandle(address: Out<u64>, handle: IpcHandle, _flags: u32) {
+    fn cuIpcOpenMemHandle_v2 | cuIpcOpenMemHandle(address: Out<u64>, handle: IpcHandle, flags: u32) {
+        valid(!address.is_null())?;
+        require!(flags == LAZY_PEER_ACCESS, "flags must be CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, not {flags}");
         let mut driver = lock();
         let context = driver.current()?;
         let device = driver.contexts[context].device;
-        address.put(driver.memory.import(handle, device, context)?)
+        address.put(driver.memory.open_ipc(handle, device, context)?)
     }
 
     fn cuIpcCloseMemHandle(address: u64) {
+        let mut driver = lock();
+        driver.current()?;
+        if driver.memory.close_repeated_ipc(address) {
+            return Ok(());
+        }
+        drop(driver);
         free(&[Kind::Imported], address, true)
     }
 }

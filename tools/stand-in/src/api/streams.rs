@@ -27,6 +27,7 @@ driver_calls! {
     fn cuStreamQuery / cuStreamQuery_ptsz(stream: u64) {
         let mut driver = lock();
         let clock = asked_clock(&mut driver, stream)?;
+        driver.wake_callbacks();
         if clock.query(&mut driver.time) { Ok(()) } else { Err(Code::NOT_READY) }
     }
 

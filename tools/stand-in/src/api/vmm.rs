@@ -1,10 +1,8 @@
 //! The virtual memory calls. They need no context, and no capture notices them.
 
-use std::ffi::c_void;
-
 use super::arguments::{In, Out, valid};
 use crate::error::{Code, Result};
-use crate::memory::Rights;
+use crate::memory::{Abilities, Rights};
 use crate::model::{Locked, device_index, lock};
 use crate::settings;
 
@@ -25,8 +23,10 @@ struct Properties {
     kind: i32,
     handle_types: i32,
     location: Location,
-    /// Windows metadata and flags, which change nothing here.
-    rest: [u64; 2],
+    windows_metadata: u64,
+    compression: u8,
+    is_rdma_capable: u8,
+    other_flags: [u8; 6],
 }
 
 /// `CUmemAccessDesc`.
@@ -37,10 +37,15 @@ struct Access {
 }
 
 driver_calls! {
-    fn cuMemGetAllocationGranularity(granularity: Out<u64>, properties: In<Properties>, _option: i32) {
+    fn cuMemGetAllocationGranularity(granularity: Out<u64>, properties: In<Properties>, option: i32) {
         drop(supported(0)?);
         properties.get()?.device()?;
-        granularity.put(settings::GRANULARITY.get())
+        let minimum = settings::GRANULARITY.get();
+        granularity.put(match option {
+            0 => minimum,
+            1 => minimum.max(settings::RECOMMENDED_GRANULARITY.get()),
+            _ => return Err(Code::INVALID_VALUE),
+        })
     }
 
     fn cuMemAddressReserve(address: Out<u64>, size: u64, alignment: u64, hint: u64, flags: u64) {
@@ -55,10 +60,7 @@ driver_calls! {
     fn cuMemCreate(handle: Out<u64>, size: u64, properties: In<Properties>, flags: u64) {
         valid(!handle.is_null())?;
         let properties = properties.get()?;
-        if properties.handle_types & !FILE_DESCRIPTOR != 0 {
-            return Err(Code::NOT_PERMITTED);
-        }
-        handle.put(supported(flags)?.memory.create(properties.device()?, size, properties.handle_types != 0)?)
+        handle.put(supported(flags)?.memory.create(properties.device()?, size, properties.abilities()?)?)
     }
 
     fn cuMemRetainAllocationHandle(handle: Out<u64>, address: u64) {
@@ -67,9 +69,17 @@ driver_calls! {
     }
 
     fn cuMemGetAllocationPropertiesFromHandle(properties: Out<Properties>, handle: u64) {
-        let (device, is_exportable) = lock().memory.properties(handle)?;
+        let (device, abilities) = lock().memory.properties(handle)?;
         let location = Location { kind: LOCATION_DEVICE, id: device as i32 };
-        properties.put(Properties { kind: PINNED, handle_types: is_exportable.into(), location, rest: [0; 2] })
+        properties.put(Properties {
+            kind: PINNED,
+            handle_types: abilities.is_exportable.into(),
+            location,
+            windows_metadata: 0,
+            compression: 0,
+            is_rdma_capable: abilities.is_rdma_capable.into(),
+            other_flags: [0; 6],
+        })
     }
 
     fn cuMemRelease(handle: u64) {
@@ -92,15 +102,20 @@ driver_calls! {
         driver.memory.set_access(address, size, &grants, &driver.time)
     }
 
-    /// Only the rule is modelled: sharing a handle is not.
-    fn cuMemExportToShareableHandle(_shareable: Out<c_void>, handle: u64, _kind: i32, flags: u64) {
-        let (_, is_exportable) = supported(flags)?.memory.properties(handle)?;
-        require!(is_exportable, "export was not asked for when handle {handle:#x} was created");
-        Err(Code::NOT_SUPPORTED)
+    fn cuMemExportToShareableHandle(descriptor: Out<i32>, handle: u64, kind: i32, flags: u64) {
+        valid(!descriptor.is_null())?;
+        require!(kind == FILE_DESCRIPTOR, "handle {handle:#x} was not created for handle type {kind}");
+        descriptor.put(supported(flags)?.memory.export(handle)?)
     }
 
-    fn cuMemImportFromShareableHandle(_handle: Out<u64>, _shareable: In<c_void>, _kind: i32) {
-        Err(Code::NOT_SUPPORTED)
+    /// The descriptor is the value of the pointer argument, not what it points to.
+    fn cuMemImportFromShareableHandle(handle: Out<u64>, descriptor: i64, kind: i32) {
+        valid(!handle.is_null())?;
+        if kind != FILE_DESCRIPTOR || !settings::POSIX_FD.is_on() {
+            return Err(Code::NOT_SUPPORTED);
+        }
+        let descriptor = i32::try_from(descriptor).map_err(|_| Code::INVALID_VALUE)?;
+        handle.put(supported(0)?.memory.import(descriptor)?)
     }
 }
 
@@ -110,6 +125,21 @@ fn supported(flags: u64) -> Result<Locked> {
 }
 
 impl Properties {
+    fn abilities(&self) -> Result<Abilities> {
+        let (is_exportable, is_rdma_capable) = (self.handle_types != 0, self.is_rdma_capable != 0);
+        if self.handle_types & !FILE_DESCRIPTOR != 0 {
+            return Err(Code::NOT_PERMITTED);
+        }
+        let has_rdma = settings::RDMA.is_on() && settings::RDMA_VMM.is_on();
+        if (is_exportable && !settings::POSIX_FD.is_on()) || (is_rdma_capable && !has_rdma) {
+            return Err(Code::NOT_SUPPORTED);
+        }
+        if is_exportable && settings::POSIX_FD_FAILS.is_on() {
+            return Err(Code::INVALID_VALUE);
+        }
+        Ok(Abilities { is_exportable, is_rdma_capable })
+    }
+
     fn device(&self) -> Result<usize> {
         if self.kind != PINNED || self.location.kind != LOCATION_DEVICE {
             return Err(Code::NOT_SUPPORTED);

@@ -83,6 +83,9 @@ impl Memory {
             if let Some(reason) = region.refusal(actor, reach, is_write) {
                 stop!("bad access: {}: {reached:#x} {reason}", describe());
             }
+            if region.kind == Kind::Imported && self.physical[region.physical].is_withdrawn() {
+                stop!("bad access: {}: {reached:#x} was freed by its exporter", describe());
+            }
             let offsets = reached - start..region.size.min(end - start);
             reached = start + offsets.end;
             if reached < end && region.kind != Kind::Mapping {
@@ -95,7 +98,8 @@ impl Memory {
             if !settings::RACES.is_on() {
                 continue;
             }
-            let shadow = &mut self.physical[region.physical].shadow;
+            let original = self.physical[region.physical].original(region.physical);
+            let shadow = &mut self.physical[original].shadow;
             if let Err(race) = shadow.record(offsets, touch, actor.clock, actor.time) {
                 stop!(
                     "race: {} is not ordered after {} of the physical bytes now at {:#x}",
@@ -122,7 +126,8 @@ impl Memory {
         let mut done = 0;
         while done < size && self.has_bytes(address) {
             let (start, region) = self.find(address + done).expect("a checked range");
-            let (key, offset) = (region.physical, address + done - start);
+            let key = self.physical[region.physical].original(region.physical);
+            let offset = address + done - start;
             let length = (region.size - offset).min(size - done);
             let physical = &mut self.physical[key];
             let backing = physical.backing.get_or_insert_with(|| {
@@ -130,7 +135,11 @@ impl Memory {
                     stop!("the host has no room to keep {} device bytes", physical.size)
                 })
             });
-            visitor(done as usize, &mut backing.bytes()[offset as usize..][..length as usize]);
+            let range = offset as usize..(offset + length) as usize;
+            if DEVICE_SPACE.contains(&address) {
+                backing.prepare(range.clone(), settings::GARBAGE.get() as u8);
+            }
+            visitor(done as usize, &mut backing.bytes()[range]);
             done += length;
         }
     }

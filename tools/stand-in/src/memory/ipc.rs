@@ -1,72 +1,69 @@
 //! Sharing a plain allocation's bytes with another process. Races between processes go unseen.
 
-use std::fs::File;
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::sync::atomic::Ordering::SeqCst;
 
+use super::arena::{Content, IpcHandle, Ticket};
 use super::backing::Backing;
-use super::{Kind, Memory};
+use super::{Kind, Memory, Physical, Sharing};
 use crate::error::{Code, Result};
 
-const MAGIC: u64 = u64::from_le_bytes(*b"cudasim1");
-
-/// `CUipcMemHandle`.
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-pub struct IpcHandle {
-    magic: u64,
-    process: u64,
-    descriptor: u64,
-    size: u64,
-    unused: [u64; 4],
-}
-
-fn shared_copy(size: u64, old: Option<&mut Backing>) -> Result<Backing> {
-    // SAFETY: the name is a C string, and a new descriptor is owned by nothing else.
-    let file = unsafe {
-        match libc::memfd_create(c"cudasim".as_ptr(), libc::MFD_CLOEXEC) {
-            -1 => return Err(Code::OPERATING_SYSTEM),
-            descriptor => File::from_raw_fd(descriptor),
-        }
-    };
-    file.set_len(size).map_err(|_| Code::OPERATING_SYSTEM)?;
-    let mut shared = Backing::new(size, Some(file))?;
-    if let Some(old) = old {
-        shared.bytes().copy_from_slice(old.bytes());
+impl Physical {
+    /// Whether this is another process's allocation, which that process has freed.
+    pub(super) fn is_withdrawn(&self) -> bool {
+        matches!(self.sharing, Sharing::Opened { .. })
+            && self.backing.as_ref().is_some_and(|it| it.notices().is_withdrawn.load(SeqCst) != 0)
     }
-    Ok(shared)
+
+    /// Tells the processes that have this allocation open that it is freed.
+    pub(super) fn withdraw(&self) {
+        if let (Sharing::Exported(_), Some(backing)) = (&self.sharing, &self.backing) {
+            backing.notices().is_withdrawn.store(1, SeqCst);
+        }
+    }
 }
 
 impl Memory {
-    pub fn export(&mut self, address: u64) -> Result<IpcHandle> {
+    pub fn ipc_handle(&mut self, address: u64) -> Result<IpcHandle> {
         let found = self.find(address).filter(|(_, region)| region.kind == Kind::Plain);
         let key = found.ok_or(Code::INVALID_VALUE)?.1.physical;
-        let physical = &mut self.physical[key];
-        if physical.backing.as_ref().is_none_or(|backing| backing.file.is_none()) {
-            physical.backing = Some(shared_copy(physical.size, physical.backing.as_mut())?);
-        }
-        let file = physical.backing.as_ref().and_then(|backing| backing.file.as_ref());
-        Ok(IpcHandle {
-            magic: MAGIC,
-            process: std::process::id().into(),
-            descriptor: file.expect("shared above").as_raw_fd() as u64,
-            size: physical.size,
-            unused: [0; 4],
-        })
+        let handle = self.physical[key].share(Content::Allocation)?.ipc_handle();
+        self.transfers.ipc_exports += 1;
+        Ok(handle)
     }
 
-    pub fn import(&mut self, handle: IpcHandle, device: usize, context: usize) -> Result<u64> {
-        if handle.magic != MAGIC {
-            return Err(Code::INVALID_HANDLE);
-        }
-        if handle.process == u64::from(std::process::id()) {
-            return Err(Code::INVALID_CONTEXT);
-        }
-        let path = format!("/proc/{}/fd/{}", handle.process, handle.descriptor);
-        let file =
-            File::options().read(true).write(true).open(path).map_err(|_| Code::INVALID_HANDLE)?;
-        let backing = Backing::new(handle.size, Some(file))?;
-        let address = self.allocate(Kind::Imported, handle.size, device, context)?;
-        self.physical[self.regions[&address].physical].backing = Some(backing);
+    /// A context that has the handle open gets the same address again, and must close it again.
+    pub fn open_ipc(&mut self, handle: IpcHandle, device: usize, context: usize) -> Result<u64> {
+        let ticket = Ticket::from_ipc_handle(handle, Content::Allocation)?;
+        let identity = ticket.identity;
+        let address = match self.opened.get(&(identity, device)) {
+            Some(address) if self.regions[address].context != Some(context) => {
+                return Err(Code::INVALID_CONTEXT);
+            }
+            Some(&address) => address,
+            None => {
+                let backing = Backing::new(ticket.record.size, Some(ticket.place()))?;
+                let address = self.allocate(Kind::Imported, ticket.record.size, device, context)?;
+                let physical = &mut self.physical[self.regions[&address].physical];
+                physical.backing = Some(backing);
+                physical.sharing = Sharing::Opened { identity, times: 0 };
+                self.opened.insert((identity, device), address);
+                address
+            }
+        };
+        *self.times_opened(address).expect("opened above") += 1;
+        self.transfers.ipc_opens += 1;
         Ok(address)
+    }
+
+    fn times_opened(&mut self, address: u64) -> Option<&mut u64> {
+        match &mut self.physical[self.regions.get(&address)?.physical].sharing {
+            Sharing::Opened { times, .. } => Some(times),
+            _ => None,
+        }
+    }
+
+    /// Undoes one opening unless it is the last, and says whether it did.
+    pub fn close_repeated_ipc(&mut self, address: u64) -> bool {
+        self.times_opened(address).filter(|times| **times > 1).map(|times| *times -= 1).is_some()
     }
 }

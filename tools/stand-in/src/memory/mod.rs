@@ -2,16 +2,19 @@
 
 mod access;
 mod addresses;
+mod arena;
 mod backing;
 mod ipc;
 mod plain;
 mod shadow;
+mod shareable;
 mod vmm;
 
 use std::collections::BTreeMap;
 
 pub use access::{Actor, Reach};
-pub use ipc::IpcHandle;
+pub use arena::{Content, IpcHandle, Record, Slot, Ticket};
+pub use backing::Backing;
 pub use vmm::Rights;
 
 use crate::error::{Code, Result};
@@ -19,7 +22,7 @@ use crate::settings::{self, MAX_DEVICES};
 use crate::slots::Slots;
 use crate::time::{Clock, Timelines};
 use addresses::Addresses;
-use backing::Backing;
+use arena::Identity;
 use shadow::{Shadow, Touch};
 
 /// A set of devices, one bit each.
@@ -52,6 +55,28 @@ pub struct Region {
     uses: Vec<Touch>,
 }
 
+/// What was asked for when a handle was created.
+#[derive(Clone, Copy, Default)]
+pub struct Abilities {
+    pub is_exportable: bool,
+    pub is_rdma_capable: bool,
+}
+
+enum Sharing {
+    Private,
+    /// Its bytes are where other processes can map them.
+    Exported(Slot),
+    /// The bytes behind imported handles, whose creator is another process or has let go of them.
+    Foreign(Identity),
+    /// An imported handle. The bytes and their history are those of the object with this key.
+    Import(u64),
+    /// Another process's plain allocation.
+    Opened {
+        identity: Identity,
+        times: u64,
+    },
+}
+
 struct Physical {
     device: usize,
     size: u64,
@@ -59,9 +84,12 @@ struct Physical {
     held: u64,
     /// Unreleased handles to it: the one from `cuMemCreate`, and retained ones.
     handles: u32,
-    is_exportable: bool,
+    abilities: Abilities,
     regions: u32,
+    /// Imported handles that lead to it.
+    imports: u32,
     backing: Option<Backing>,
+    sharing: Sharing,
     shadow: Shadow,
 }
 
@@ -75,6 +103,24 @@ pub struct Usage {
     /// The part of `held` that came from `cuMemAllocAsync`.
     pub held_async: u64,
     pub peak_held_async: u64,
+    pub imported_handles: u64,
+    pub imported_bytes: u64,
+    pub imported_mapped_bytes: u64,
+    pub ipc_mappings: u64,
+    pub pinned_allocations: u64,
+    pub pinned_bytes: u64,
+    pub peak_pinned_bytes: u64,
+}
+
+/// What has gone to or come from other processes and the host, since the counts were reset.
+#[derive(Clone, Copy, Default)]
+pub struct Transfers {
+    pub exports: u64,
+    pub imports: u64,
+    pub ipc_exports: u64,
+    pub ipc_opens: u64,
+    pub bytes_to_host: u64,
+    pub bytes_to_device: u64,
 }
 
 #[derive(Default)]
@@ -84,6 +130,11 @@ pub struct Memory {
     reservations: BTreeMap<u64, u64>,
     regions: BTreeMap<u64, Region>,
     physical: Slots<Physical>,
+    /// The objects behind exported and imported handles.
+    shared: BTreeMap<Identity, u64>,
+    /// The addresses of other processes' plain allocations, for each device that opened them.
+    opened: BTreeMap<(Identity, usize), u64>,
+    pub transfers: Transfers,
     pub devices: [Usage; MAX_DEVICES],
     pub total: Usage,
     pub modelled_us: f64,
@@ -118,6 +169,17 @@ impl Region {
     }
 }
 
+impl Physical {
+    /// The key of the object that has the bytes of this one, whose own key is given.
+    fn original(&self, key: u64) -> u64 {
+        if let Sharing::Import(original) = self.sharing { original } else { key }
+    }
+
+    fn is_import(&self) -> bool {
+        matches!(self.sharing, Sharing::Import(_))
+    }
+}
+
 impl Memory {
     /// The region around an address, and where it starts.
     pub fn find(&self, address: u64) -> Option<(u64, &Region)> {
@@ -136,9 +198,11 @@ impl Memory {
 
     pub fn reset_counts(&mut self) {
         self.modelled_us = 0.0;
+        self.transfers = Transfers::default();
         for usage in self.devices.iter_mut().chain([&mut self.total]) {
             usage.peak_held = usage.held;
             usage.peak_held_async = usage.held_async;
+            usage.peak_pinned_bytes = usage.pinned_bytes;
         }
     }
 
@@ -147,6 +211,7 @@ impl Memory {
             change(usage);
             usage.peak_held = usage.peak_held.max(usage.held);
             usage.peak_held_async = usage.peak_held_async.max(usage.held_async);
+            usage.peak_pinned_bytes = usage.peak_pinned_bytes.max(usage.pinned_bytes);
         }
     }
 
@@ -165,7 +230,9 @@ impl Memory {
             size,
             held,
             handles: 0,
-            is_exportable: false,
+            abilities: Abilities::default(),
+            imports: 0,
+            sharing: Sharing::Private,
             regions: 0,
             backing: None,
             shadow: Shadow::default(),
@@ -174,12 +241,28 @@ impl Memory {
 
     /// Gives the memory back if nothing leads to it any more, and says whether it did.
     fn collect(&mut self, key: u64) -> bool {
-        let &Physical { device, held, handles, regions, .. } = &self.physical[key];
-        let is_unreachable = handles == 0 && regions == 0;
-        if is_unreachable {
-            self.physical.remove(key);
-            self.account(device, |usage| usage.held -= held);
+        let &Physical { device, size, held, handles, regions, imports, .. } = &self.physical[key];
+        if handles != 0 || regions != 0 || imports != 0 {
+            return false;
         }
-        is_unreachable
+        self.account(device, |usage| usage.held -= held);
+        match self.physical.remove(key).expect("a checked key").sharing {
+            Sharing::Private => {}
+            Sharing::Exported(Slot { identity, .. }) | Sharing::Foreign(identity) => {
+                self.shared.remove(&identity);
+            }
+            Sharing::Opened { identity, .. } => {
+                self.opened.remove(&(identity, device));
+            }
+            Sharing::Import(original) => {
+                self.account(device, |usage| {
+                    usage.imported_handles -= 1;
+                    usage.imported_bytes -= size;
+                });
+                self.physical[original].imports -= 1;
+                self.collect_handle(original);
+            }
+        }
+        true
     }
 }

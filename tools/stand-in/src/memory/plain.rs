@@ -28,6 +28,11 @@ impl Memory {
         if size == 0 {
             return Err(Code::INVALID_VALUE);
         }
+        if kind == Kind::Pinned
+            && size > settings::PINNED_CAPACITY.get().saturating_sub(self.total.pinned_bytes)
+        {
+            return Err(Code::OUT_OF_MEMORY);
+        }
         let alignment = alignment(kind, size);
         let rounded = size.checked_next_multiple_of(alignment).ok_or(Code::OUT_OF_MEMORY)?;
         let held = if matches!(kind, Kind::Pinned | Kind::Imported) { 0 } else { rounded };
@@ -60,6 +65,9 @@ impl Memory {
         self.account(device, |usage| {
             usage.allocations += u64::from(held != 0);
             usage.held_async += if kind == Kind::Async { held } else { 0 };
+            usage.ipc_mappings += u64::from(kind == Kind::Imported);
+            usage.pinned_allocations += u64::from(kind == Kind::Pinned);
+            usage.pinned_bytes += if kind == Kind::Pinned { size } else { 0 };
         });
         if matches!(kind, Kind::Plain | Kind::Managed) {
             self.modelled_us += cost::ALLOC.of(size);
@@ -110,10 +118,14 @@ impl Memory {
         }
         let held = self.physical[physical].held;
         self.physical[physical].regions = 0;
+        self.physical[physical].withdraw();
         self.collect(physical);
         self.account(device, |usage| {
             usage.allocations -= u64::from(held != 0);
             usage.held_async -= if kind == Kind::Async { held } else { 0 };
+            usage.ipc_mappings -= u64::from(kind == Kind::Imported);
+            usage.pinned_allocations -= u64::from(kind == Kind::Pinned);
+            usage.pinned_bytes -= if kind == Kind::Pinned { size } else { 0 };
         });
     }
 }

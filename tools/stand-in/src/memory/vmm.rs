@@ -1,6 +1,6 @@
 //! Reservations, handles and mappings, and the rules of each call on them.
 
-use super::{Kind, Memory, Physical, Region};
+use super::{Abilities, Kind, Memory, Physical, Region};
 use crate::cost;
 use crate::error::{Code, Result};
 use crate::settings;
@@ -60,26 +60,26 @@ impl Memory {
         Ok(())
     }
 
-    pub fn create(&mut self, device: usize, size: u64, is_exportable: bool) -> Result<u64> {
+    pub fn create(&mut self, device: usize, size: u64, abilities: Abilities) -> Result<u64> {
         check_granules(0, size)?;
         let handle = self.new_physical(device, size, size)?;
         self.physical[handle].handles = 1;
-        self.physical[handle].is_exportable = is_exportable;
+        self.physical[handle].abilities = abilities;
         self.account(device, |usage| usage.handles += 1);
         self.modelled_us += cost::CREATE;
         Ok(handle)
     }
 
-    fn handle(&mut self, handle: u64) -> Result<&mut Physical> {
+    pub(super) fn handle(&mut self, handle: u64) -> Result<&mut Physical> {
         let physical = self.physical.get_mut(handle).filter(|physical| physical.handles > 0);
         physical.ok_or_else(|| {
             broken!(INVALID_VALUE, "handle {handle:#x} was released, or never created")
         })
     }
 
-    /// A handle's device, and whether it was created for export.
-    pub fn properties(&mut self, handle: u64) -> Result<(usize, bool)> {
-        self.handle(handle).map(|physical| (physical.device, physical.is_exportable))
+    /// A handle's device, and what it was created for.
+    pub fn properties(&mut self, handle: u64) -> Result<(usize, Abilities)> {
+        self.handle(handle).map(|physical| (physical.device, physical.abilities))
     }
 
     pub fn retain(&mut self, address: u64) -> Result<u64> {
@@ -96,9 +96,10 @@ impl Memory {
         Ok(())
     }
 
-    fn collect_handle(&mut self, handle: u64) {
-        let device = self.physical[handle].device;
-        if self.collect(handle) {
+    pub(super) fn collect_handle(&mut self, handle: u64) {
+        let Physical { device, held, .. } = self.physical[handle];
+        let is_created_here = held != 0;
+        if self.collect(handle) && is_created_here {
             self.account(device, |usage| usage.handles -= 1);
         }
     }
@@ -128,7 +129,11 @@ impl Memory {
         }
         self.regions.insert(address, Region::new(Kind::Mapping, size, device, None, handle));
         self.physical[handle].regions += 1;
-        self.account(device, |usage| usage.mappings += 1);
+        let imported = if self.physical[handle].is_import() { size } else { 0 };
+        self.account(device, |usage| {
+            usage.mappings += 1;
+            usage.imported_mapped_bytes += imported;
+        });
         self.modelled_us += cost::MAP.of(size);
         Ok(())
     }
@@ -169,6 +174,11 @@ impl Memory {
             {
                 return Err(Code::INVALID_DEVICE);
             }
+            if settings::RDMA_FAILS.is_on()
+                && self.physical[region.physical].abilities.is_rdma_capable
+            {
+                return Err(Code::UNKNOWN);
+            }
         }
         for (&start, region) in self.regions.range_mut(address..address + size) {
             let before = (region.readers, region.writers);
@@ -196,8 +206,12 @@ impl Memory {
         for start in (address..address + size).step_by(each as usize) {
             let region = self.regions.remove(&start).expect("a checked mapping");
             self.physical[region.physical].regions -= 1;
+            let imported = if self.physical[region.physical].is_import() { each } else { 0 };
             self.collect_handle(region.physical);
-            self.account(region.device, |usage| usage.mappings -= 1);
+            self.account(region.device, |usage| {
+                usage.mappings -= 1;
+                usage.imported_mapped_bytes -= imported;
+            });
             self.modelled_us += cost::UNMAP;
         }
         Ok(())

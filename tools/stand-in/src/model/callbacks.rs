@@ -61,7 +61,8 @@ impl Driver {
     }
 
     /// To be called whenever work may have completed.
-    pub fn wake_callbacks(&self) {
+    pub fn wake_callbacks(&mut self) {
+        self.exchange_progress();
         if self.callbacks.0.iter().any(|queue| queue.due(&self.time).is_some()) {
             CALLBACK_NEWS.notify_all();
         }

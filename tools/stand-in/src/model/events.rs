@@ -4,9 +4,11 @@ use std::time::Instant;
 
 use super::Driver;
 use super::capture::Mark;
+use super::interprocess::{Link, SharedRecord};
 use crate::cost;
 use crate::entry::thread;
 use crate::error::{Code, Result};
+use crate::memory::IpcHandle;
 use crate::time::Clock;
 
 enum Snapshot {
@@ -22,10 +24,13 @@ pub struct Event {
     /// The host's time at the last record of a timed event: no device time exists.
     recorded_at: Option<Instant>,
     snapshot: Snapshot,
+    is_interprocess: bool,
+    /// Set once another process can have the event.
+    link: Option<Link>,
 }
 
 impl Driver {
-    pub fn create_event(&mut self, is_timed: bool) -> Result<u64> {
+    pub fn create_event(&mut self, is_timed: bool, is_interprocess: bool) -> Result<u64> {
         let context = self.current()?;
         self.tally.event_us += cost::EVENT_CREATE;
         Ok(self.events.insert(Event {
@@ -33,11 +38,53 @@ impl Driver {
             is_timed,
             recorded_at: None,
             snapshot: Snapshot::NeverRecorded,
+            is_interprocess,
+            link: None,
         }))
     }
 
-    /// Any call on an event needs some context to be current.
+    pub fn event_ipc_handle(&mut self, handle: u64) -> Result<IpcHandle> {
+        let event = self.event(handle)?;
+        if event.is_interprocess && event.link.is_none() {
+            self.events[handle].link = Some(Link::create(self.contexts[event.context].device)?);
+            self.publish(handle);
+        }
+        self.events[handle].link.as_ref().and_then(Link::ipc_handle).ok_or(Code::INVALID_HANDLE)
+    }
+
+    pub fn open_event(&mut self, handle: IpcHandle) -> Result<u64> {
+        let link = Link::open(handle)?;
+        let event = self.create_event(false, true)?;
+        self.events[event].link = Some(link);
+        Ok(event)
+    }
+
+    /// Tells other processes of the event's last record.
+    fn publish(&mut self, handle: u64) {
+        if let Event { link: Some(link), snapshot: Snapshot::Work(clock), .. } =
+            &mut self.events[handle]
+        {
+            self.ties.push(link.record(clock.clone()));
+            self.wake_callbacks();
+        }
+    }
+
+    /// The event's last record, if another process made it.
+    pub fn foreign_record(&self, handle: u64) -> Result<Option<SharedRecord>> {
+        Ok(self.event(handle)?.link.as_ref().and_then(Link::foreign_record))
+    }
+
+    /// An event that may be used, not only destroyed.
     fn event(&self, handle: u64) -> Result<&Event> {
+        let event = self.any_event(handle)?;
+        if event.link.as_ref().is_some_and(Link::is_withdrawn) {
+            return Err(broken!(INVALID_HANDLE, "event {handle:#x} was destroyed by its exporter"));
+        }
+        Ok(event)
+    }
+
+    /// Any call on an event needs some context to be current.
+    fn any_event(&self, handle: u64) -> Result<&Event> {
         if thread::context() == 0 {
             return Err(Code::INVALID_CONTEXT);
         }
@@ -50,7 +97,7 @@ impl Driver {
     }
 
     pub fn destroy_event(&mut self, handle: u64) -> Result {
-        self.event(handle)?;
+        self.any_event(handle)?;
         self.events.remove(handle);
         Ok(())
     }
@@ -71,6 +118,7 @@ impl Driver {
         event.recorded_at = event.is_timed.then(Instant::now);
         self.tally.event_us +=
             if event.is_timed { cost::EVENT_RECORD_TIMED } else { cost::EVENT_RECORD };
+        self.publish(handle);
     }
 
     pub fn record_event(&mut self, handle: u64, stream: u64) -> Result {
@@ -97,9 +145,16 @@ impl Driver {
 
     pub fn wait_event(&mut self, stream: u64, handle: u64) -> Result {
         let line = self.line(stream)?;
-        self.event(handle)?;
+        let foreign = self.foreign_record(handle)?;
         self.tally.event_us += cost::EVENT_WAIT;
         let member = self.route(line)?;
+        if let Some(record) = foreign {
+            if let Some(member) = member {
+                return Err(self.invalidate(member.capture, Code::STREAM_CAPTURE_ISOLATION));
+            }
+            self.wait_for_record(line, record);
+            return Ok(());
+        }
         match (&self.events[handle].snapshot, member) {
             (Snapshot::Captured(mark), _) => self.capture_wait(line, &mark.clone()),
             (Snapshot::NeverRecorded, _) => Ok(()),
@@ -118,6 +173,7 @@ impl Driver {
     /// What the host asks about when it queries or synchronizes the event.
     pub fn event_clock(&mut self, handle: u64) -> Result<Clock> {
         let clock = match &self.event(handle)?.snapshot {
+            _ if self.foreign_record(handle)?.is_some() => Clock::default(),
             Snapshot::NeverRecorded => Clock::default(),
             Snapshot::Work(clock) => clock.clone(),
             &Snapshot::Captured(Mark { capture, .. }) => {
@@ -131,7 +187,15 @@ impl Driver {
     pub fn query_event(&mut self, handle: u64) -> Result {
         let clock = self.event_clock(handle)?;
         self.tally.event_us += cost::EVENT_QUERY;
-        if clock.query(&mut self.time) { Ok(()) } else { Err(Code::NOT_READY) }
+        if !self.ties.is_empty() {
+            self.wake_callbacks();
+        }
+        let is_complete_elsewhere = self.foreign_record(handle)?.is_none_or(|it| it.is_complete());
+        if is_complete_elsewhere && clock.query(&mut self.time) {
+            Ok(())
+        } else {
+            Err(Code::NOT_READY)
+        }
     }
 
     pub fn elapsed_ms(&mut self, start: u64, end: u64) -> Result<f32> {

@@ -5,6 +5,7 @@ mod capture;
 mod contexts;
 mod events;
 mod graphs;
+mod interprocess;
 mod streams;
 mod work;
 
@@ -40,6 +41,7 @@ pub struct Driver {
     captures: Vec<capture::Capture>,
     graphs: Slots<graphs::Graph>,
     executables: Slots<graphs::Executable>,
+    ties: Vec<interprocess::Tie>,
     /// The last id given to a context, a stream or a capture.
     last_id: u64,
 }
@@ -71,6 +73,7 @@ pub fn wait(mut driver: Locked, clock: &Clock) -> Locked {
     while !clock.query(&mut driver.time) {
         driver = wait_for_news(driver);
     }
+    driver.exchange_progress();
     driver
 }
 

@@ -139,6 +139,11 @@ fn perform(work: Work, actor: &Actor, memory: &mut Memory) {
                     memory.touch(actor, reach, address, size, is_write);
                 }
             }
+            match (memory.is_on_host(from), memory.is_on_host(to)) {
+                (false, true) => memory.transfers.bytes_to_host += size,
+                (true, false) => memory.transfers.bytes_to_device += size,
+                _ => {}
+            }
             copy_bytes(memory, to, from, size);
         }
     }

@@ -120,7 +120,7 @@ fn branches_race_at_launch() {
         gpu.memset_async(block + 32, 2, 32, stream).unwrap();
         gpu.stream_wait_stream(stream, branch).unwrap();
         let executable = executable(gpu, stream);
-        gpu.sim.expect(stream, block, 64, 0).unwrap();
+        gpu.sim.expect(stream, block, 64, 0xdb).unwrap();
         gpu.graph_launch(executable, stream).unwrap();
         gpu.graph_launch(executable, branch).unwrap();
         gpu.sim.expect(branch, block, 64, 2).unwrap();
