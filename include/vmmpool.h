@@ -11,7 +11,7 @@
  * - pool_free_sync, like cudaFree.
  * - A call that races the start or the end of a capture on the stream that it names or, for the
  *   legacy stream, on a blocking one.
- * - A device fence, in a capture that the pool has had no call in yet.
+ * - A device fence or pool_close_import, in a capture that the pool has had no call in yet.
  *
  * A device fence covers all of a device's streams, and the call that makes one may wait for them.
  * Only stream-bound blocks and memory that was freed in a capture ever need one. It is made to give
@@ -143,7 +143,7 @@ typedef struct pool_stats_t {
    */
   uint64_t largest_free_bytes;
   /**
-   * Freed bytes that wait for a recorded stream, a graph or their release, and so are not in `free_bytes`.
+   * Freed bytes that wait for a recorded stream, a graph, an importer or their release, and so are not in `free_bytes`.
    */
   uint64_t pending_bytes;
   /**
@@ -288,6 +288,16 @@ typedef struct pool_block_info_t {
 typedef int (*pool_oom_callback_t)(int device, size_t size, void *user);
 
 /**
+ * Names a block to another process, from `pool_export`. It is plain bytes, to be sent in any way.
+ */
+typedef struct pool_ipc_handle_t {
+  /**
+   * Opaque. Any process of the same user that learns them can read and write the block.
+   */
+  uint8_t bytes[128];
+} pool_ipc_handle_t;
+
+/**
  * The call did what was asked.
  */
 #define POOL_SUCCESS 0
@@ -348,6 +358,12 @@ typedef int (*pool_oom_callback_t)(int device, size_t size, void *user);
 #define POOL_ERROR_INTERNAL 11
 
 /**
+ * The other process is gone, does not answer or is another user's, or its handle is stale. The
+ * message says which.
+ */
+#define POOL_ERROR_SHARING 12
+
+/**
  * Device memory on pages that the pool can map side by side while they are idle.
  */
 #define POOL_KIND_DEVICE 0
@@ -361,6 +377,13 @@ typedef int (*pool_oom_callback_t)(int device, size_t size, void *user);
  * Ordinary `cuMemAlloc` memory, one driver allocation a block: for IPC, NCCL and RDMA.
  */
 #define POOL_KIND_FIXED 2
+
+/**
+ * For NCCL, UCX and NIXL to register: one physical handle a block, at the recommended granularity, and
+ * never mapped elsewhere. It is RDMA-capable and exportable as far as the driver allows. Where pages
+ * cannot be mapped at all, it is `cuMemAlloc` memory.
+ */
+#define POOL_KIND_NETWORK 3
 
 #ifdef __cplusplus
 extern "C" {
@@ -605,6 +628,45 @@ const char *pool_last_error(void);
  * The library's version, such as "0.1.0". The text is static.
  */
 const char *pool_version(void);
+
+/**
+ * Names a live block to other processes of this user on this machine. Nothing is copied or moved.
+ *
+ * An importer can read and write the whole of each page or slab that the block touches, and so
+ * other blocks of its heap. A free of the block succeeds, and makes the handle stale; its bytes are
+ * reused only after every import of it is closed, or its process has ended. Order between the
+ * processes' work is yours to keep. The first export starts one thread and one socket.
+ *
+ * NULL is accepted, and is imported as NULL. Fails with `POOL_ERROR_INVALID_POINTER` unless `ptr`
+ * starts a live block, with `POOL_ERROR_NOT_SUPPORTED` for managed memory and for pages where the
+ * driver exports none, and with `POOL_ERROR_SHARING` if there can be no socket or thread.
+ */
+pool_status pool_export(void *ptr, struct pool_ipc_handle_t *out);
+
+/**
+ * Opens another process's block for `device` and its enabled peers.
+ *
+ * `*out` gets its address here, and `*size` its size as it was asked for; `size` may be NULL. The
+ * memory stays valid until `pool_close_import`, even if the exporter frees it or ends. It is no block
+ * of this pool, and is in no statistic. A handle may be imported many times, each with its own close.
+ *
+ * Fails with `POOL_ERROR_INVALID_ARGUMENT` for a handle that is cut or garbled, and with
+ * `POOL_ERROR_SHARING` if it is stale, or if the exporter has ended, is another user's or leaves a
+ * request unanswered for 10 seconds.
+ */
+pool_status pool_import(void **out,
+                        size_t *size,
+                        const struct pool_ipc_handle_t *handle,
+                        int device);
+
+/**
+ * Ends one `pool_import`, once the work submitted to its device and the enabled peers has finished.
+ *
+ * While the pool knows of an open capture it does not wait, and the exporter has its bytes back after
+ * a later import, close or trim. The same holds if it fails in the driver: the import is closed all the
+ * same. NULL is accepted. Fails with `POOL_ERROR_INVALID_POINTER` unless `ptr` is an open import.
+ */
+pool_status pool_close_import(void *ptr);
 
 #ifdef __cplusplus
 }  // extern "C"

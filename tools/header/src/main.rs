@@ -12,6 +12,7 @@ fn header() -> Result<String, Box<dyn Error>> {
         .with_config(cbindgen::Config::from_file("cbindgen.toml")?)
         .with_src("src/abi.rs")
         .with_src("src/ffi/exports.rs")
+        .with_src("src/ffi/sharing.rs")
         .generate()?
         .write(&mut text);
     Ok(String::from_utf8(text)?)
