@@ -47,6 +47,17 @@
 #define POOL_FLAG_STREAM_BOUND 4
 
 /**
+ * A sleep saves nothing: after the wake, the blocks' contents are undefined.
+ */
+#define POOL_SLEEP_DISCARD 1
+
+/**
+ * The wake keeps the pinned host memory for the heap's next sleep, as pinning is slow. It goes after a
+ * sleep without this flag, or with the heap.
+ */
+#define POOL_SLEEP_KEEP_BUFFER 2
+
+/**
  * CUDA's opaque stream.
  */
 typedef struct CUstream_st CUstream_st;
@@ -182,6 +193,10 @@ typedef struct pool_stats_t {
    * The limit in force, or a heap's own; or `UINT64_MAX`.
    */
   uint64_t limit_bytes;
+  /**
+   * The part of `used_bytes` that is asleep, and so is not in `held_bytes`.
+   */
+  uint64_t sleeping_bytes;
 } pool_stats_t;
 
 /**
@@ -362,6 +377,11 @@ typedef struct pool_ipc_handle_t {
  * message says which.
  */
 #define POOL_ERROR_SHARING 12
+
+/**
+ * It cannot be done now, but can later: a capture is open, or the block is asleep.
+ */
+#define POOL_ERROR_NOT_NOW 13
 
 /**
  * Device memory on pages that the pool can map side by side while they are idle.
@@ -667,6 +687,44 @@ pool_status pool_import(void **out,
  * same. NULL is accepted. Fails with `POOL_ERROR_INVALID_POINTER` unless `ptr` is an open import.
  */
 pool_status pool_close_import(void *ptr);
+
+/**
+ * Gives a heap's pages back to the driver, and keeps every address.
+ *
+ * It waits for the device and its enabled peers. The live blocks' contents go to pinned host memory,
+ * unless `flags` has `POOL_SLEEP_DISCARD`. Until the wake no work may touch those blocks, and no graph
+ * that uses them may be launched, but they may be freed. New blocks are served, awake; another sleep
+ * takes those too. Fixed and managed memory, and pages that another process has imported, stay awake.
+ *
+ * After a failure the heap is awake as before, less its idle memory. If the driver refuses to undo the
+ * sleep as well, the message says so, and a wake brings back every byte. Fails with `POOL_ERROR_NOT_NOW`
+ * while the pool knows of an open capture, with `POOL_ERROR_OUT_OF_MEMORY` for want of host memory, and
+ * with `POOL_ERROR_INVALID_ARGUMENT` for an unknown flag or heap.
+ */
+pool_status pool_heap_sleep(pool_heap_t heap,
+                            uint32_t flags);
+
+/**
+ * Maps new pages at a sleeping heap's addresses, and restores what was saved. When it returns, any
+ * stream may use the blocks. For a heap that is awake it does nothing.
+ *
+ * If memory is short it releases other heaps' idle pages, and then calls the out-of-memory callback.
+ * After a failure the heap sleeps on, and nothing is lost. Fails as `pool_heap_sleep` does, with
+ * `POOL_ERROR_OUT_OF_MEMORY` for the device or a limit.
+ */
+pool_status pool_heap_wake(pool_heap_t heap);
+
+/**
+ * `pool_heap_sleep` for all of a device's heaps, graph heaps and released ones too, or for none if it
+ * fails. `device` -1 means each device. Fails also with `POOL_ERROR_NO_DEVICE`.
+ */
+pool_status pool_sleep(int device,
+                       uint32_t flags);
+
+/**
+ * `pool_heap_wake` for the same heaps as `pool_sleep`.
+ */
+pool_status pool_wake(int device);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -46,6 +46,8 @@ pub const POOL_ERROR_INTERNAL: pool_status = 11;
 /// The other process is gone, does not answer or is another user's, or its handle is stale. The
 /// message says which.
 pub const POOL_ERROR_SHARING: pool_status = 12;
+/// It cannot be done now, but can later: a capture is open, or the block is asleep.
+pub const POOL_ERROR_NOT_NOW: pool_status = 13;
 
 /// A kind of memory: one of `POOL_KIND_*`.
 pub type pool_kind_t = u32;
@@ -74,6 +76,12 @@ pub const POOL_FLAG_DEVICE: u32 = 2;
 /// has finished. That takes a device fence. As in those pools, a graph keeps no block that was
 /// allocated outside captures, even if it is freed in one.
 pub const POOL_FLAG_STREAM_BOUND: u32 = 4;
+
+/// A sleep saves nothing: after the wake, the blocks' contents are undefined.
+pub const POOL_SLEEP_DISCARD: u32 = 1;
+/// The wake keeps the pinned host memory for the heap's next sleep, as pinning is slow. It goes after a
+/// sleep without this flag, or with the heap.
+pub const POOL_SLEEP_KEEP_BUFFER: u32 = 2;
 
 /// A heap: one set of blocks on a device, with statistics and a limit of its own. A handle is never
 /// 0, and is never given out twice.
@@ -162,6 +170,8 @@ pub struct pool_stats_t {
     pub mapping_calls: u64,
     /// The limit in force, or a heap's own; or `UINT64_MAX`.
     pub limit_bytes: u64,
+    /// The part of `used_bytes` that is asleep, and so is not in `held_bytes`.
+    pub sleeping_bytes: u64,
 }
 
 /// A live block, from `pool_query`. It only ever grows at its end.

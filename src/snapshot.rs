@@ -134,7 +134,7 @@ fn range(node: &Node, now_ns: u64) -> String {
         State::Pending | State::Claimed => "pending",
         State::Retiring => "retiring",
         // Bytes on loan to a view are listed there, so that each is counted once.
-        State::Hole | State::Lent | State::Unused => "unmapped",
+        State::Hole | State::Lent | State::Asleep | State::Unused => "unmapped",
     };
     object! { state: Text(state), address: address, bytes: bytes }
 }

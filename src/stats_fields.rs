@@ -6,7 +6,7 @@ use crate::abi::pool_stats_t;
 
 impl pool_stats_t {
     /// Each field's name and value, in the struct's order.
-    pub(crate) fn fields(&self) -> [(&'static str, u64); 28] {
+    pub(crate) fn fields(&self) -> [(&'static str, u64); 29] {
         [
             ("requested_bytes", self.requested_bytes),
             ("used_bytes", self.used_bytes),
@@ -36,6 +36,7 @@ impl pool_stats_t {
             ("host_stalls", self.host_stalls),
             ("mapping_calls", self.mapping_calls),
             ("limit_bytes", self.limit_bytes),
+            ("sleeping_bytes", self.sleeping_bytes),
         ]
     }
 }

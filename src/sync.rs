@@ -12,7 +12,8 @@
 //!
 //! Only the first two, and a timeline's for its own event record, are held over driver calls. None
 //! is held while the host waits for an event or a context, or while a caller's callback runs, but
-//! for the lock on device fences: before CUDA 12.5 such a fence is a wait.
+//! for the lock on device fences: before CUDA 12.5 such a fence is a wait. And a sleep or a
+//! wake holds page supplies, by device, while it waits for its own copies, which depend on nothing else.
 
 #[cfg(not(feature = "check"))]
 use std::sync::Mutex;

@@ -34,6 +34,7 @@ class Stats(TypedDict):
     host_stalls: int
     mapping_calls: int
     limit_bytes: int
+    sleeping_bytes: int
 
 
 class StatsAttributes:
@@ -67,3 +68,4 @@ class StatsAttributes:
     host_stalls: int
     mapping_calls: int
     limit_bytes: int
+    sleeping_bytes: int

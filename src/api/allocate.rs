@@ -1,13 +1,8 @@
-//! Allocating: the short way for a stream that has been met, the long way, and the out-of-memory callback.
-//!
-//! It owns the callback. Invariant: the callback runs with no lock held, in the caller's own context.
+//! Allocating: the short way for a stream that has been met, and the long way.
 
-use std::cell::Cell;
-use std::ffi::{c_int, c_void};
-use std::sync::atomic::{AtomicPtr, Ordering};
-
+use super::oom_callback::Callbacks;
 use super::trim_thread;
-use crate::abi::{POOL_ERROR_OUT_OF_MEMORY, pool_oom_callback_t};
+use crate::abi::POOL_ERROR_OUT_OF_MEMORY;
 use crate::driver::{Context, CurrentContext, Stream};
 use crate::error::{Error, Result};
 use crate::heap::{Heap, Options, Request};
@@ -15,8 +10,6 @@ use crate::log::log;
 use crate::order::{KnownStream, OrdinaryStream, RegisteredStream, ResolvedStream, StreamArg};
 use crate::process::{self, Process};
 use crate::snapshot;
-
-const MOST_CALLBACKS: usize = 16;
 
 #[inline(always)]
 pub fn allocate(size: usize, stream: Stream, options: &Options) -> Result<u64> {
@@ -87,7 +80,7 @@ fn allocate_resolving(
     options: &Options,
 ) -> Result<u64> {
     trim_thread::start(process);
-    let (mut callbacks, mut frees_seen) = (0, None);
+    let mut callbacks = Callbacks::default();
     loop {
         // A resolved stream may keep its context current, so it is dropped before the callback.
         let (device, heap, context, result) = {
@@ -110,12 +103,7 @@ fn allocate_resolving(
             recorder.allocated(device, context, address, request);
         }
         let Err(error) = result else { return result };
-        let frees = Some(device.counts().frees);
-        let retry = error.status() == POOL_ERROR_OUT_OF_MEMORY
-            && callbacks < MOST_CALLBACKS
-            && std::mem::replace(&mut frees_seen, frees) != frees
-            && call_back(device.number, size);
-        if !retry {
+        if !callbacks.ask_for_retry(&error, device, size) {
             device.count_failure(heap, options.heap, size);
             log!(warn, "{error}");
             if error.status() == POOL_ERROR_OUT_OF_MEMORY {
@@ -126,7 +114,6 @@ fn allocate_resolving(
             }
             return Err(error);
         }
-        callbacks += 1;
     }
 }
 
@@ -174,39 +161,4 @@ fn resolve(process: &Process, arg: StreamArg, options: &Options) -> Result<Resol
         actual if actual == device => Ok(stream),
         actual => mismatch(format!("the stream belongs to device {actual}")),
     }
-}
-
-struct Callback {
-    function: unsafe extern "C" fn(c_int, usize, *mut c_void) -> c_int,
-    user: *mut c_void,
-}
-
-/// Leaked when replaced. Setting one is not a first use, so it may take no lock that a fork
-/// could inherit.
-static CALLBACK: AtomicPtr<Callback> = AtomicPtr::new(std::ptr::null_mut());
-
-thread_local! {
-    static IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
-}
-
-pub fn set_oom_callback(function: pool_oom_callback_t, user: *mut c_void) -> Result<()> {
-    process::started()?;
-    let callback = function.map(|function| Box::into_raw(Box::new(Callback { function, user })));
-    CALLBACK.store(callback.unwrap_or(std::ptr::null_mut()), Ordering::Release);
-    Ok(())
-}
-
-/// Whether the caller's callback asks for another try.
-fn call_back(device: i32, size: u64) -> bool {
-    // SAFETY: it is NULL or leaked.
-    let Some(callback) = (unsafe { CALLBACK.load(Ordering::Acquire).as_ref() }) else {
-        return false;
-    };
-    if IN_CALLBACK.replace(true) {
-        return false;
-    }
-    // SAFETY: whoever set the callback keeps it valid.
-    let retry = unsafe { (callback.function)(device, size as usize, callback.user) };
-    IN_CALLBACK.set(false);
-    retry != 0
 }

@@ -27,7 +27,7 @@ pub fn graph_heap_create(device: i32) -> Result<pool_heap_t> {
 }
 
 /// It starts no CUDA: before that there is no heap.
-fn find(handle: pool_heap_t) -> Result<(&'static Device, &'static Heap, HeapId)> {
+pub(super) fn find(handle: pool_heap_t) -> Result<(&'static Device, &'static Heap, HeapId)> {
     let (Some(process), Some(id)) = (process::started()?, HeapId::from_number(handle)) else {
         return Err(Error::invalid_heap(handle));
     };

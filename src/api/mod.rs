@@ -6,9 +6,11 @@
 mod allocate;
 mod free;
 mod heaps;
+mod oom_callback;
+mod sleep;
 mod trim_thread;
 
-pub use allocate::{allocate, allocate_at, allocate_warm, set_oom_callback};
+pub use allocate::{allocate, allocate_at, allocate_warm};
 pub use free::{
     find_block, free, free_bound, free_marked, free_sync, free_tensor, free_warm,
     record_default_streams, record_stream,
@@ -17,6 +19,9 @@ pub use heaps::{
     graph_heap_create, heap_get, heap_release, heap_set_limit, heap_stats, set_thread_heap,
     thread_heap,
 };
+pub use oom_callback::set_oom_callback;
+
+pub use sleep::{heap_sleep, heap_wake, sleep, wake};
 
 pub use crate::sharing::{close_import, export, import};
 

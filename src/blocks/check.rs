@@ -43,6 +43,7 @@ impl Blocks {
             assert_eq!(end, region_end);
         }
         assert_eq!(nodes + self.check_views(), self.nodes.count(), "nodes outside every region");
+        self.check_asleep();
         assert_eq!(holes, self.holes.iter().map(|holes| holes.len()).sum::<usize>());
         assert_eq!((free, free_bytes), (self.free_blocks(), self.free_bytes()));
 

@@ -7,6 +7,7 @@
 //! node's id, so a region's first id never changes.
 #![forbid(unsafe_code)]
 
+mod asleep;
 mod bins;
 #[cfg(any(test, feature = "check"))]
 mod check;
@@ -23,6 +24,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
 
 use crate::fence::{Fence, NOBODY, TimelineId};
+pub use asleep::overlaps;
 use free_lists::FreeLists;
 use node::{Arena, NIL};
 pub use node::{Label, Node, NodeId, State};
@@ -44,6 +46,7 @@ pub struct Blocks {
     regions: BTreeMap<u64, regions::Region>,
     holes: [BTreeMap<u64, NodeId>; SPACES],
     views: views::Views,
+    asleep: asleep::Asleep,
 }
 
 impl std::ops::Index<NodeId> for Blocks {
@@ -75,6 +78,7 @@ impl Blocks {
             stamping: false,
             regions: BTreeMap::new(),
             holes: Default::default(),
+            asleep: asleep::Asleep::default(),
             views: views::Views::new(layout_changes),
         }
     }
@@ -197,10 +201,18 @@ impl Blocks {
 
     /// Frees a node that is claimed or set aside, and gives the run that it has become part of.
     #[inline(always)]
-    pub fn free(&mut self, mut id: NodeId, mut fence: Fence, merge: Merge) -> NodeId {
+    pub fn free(&mut self, id: NodeId, fence: Fence, merge: Merge) -> NodeId {
         if self[id].space == IN_VIEW {
-            return self.free_in_view(id, fence, merge);
+            self.free_in_view(id, fence, merge)
+        } else if self.has_asleep() {
+            self.free_around_sleep(id, fence, merge)
+        } else {
+            self.free_awake(id, fence, merge)
         }
+    }
+
+    #[inline(always)]
+    fn free_awake(&mut self, mut id: NodeId, mut fence: Fence, merge: Merge) -> NodeId {
         let (own, part) = (fence, self[id].range());
         let mut joins = |node: &Node| {
             let joins = node.state == State::Free

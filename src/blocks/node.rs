@@ -28,6 +28,8 @@ pub enum State {
     Retiring,
     /// In use through a view.
     Lent,
+    /// Free, with a fence, on a sleeping page.
+    Asleep,
 }
 
 /// What is known of a live block.

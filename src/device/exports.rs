@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 
 use super::Device;
 use super::supply::DriverScope;
+use crate::abi::POOL_ERROR_NOT_NOW;
 use crate::driver::Context;
 use crate::error::{Error, Result};
 use crate::heap::{Block, Lease, Token};
@@ -39,8 +40,11 @@ impl Device {
             return Ok(None);
         }
         let scope = DriverScope::enter(block.context)?;
-        let (backing, offset) =
-            self.supply.lock().pages.backing(block.requested_range(), scope.guards())?;
+        let mut supply = self.supply.lock();
+        if block.heap.lock().blocks.is_asleep(block.address) {
+            return Err(Error::new(POOL_ERROR_NOT_NOW, "the block is asleep: wake its heap first"));
+        }
+        let (backing, offset) = supply.pages.backing(block.requested_range(), scope.guards())?;
         Ok(Some(Imported {
             size: block.label.requested,
             backing,

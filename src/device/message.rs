@@ -30,7 +30,8 @@ impl Device {
         refusal: Option<Error>,
     ) -> Error {
         let stats = self.read_stats(config);
-        let (live, held, limit) = (stats.used_bytes, stats.held_bytes, stats.limit_bytes);
+        let (live, held, limit) =
+            (stats.used_bytes - stats.sleeping_bytes, stats.held_bytes, stats.limit_bytes);
         let free = memory::free_bytes().unwrap_or(capacity.saturating_sub(held));
         let (needed, others) = (live + request.size, config.total.saturating_sub(held + free));
         let (why, advice) = if needed > limit && limit < held + free {
@@ -80,7 +81,7 @@ impl Device {
     ) -> Error {
         let (name, live, limit) = {
             let state = heap.lock();
-            (state.name.clone(), state.counts.used, state.limit)
+            (state.name.clone(), state.counts.awake(), state.limit)
         };
         let idle = heap.pages.held().saturating_sub(live);
         let needed = (live + request.size).next_multiple_of(config.small_page);

@@ -23,6 +23,8 @@ mod miss;
 mod polling;
 mod release;
 mod reset;
+mod sleep;
+mod sleeping;
 mod stats;
 mod supply;
 mod trade;
@@ -38,6 +40,7 @@ use heaps::Heaps;
 pub use index::heap_of;
 pub use limits::Budget;
 use limits::Limits;
+pub use sleep::{SleepOptions, Sleepers, sleep, wake};
 pub use supply::DriverScope;
 use supply::PageSupply;
 pub use trim::TrimCause;
@@ -80,6 +83,15 @@ struct DeviceState {
 enum Extent {
     Device,
     Heap(&'static Heap),
+}
+
+impl Extent {
+    fn covers(self, heap: &Heap) -> bool {
+        match self {
+            Self::Device => true,
+            Self::Heap(own) => own.is(heap),
+        }
+    }
 }
 
 impl Device {

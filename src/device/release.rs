@@ -8,7 +8,7 @@ use super::{Device, Extent, index};
 use crate::blocks::{Merge, NodeId};
 use crate::error::Result;
 use crate::fence::{Fence, NOBODY};
-use crate::heap::{Heap, Space};
+use crate::heap::{Heap, HeapState, Space};
 use crate::log::log;
 use crate::order;
 
@@ -34,7 +34,7 @@ impl<'a> Releasable<'a> {
 
 /// What a release has claimed. Its pages are among the retiring ones.
 #[derive(Default)]
-struct Claimed {
+pub(super) struct Claimed {
     bytes: u64,
     slabs: Vec<(&'static Heap, NodeId, u64)>,
 }
@@ -85,9 +85,19 @@ impl Device {
         let mut claimed = Claimed::default();
         for &heap in which.heaps {
             if claimed.bytes < bytes {
-                claim(supply, heap, which, bytes, &mut claimed);
+                claim(supply, (heap, &mut heap.lock()), which, bytes, &mut claimed);
             }
         }
+        self.release_claimed(supply, scope, claimed)
+    }
+
+    /// Says whether there was anything.
+    pub(super) fn release_claimed(
+        &self,
+        supply: &mut PageSupply,
+        scope: &DriverScope,
+        claimed: Claimed,
+    ) -> Result<bool> {
         let mut result = Ok(());
         for (heap, node, start) in claimed.slabs {
             let removed = supply.pages.remove_slab(start, scope.guards());
@@ -126,14 +136,13 @@ impl Device {
 }
 
 /// Claims from one heap until there are `bytes` in all.
-fn claim(
+pub(super) fn claim(
     supply: &mut PageSupply,
-    heap: &'static Heap,
+    (heap, state): (&'static Heap, &mut HeapState),
     Releasable { spaces, may_go, .. }: Releasable,
     bytes: u64,
     claimed: &mut Claimed,
 ) {
-    let state = &mut *heap.lock();
     // The shortest runs first: long ones serve more sizes.
     let runs = spaces.iter().flat_map(|space| state.blocks.smallest_first(NOBODY, space.0, 1));
     for run in runs.collect::<Vec<_>>() {

@@ -28,6 +28,8 @@ impl Device {
             self.forget_blocks(supply);
             order::forget_context(context);
             supply.retiring.clear();
+            // Pinned memory and streams went with the context.
+            supply.sleeping = Default::default();
             (supply.preallocated, supply.unreleasable) = (false, 0);
             self.restart_policy(supply);
         }

@@ -70,12 +70,19 @@ impl Device {
             .fold(heaps.earlier_counts, Counts::plus)
     }
 
+    /// The bytes of live blocks that need memory now.
     pub(super) fn used_bytes(&self) -> u64 {
-        self.default_heap.lock().device_bytes().used
+        self.less_asleep(self.default_heap.lock().device_bytes().used)
+    }
+
+    fn less_asleep(&self, bytes: u64) -> u64 {
+        bytes.saturating_sub(self.shared.asleep.load(Relaxed))
     }
 
     pub(super) fn peak_used_since_trim(&self) -> u64 {
-        self.default_heap.lock().peaks().max(self.shared.totals.peaks()).used_since_trim
+        self.less_asleep(
+            self.default_heap.lock().peaks().max(self.shared.totals.peaks()).used_since_trim,
+        )
     }
 
     #[inline]

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering;
 use super::crowding::Crowding;
 use super::idle_times::IdleTimes;
 use super::index;
+use super::sleeping::Sleeping;
 use crate::blocks::{NodeId, State};
 use crate::driver::{Context, ContextGuard, Relaxed};
 use crate::error::Result;
@@ -39,6 +40,7 @@ pub struct PageSupply {
     pub idle_times: IdleTimes,
     /// Whether a trim that was asked for is under way, or a miss that has found no room.
     pub gives_way: bool,
+    pub sleeping: Sleeping,
     shared: &'static DeviceShared,
 }
 
@@ -97,6 +99,7 @@ impl PageSupply {
             preallocated: false,
             idle_times: IdleTimes::default(),
             gives_way: false,
+            sleeping: Sleeping::default(),
             shared,
         }
     }

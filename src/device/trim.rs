@@ -49,6 +49,7 @@ impl Device {
             supply.gives_way = matches!(extent, Extent::Device);
             let polled = self.poll(supply, extent, Polling::All);
             let released = polled
+                .and_then(|()| self.tidy_sleepers(supply, &scope, |heap| extent.covers(heap)))
                 .and_then(|()| self.release_down_to(supply, &scope, (extent, keep), &|_| true));
             supply.gives_way = false;
             released?;
@@ -97,6 +98,7 @@ impl Device {
     pub fn release_heap(&self, id: HeapId, ended: impl FnOnce()) -> Result<()> {
         let with_memory = self.end_heap(id)?;
         ended();
+        self.drop_kept_buffers(id);
         with_memory.inspect(|heap| self.trim_unasked(TrimCause::HeapReleased(heap)));
         Ok(())
     }
@@ -137,6 +139,9 @@ impl Device {
         let may_go = |unit: PageOrSlab| !unit.is_slab || is_timer;
         self.trade_if_due(&mut supply)?;
         let heaps = self.heaps_in(extent);
+        let has_none_asleep =
+            |heap: &Heap| !is_timer && extent.covers(heap) && heap.lock().counts.asleep == 0;
+        self.tidy_sleepers(&mut supply, &scope, has_none_asleep)?;
         for &heap in &heaps {
             self.release_over_limit(&mut supply, &scope, heap, &may_go)?;
         }

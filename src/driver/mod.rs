@@ -6,6 +6,7 @@
 mod context;
 pub mod device;
 mod graph;
+mod host;
 pub mod ipc;
 pub mod memory;
 mod stream;
@@ -13,6 +14,7 @@ mod table;
 
 pub use context::{Context, ContextGuard, CurrentContext};
 pub use graph::{Graph, wait_for_destructors};
+pub use host::HostBuffer;
 pub use stream::{Capture, Event, Relaxed, Stream};
 pub use table::{LegacyHandle, Node, start};
 

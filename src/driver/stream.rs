@@ -100,6 +100,11 @@ impl Stream {
         Ok(Self(handle as usize))
     }
 
+    pub fn synchronize(self, _: &Relaxed) -> Result<()> {
+        // SAFETY: the stream is alive.
+        unsafe { call!(cuStreamSynchronize(self.raw())) }
+    }
+
     pub fn wait(self, event: &Event) -> Result<()> {
         // SAFETY: both are alive.
         unsafe { call!(cuStreamWaitEvent(self.raw(), event.raw(), 0)) }

@@ -85,6 +85,11 @@ functions! {
     cuIpcGetMemHandle(*mut LegacyHandle, CUdeviceptr);
     cuIpcOpenMemHandle_v2(*mut CUdeviceptr, LegacyHandle, c_uint);
     cuIpcCloseMemHandle(CUdeviceptr);
+    cuMemHostAlloc(*mut *mut c_void, usize, c_uint);
+    cuMemFreeHost(*mut c_void);
+    cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream);
+    cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream);
+    cuStreamSynchronize(CUstream);
     cuEventCreate(*mut CUevent, c_uint);
     cuEventRecord(CUevent, CUstream);
     cuEventQuery(CUevent);

@@ -7,6 +7,7 @@ pub mod boundary;
 pub mod exports;
 mod host_captures;
 pub mod sharing;
+pub mod sleep;
 mod structs;
 mod thread_heap;
 mod torch;

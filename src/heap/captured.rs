@@ -8,6 +8,7 @@
 
 use std::ops::Range;
 
+use super::id::HeapId;
 use super::request::{Placement, Request, Space};
 use super::state::HeapState;
 use crate::blocks::{Label, Merge, NodeId, State};
@@ -50,6 +51,8 @@ impl ReusedBy {
 #[derive(Default)]
 pub struct GraphHeap {
     pub pool: Option<PoolId>,
+    /// The heap in whose `with` one of its graphs was captured.
+    pub sleeps_with: Option<HeapId>,
     /// One with no `ReusedBy` is spare.
     keepers: Vec<(Option<ReusedBy>, Keeper)>,
     /// The captures that have touched it, and the fences of their graphs. PyTorch counts its own.

@@ -10,6 +10,8 @@ use crate::pages::PageCounts;
 pub struct Counts {
     pub requested: u64,
     pub used: u64,
+    /// The part of `used` that is on sleeping pages.
+    pub asleep: u64,
     pub retiring: u64,
     /// Bytes of pages that are to be traded. They count as pending.
     pub traded: u64,
@@ -25,10 +27,16 @@ pub struct Counts {
 }
 
 impl Counts {
+    /// The bytes of live blocks that need memory now.
+    pub fn awake(&self) -> u64 {
+        self.used - self.asleep
+    }
+
     pub fn plus(self, other: Self) -> Self {
         Self {
             requested: self.requested + other.requested,
             used: self.used + other.used,
+            asleep: self.asleep + other.asleep,
             retiring: self.retiring + other.retiring,
             traded: self.traded + other.traded,
             allocations: self.allocations + other.allocations,
@@ -120,6 +128,7 @@ impl Usage {
             host_stalls: counts.host_stalls,
             mapping_calls: page_counts.mapping_calls.load(Relaxed),
             limit_bytes,
+            sleeping_bytes: counts.asleep,
         }
     }
 }

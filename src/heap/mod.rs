@@ -6,6 +6,7 @@
 //!
 //! Invariant: every page under a heap's live and free blocks belongs to that heap alone.
 
+mod asleep;
 mod bound;
 mod captured;
 mod counts;

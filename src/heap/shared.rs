@@ -31,6 +31,8 @@ pub struct DeviceShared {
     pub wants_fence: AtomicBool,
     /// PyTorch's pools that a graph has been captured in, and that are not released.
     pub pools_with_graphs: AtomicIsize,
+    /// The sum of the heaps' `Counts::asleep`.
+    pub asleep: AtomicU64,
     pub collection: Collection,
     pub pages: PageCounts,
     pub totals: Totals,
@@ -47,6 +49,7 @@ impl DeviceShared {
             idle_allowed: u64::MAX.into(),
             wants_fence: false.into(),
             pools_with_graphs: 0.into(),
+            asleep: 0.into(),
             collection: Collection::above(u64::MAX),
             pages: PageCounts::default(),
             totals: Totals::default(),

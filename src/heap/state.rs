@@ -126,9 +126,18 @@ impl HeapState {
             let (address, label) = (node.address, node.label());
             self.shared.finished_tensors.add(FinishedTensor { address, label, was_lost: true });
         }
+        self.set_asleep_bytes(0);
         let frees = self.counts.allocations;
         *self = Self {
-            counts: Counts { requested: 0, used: 0, retiring: 0, traded: 0, frees, ..self.counts },
+            counts: Counts {
+                requested: 0,
+                used: 0,
+                asleep: 0,
+                retiring: 0,
+                traded: 0,
+                frees,
+                ..self.counts
+            },
             peaks: Peaks { used_since_trim: 0, ..*self.peaks() },
             limit: self.limit,
             graphs: self.graphs.take(),
@@ -314,6 +323,9 @@ impl HeapState {
         self.counts.requested -= requested;
         self.counts.used -= self.blocks[node].size;
         self.counts.frees += 1;
+        if self.blocks.has_asleep() {
+            self.vacate_asleep(node);
+        }
         if let Some(recent) = &mut self.recent_frees {
             self.blocks.homes_of(node).for_each(|range| recent.note(range));
         }
@@ -332,6 +344,7 @@ impl HeapState {
         let bytes = |state| of(state).map(|node| node.size).sum::<u64>();
         assert_eq!(bytes(Live), self.counts.used);
         assert_eq!(bytes(Pending), self.pending.bytes + self.counts.traded);
+        assert_eq!(self.asleep_bytes(), self.counts.asleep);
         assert_eq!(bytes(Retiring), self.counts.retiring);
         assert_eq!(of(Live).map(|node| node.label().requested).sum::<u64>(), self.counts.requested);
         assert_eq!(of(Live).count() as u64, self.counts.allocations - self.counts.frees);

@@ -14,7 +14,7 @@ use super::request::Request;
 use super::state::HeapState;
 use super::uses::{BlockUses, FreeFences, RecordedStream};
 use super::{Heap, LockedHeap};
-use crate::blocks::{Label, Merge, NodeId};
+use crate::blocks::{Label, Merge, NodeId, State};
 use crate::config::units::MIB;
 use crate::driver::{Context, Stream};
 use crate::error::{Error, Result};
@@ -311,5 +311,7 @@ fn after_free(state: &HeapState, run: NodeId) -> AfterFree {
         state.is_over_limit || (allowed != u64::MAX && state.device_bytes().free > allowed);
     let run = &state.blocks[run];
     let may_release = || run.size >= 2 * MIB || run.is_whole_region();
-    if is_too_much && may_release() { AfterFree::Trim } else { AfterFree::Nothing }
+    // The last sleeping block's free gives back the host memory.
+    let ends_sleep = run.state == State::Asleep && state.counts.asleep == 0;
+    if ends_sleep || (is_too_much && may_release()) { AfterFree::Trim } else { AfterFree::Nothing }
 }

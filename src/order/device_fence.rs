@@ -127,6 +127,14 @@ fn record(
     event.record_context()
 }
 
+/// Whether a capture is known to be open, or about to begin, on one of these devices.
+pub fn any_captures(devices: &[i32]) -> Result<bool> {
+    let fencing = FENCING.lock();
+    active(devices)?
+        .into_iter()
+        .try_fold(false, |any, context| Ok(any || fencing.is_forbidden(context)?))
+}
+
 /// Blocks until these devices' work so far has finished. False if a capture forbids it.
 pub fn wait_for_devices(devices: &[i32]) -> Result<bool> {
     for context in active(devices)? {

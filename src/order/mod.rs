@@ -21,7 +21,8 @@ mod timeline;
 
 pub use captures::{is_open, open_graphs, set_capture_probe};
 pub use device_fence::{
-    device_timeline, fence_device, hold_fences, synchronize, wait_for_captures, wait_for_devices,
+    any_captures, device_timeline, fence_device, hold_fences, synchronize, wait_for_captures,
+    wait_for_devices,
 };
 pub use graph_ends::take_ended_graphs;
 pub use keeper::Keeper;

@@ -29,9 +29,9 @@ fn not_supported(why: &str) -> Error {
 
 impl Pages {
     /// The starts of the mappings that `range` touches. There are none in a plain slab.
-    fn under(&self, range: Range<u64>) -> Vec<u64> {
+    pub fn under(&self, range: Range<u64>) -> Vec<u64> {
         let Some(first) = self.page_at(range.start) else { return Vec::new() };
-        self.mappings.range(first.start..range.end).map(|(&start, _)| start).collect()
+        self.starts_in(first.start..range.end).collect()
     }
 
     pub fn check_exportable(&self, block: Range<u64>) -> Result<()> {
@@ -76,9 +76,13 @@ impl Pages {
         Ok((Backing::Pages(pages.collect()), block.start - first))
     }
 
+    pub fn is_imported(&self, home: u64) -> bool {
+        self.mapped[&self.mappings[&home].page].imported.strong_count() > 0
+    }
+
     pub fn descriptor(&self, page: &ImportedPage) -> Result<OwnedFd> {
         let was_reset =
             || Error::new(POOL_ERROR_SHARING, "the handle is stale: its device was reset");
-        ipc::export(self.mapped.get(&page.id).ok_or_else(was_reset)?.handle)
+        ipc::export(self.mapped.get(&page.id).and_then(|page| page.handle).ok_or_else(was_reset)?)
     }
 }

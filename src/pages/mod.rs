@@ -11,6 +11,7 @@ mod exports;
 mod network;
 mod reset;
 mod slabs;
+mod sleep;
 pub mod stale;
 
 use std::collections::BTreeMap;
@@ -34,7 +35,8 @@ pub type PageId = u64;
 
 /// A page is released with its last mapping, as only then does its memory come back.
 struct Page {
-    handle: Handle,
+    /// `None` while it sleeps. It is then not held.
+    handle: Option<Handle>,
     size: u64,
     abilities: Abilities,
     mappings: u32,
@@ -47,6 +49,16 @@ struct Page {
 struct Mapping {
     page: PageId,
     size: u64,
+    state: MappingState,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum MappingState {
+    Awake,
+    /// The driver has nothing at the address.
+    Asleep,
+    /// Mapped again, as yet without access.
+    Waking,
 }
 
 struct Reservation {
@@ -191,14 +203,21 @@ impl Pages {
         abilities: Abilities,
     ) -> Result<()> {
         let account = self.account_at(address);
-        let page = Page { handle, size, abilities, mappings: 1, account, imported: Weak::new() };
+        let page = Page {
+            handle: Some(handle),
+            size,
+            abilities,
+            mappings: 1,
+            account,
+            imported: Weak::new(),
+        };
         account.gain(size);
         if let Err(error) = with_retries(|| memory::map(address, size, handle)) {
             let _ = self.release(page);
             return Err(error);
         }
         let id = new_id();
-        self.mappings.insert(address, Mapping { page: id, size });
+        self.mappings.insert(address, Mapping { page: id, size, state: MappingState::Awake });
         self.mapped.insert(id, page);
         Ok(())
     }
@@ -206,7 +225,8 @@ impl Pages {
     /// Maps the page at `old` a second time, as yet without access.
     pub fn alias(&mut self, old: u64, address: u64) -> Result<()> {
         let page = self.page_mut(old);
-        with_retries(|| memory::map(address, page.size, page.handle))?;
+        let handle = page.handle.expect("a sleeping page is in no bin");
+        with_retries(|| memory::map(address, page.size, handle))?;
         page.mappings += 1;
         self.mappings.insert(address, self.mappings[&old]);
         Ok(())
@@ -232,10 +252,9 @@ impl Pages {
 
     /// Unmaps one page's address. After a failure it is still mapped.
     pub fn unmap(&mut self, address: u64) -> Result<()> {
-        let Mapping { page: id, size } = self.mappings[&address];
-        self.account_at(address).count_mapping_call();
-        memory::unmap(address, size)?;
-        let page = self.page_mut(address);
+        self.unmap_for_sleep(address)?;
+        self.counts.changes.fetch_add(1, Relaxed);
+        let (id, page) = (self.mappings[&address].page, self.page_mut(address));
         page.mappings -= 1;
         if page.mappings == 0 {
             self.unreleased.extend(self.mapped.remove(&id));
@@ -253,7 +272,8 @@ impl Pages {
     }
 
     fn release(&mut self, page: Page) -> Result<()> {
-        let released = memory::release(page.handle);
+        let Some(handle) = page.handle else { return Ok(()) };
+        let released = memory::release(handle);
         match released {
             Ok(()) => page.account.lose(page.size),
             Err(_) => self.unreleased.push(page),
@@ -274,12 +294,17 @@ impl Pages {
         mappings.filter(move |mapping| mapping.end <= range.end)
     }
 
+    /// The mappings that start in `range`, lowest first.
+    pub fn starts_in(&self, range: Range<u64>) -> impl Iterator<Item = u64> {
+        self.mappings.range(range).map(|(&start, _)| start)
+    }
+
     pub fn peers(&self) -> &[i32] {
         &self.peers
     }
 
     /// Joins the mappings, given in address order, that one `grant` can cover.
-    fn runs(&self, mappings: impl Iterator<Item = Range<u64>>) -> Vec<Range<u64>> {
+    pub fn runs(&self, mappings: impl Iterator<Item = Range<u64>>) -> Vec<Range<u64>> {
         let mut runs: Vec<Range<u64>> = Vec::new();
         for mapping in mappings {
             let same_reservation = !self.reservations.contains_key(&mapping.start);
@@ -297,7 +322,7 @@ impl Pages {
             // The peer may have been reset since, and its access to slabs went with its context.
             return self.open_slabs();
         }
-        let runs = self.runs(self.inside(0..u64::MAX));
+        let runs = self.runs(self.inside(0..u64::MAX).filter(|each| self.is_mapped(each.start)));
         self.peers.push(peer);
         let opened = runs.into_iter().try_for_each(|run| self.grant(run));
         opened.and_then(|()| self.open_slabs()).inspect_err(|_| _ = self.peers.pop())
@@ -315,7 +340,7 @@ pub fn is_mapping_trouble(error: &Error) -> bool {
     !error.is(code::OUT_OF_MEMORY) && !error.is_any(&code::STICKY)
 }
 
-fn with_retries<T>(mut call: impl FnMut() -> Result<T>) -> Result<T> {
+pub fn with_retries<T>(mut call: impl FnMut() -> Result<T>) -> Result<T> {
     (0..RETRIES).fold(call(), |result, _| match result {
         Err(error) if is_mapping_trouble(&error) => call(),
         result => result,

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Mapping, Page, Pages, Reservation};
+use super::{Mapping, MappingState, Page, Pages, Reservation};
 use crate::driver::memory;
 
 /// What a context has left behind. It is still held, and serves no block.
@@ -24,7 +24,9 @@ impl Pages {
         self.forget_slabs();
         self.network.forget_slabs();
         let device = self.account(None);
-        for page in self.mapped.values_mut().chain(&mut self.unreleased) {
+        self.mappings.retain(|_, mapping| mapping.state != MappingState::Asleep);
+        let pages = self.mapped.values_mut().chain(&mut self.unreleased);
+        for page in pages.filter(|page| page.handle.is_some()) {
             page.account.hand_over(device, page.size);
         }
         self.leftovers.pages.extend(self.mapped.drain().map(|(_, page)| page));

@@ -60,7 +60,12 @@ pub fn note_pool_event(device: i32, id: PoolId, event: PoolEvent) -> Result<()> 
         PoolEvent::Used | PoolEvent::UsedWithAllocator => {}
         PoolEvent::NoSplit => pool.no_split = true,
         PoolEvent::Lends | PoolEvent::StopsLending => pool.lends = event == PoolEvent::Lends,
-        PoolEvent::CaptureBegins => capture_live_tensors(device, heap)?,
+        PoolEvent::CaptureBegins => {
+            if let (Some(_), with @ Some(_)) = (heap, api::thread_heap(device.number)) {
+                device.heap(heap)?.lock().graphs().sleeps_with = with;
+            }
+            capture_live_tensors(device, heap)?;
+        }
         PoolEvent::CaptureEnded => {
             device.change_pools_with_graphs(isize::from(!std::mem::replace(
                 &mut pool.has_graph,

@@ -26,7 +26,8 @@ impl Miss<'_> {
     pub(super) fn estimate_proves_low(&mut self) -> Result<bool> {
         let stats = self.device.read_stats(self.config);
         let (held, page) = (stats.held_bytes, self.config.small_page);
-        let beside_live = (stats.used_bytes + self.request.size).saturating_sub(held);
+        let beside_live =
+            (stats.used_bytes - stats.sleeping_bytes + self.request.size).saturating_sub(held);
         let missing = match self.could_fit() {
             true => self.capacity.saturating_sub(held) + self.short,
             false => beside_live,

@@ -237,7 +237,7 @@ impl Miss<'_> {
 
     fn could_fit_in_heap(&self) -> bool {
         let state = self.heap.lock();
-        state.counts.used + self.request.size <= state.limit
+        state.counts.awake() + self.request.size <= state.limit
     }
 
     /// The bytes that the heap's own limit lets it gain.

@@ -35,4 +35,5 @@ pub struct Stats {
     pub host_stalls: u64,
     pub mapping_calls: u64,
     pub limit_bytes: u64,
+    pub sleeping_bytes: u64,
 }

@@ -13,6 +13,7 @@ fn header() -> Result<String, Box<dyn Error>> {
         .with_src("src/abi.rs")
         .with_src("src/ffi/exports.rs")
         .with_src("src/ffi/sharing.rs")
+        .with_src("src/ffi/sleep.rs")
         .generate()?
         .write(&mut text);
     Ok(String::from_utf8(text)?)
