@@ -23,6 +23,7 @@ struct question {
 
 /* Each list ends with an empty question. */
 extern const struct question memory_questions[], stream_questions[], capture_questions[], process_questions[];
+extern const struct question sharing_questions[], sleep_questions[];
 
 #define answer(...) finish(0, __VA_ARGS__)
 
@@ -47,6 +48,9 @@ _Noreturn void answer_use(CUdeviceptr address, size_t size);
 /* A question: makes every call of one transfer, synchronous and not, across the boundaries of pages. */
 enum transfer { MEMSET, DEVICE_TO_DEVICE, HOST_TO_DEVICE, DEVICE_TO_HOST };
 void across_pages(int transfer);
+
+/* The second process of a question about sharing. */
+_Noreturn void play_peer(int part);
 
 /* Called before cuInit in every case, so that a question can be asked at exit. */
 void prepare_for_exit(void);

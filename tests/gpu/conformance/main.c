@@ -10,11 +10,15 @@
 static const struct group {
     const char *name;
     const struct question *questions;
+    /* Another group that is compared whenever this one is, or NULL. */
+    const char *companion;
 } groups[] = {
-    {"memory", memory_questions},
-    {"streams", stream_questions},
-    {"captures", capture_questions},
-    {"process", process_questions},
+    {"memory", memory_questions, "sleep"},
+    {"streams", stream_questions, NULL},
+    {"captures", capture_questions, NULL},
+    {"process", process_questions, "sharing"},
+    {"sharing", sharing_questions, NULL},
+    {"sleep", sleep_questions, NULL},
 };
 
 struct reply {
@@ -71,6 +75,9 @@ static int compare(const struct group *group, const char *bundle) {
         printf("%-9s %-76s %-26s %s\n", failure ? failure : verdict, question->text, real.text, model.text);
     }
     free(library_path);
+    for (const struct group *other = groups; group->companion && other < groups + COUNT(groups); other++) {
+        if (strcmp(other->name, group->companion) == 0) failures += compare(other, bundle);
+    }
     return failures != 0;
 }
 
@@ -105,6 +112,7 @@ int main(int count, char **arguments) {
     if (strcmp(wanted, "managed-fits") == 0) return managed_fits();
     if (strcmp(wanted, "costs") == 0) return measure_costs();
     if (strcmp(wanted, "bandwidth") == 0) return measure_bandwidth();
+    if (strcmp(wanted, "peer") == 0 && count == 3) play_peer(atoi(arguments[2]));
     for (const struct group *group = groups; group < groups + COUNT(groups); group++) {
         if (strcmp(wanted, group->name) != 0) continue;
         if (count == 2 && bundle) return compare(group, bundle);
@@ -114,5 +122,5 @@ int main(int count, char **arguments) {
             group->questions[index].ask(group->questions[index].variant);
         }
     }
-    finish(2, "usage: BUNDLE=folder conformance describe|managed-fits|costs|bandwidth|memory|streams|captures|process [question's index]");
+    finish(2, "usage: BUNDLE=folder conformance describe|managed-fits|costs|bandwidth|memory|streams|captures|process|sharing|sleep [question's index]");
 }

@@ -3,6 +3,13 @@
 
 static void granularity(UNUSED int variant) { answer("%zu KiB", granule() >> 10); }
 
+static void recommended(UNUSED int variant) {
+    CUmemAllocationProp properties = device_memory();
+    size_t minimum = granule(), size;
+    MUST(cuMemGetAllocationGranularity(&size, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED));
+    answer("%s (%zu KiB)", size && size % minimum == 0 ? "yes" : "no", size >> 10);
+}
+
 enum call {
     CREATE_ODD_SIZE, RESERVE_ODD_ALIGNMENT, FREE_PART, FREE_MAPPED, MAP_ODD_ADDRESS, MAP_PART, MAP_OFFSET,
     MAP_OVER, MAP_UNRESERVED, GRANT_MIXED, GRANT_PART, GRANT_HOST, UNMAP_PART, UNMAP_SEVERAL, UNMAP_MIXED,
@@ -188,6 +195,7 @@ static void plain_alignment(UNUSED int variant) {
 
 const struct question memory_questions[] = {
     {OPEN, "What is the granularity?", "2048 KiB", granularity, 0},
+    {RULE, "Is the recommended granularity a multiple of it?", "yes", recommended, 0},
     {RULE, "Create a size that is no multiple of it", "refused", one_call, CREATE_ODD_SIZE},
     {RULE, "Create twice the device", "error 2", create_too_much, 0},
     {RULE, "Reserve with an alignment that is no power of two", "refused", one_call, RESERVE_ODD_ALIGNMENT},
