@@ -63,7 +63,8 @@ impl Locked<'_> {
             (bytes <= room).then_some(()).ok_or_else(refusal)
         };
         for heap in self.device.heaps_among(self.which) {
-            let (limit, bytes) = (heap.lock().limit, self.bytes_to_wake(|each| each.is(heap)));
+            let bytes = self.bytes_to_wake(|each| each.is(heap));
+            let limit = heap.lock().limit;
             check(
                 bytes,
                 heap.pages.held(),
