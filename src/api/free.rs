@@ -239,26 +239,53 @@ fn free_resolving(address: u64, arg: StreamArg) -> Result<()> {
 }
 
 /// A captured block goes back to its graph heap: for the branch that frees it, or for anyone once the
-/// streams that use it outside captures have finished.
+/// open captures that may use it have ended. Either way it waits for the streams that do not capture.
 fn fences_in_graph_heap(device: &Device, block: &Block, arg: StreamArg) -> Result<FreeFences> {
+    let Block { heap, context, uses, .. } = block;
+    // The captures of a context that is gone cannot be asked about.
+    if !context.is_alive()? {
+        require_alive(device, block)?;
+    }
     let mut fences = FreeFences { captured: true, ..FreeFences::default() };
-    let (mut reused_by, mut is_own) = (ReusedBy::Anyone, true);
+    uses.graphs.iter().for_each(|&graph| heap.lock().graphs().add_graph(graph, context));
+    let mut users = heap.open_captures(context)?;
+    // Such a block has had no work run on it, and another capture uses it only if it has said so.
+    let is_new = uses.allocated_in.is_some_and(|capture| users.contains(&capture));
+    if is_new {
+        let is_recorded = |user: u64| uses.graphs.iter().any(|&(capture, _)| capture == user);
+        users.retain(|&user| uses.allocated_in == Some(user) || is_recorded(user));
+    }
+    // Each stream's capture and branch, if it has one. The freeing stream is first.
+    let mut branches = Vec::new();
     let mut add = |stream: &ResolvedStream| {
-        let is_own = std::mem::take(&mut is_own);
-        let Some(graph @ (capture, _)) = stream.graph() else {
-            return add_fences(stream, block, false, &mut fences);
-        };
-        block.heap.lock().graphs().add_graph(graph);
-        let branch = ReusedBy::Branch { capture, branch: stream.owner() };
-        reused_by =
-            if is_own || reused_by == branch { branch } else { ReusedBy::AfterCapture(capture) };
+        branches.push(stream.graph().map(|(capture, _)| (capture, stream.owner())));
+        match stream.graph() {
+            Some(graph) => heap.lock().graphs().add_graph(graph, context),
+            None if is_new && !stream.runs()? => {}
+            None => add_fences(stream, block, false, &mut fences)?,
+        }
         Ok(())
     };
     for_each_stream(device, block, arg, &mut add)?;
-    for recorded in &block.uses.streams {
+    for recorded in &uses.streams {
         recorded.resolve()?.map_or(Ok(()), |stream| add(&stream))?;
     }
-    fences.own = block.heap.keeper(reused_by, block.context).defer();
+    let mut capturing = branches.iter().flatten();
+    if !is_new && capturing.clone().next().is_some() {
+        let fence = order::device_timeline(context).defer();
+        heap.lock().graphs().earlier_work = Some(fence);
+    }
+    users.extend(capturing.clone().map(|&(capture, _)| capture));
+    let reused_by = match branches[0] {
+        Some(own @ (capture, branch))
+            if capturing.all(|&other| other == own)
+                && users.iter().all(|&user| user == capture) =>
+        {
+            ReusedBy::Branch { capture, branch }
+        }
+        _ => users.into_iter().max().map_or(ReusedBy::Anyone, ReusedBy::AfterCaptures),
+    };
+    fences.own = heap.keeper(reused_by, context).defer();
     Ok(fences)
 }
 
@@ -305,12 +332,16 @@ fn finish(
 ) -> Result<()> {
     if !fences.devices_to_fence.is_empty() {
         let device_fence = order::device_timeline(block.context).defer();
-        let own = std::mem::replace(&mut fences.own, device_fence);
-        keep_latest(&mut fences.others, own);
+        // Captured memory must return to its keeper, whose fence ends only with the heap.
+        let other = match block.is_captured {
+            true => device_fence,
+            false => std::mem::replace(&mut fences.own, device_fence),
+        };
+        keep_latest(&mut fences.others, other);
     }
     for &(capture, fence) in &block.uses.graphs {
         if block.is_captured && !block.label.is_tensor {
-            block.heap.lock().graphs().add_graph((capture, fence));
+            block.heap.lock().graphs().add_graph((capture, fence), block.context);
         } else if Some(capture) != reusing && !order::is_complete(fence) {
             fences.captured = true;
             keep_latest(&mut fences.others, fence);

@@ -66,7 +66,7 @@ impl Device {
     }
 
     /// Notes memory that only a device fence can bring back, and the devices that must be in it.
-    fn note_unfenced(&self, bytes: u64, devices: &[i32]) {
+    pub(super) fn note_unfenced(&self, bytes: u64, devices: &[i32]) {
         let mut state = self.state.lock();
         state.unfenced_bytes += bytes;
         if state.unfenced_bytes > state.unfenced_allowed {

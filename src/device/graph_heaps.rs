@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::miss::Reuse;
 use super::{Device, Extent};
+use crate::abi::POOL_ERROR_OUT_OF_MEMORY;
 use crate::driver::{Context, Stream};
 use crate::error::{Error, Result};
 use crate::heap::{Heap, Options, Polling, PoolId, Request, ReusedBy};
@@ -33,15 +34,48 @@ impl Heap {
         }
     }
 
+    /// The captures that have touched a graph heap and may still be open.
+    pub fn open_captures(&self, context: &Context) -> Result<Vec<u64>> {
+        let mut open = order::open_captures(context)?;
+        let mut state = self.lock();
+        open.retain(|&capture| state.graphs().has_met(capture));
+        Ok(open)
+    }
+
     /// The keeper of what the captures that have ended have left. `open` is known not to be one.
     fn shared_keeper(&self, context: &'static Context, open: Option<u64>) -> Result<TimelineRef> {
-        let (anyone, mut ended) = (self.keeper(ReusedBy::Anyone, context), Vec::new());
-        let captures = self.lock().graphs().captures();
-        for capture in captures.into_iter().filter(|&capture| Some(capture) != open) {
-            ended.extend((!order::is_open(capture, context)?).then_some(capture));
+        let anyone = self.keeper(ReusedBy::Anyone, context);
+        // These are listed first, so that none is of a capture which began after the question.
+        let mut ended = self.lock().graphs().over_but_for(open.as_slice());
+        if !ended.is_empty() {
+            let open = self.open_captures(context)?;
+            ended.retain(|key| key.is_over(&open));
         }
         self.lock().share_ended_captures(&ended, &anyone);
         Ok(anyone)
+    }
+
+    /// The keeper whose memory may serve a stream that does not capture, if there is one.
+    fn keeper_outside_captures(
+        &self,
+        stream: &ResolvedStream,
+        options: &Options,
+    ) -> Result<Option<TimelineRef>> {
+        if options.sync || !self.lock().graphs().is_touched {
+            return Ok(None);
+        }
+        if options.is_tensor {
+            return Ok(self
+                .lock()
+                .graphs()
+                .keeper(ReusedBy::Stream(stream.stream), stream.context));
+        }
+        let anyone = self.shared_keeper(stream.context, None)?;
+        let earlier_work = self.lock().graphs().earlier_work;
+        if let Some(fence) = earlier_work {
+            order::timeline(fence.timeline).poll(fence.sequence)?;
+        }
+        Ok(earlier_work.is_none_or(order::is_complete).then_some(anyone))
     }
 }
 
@@ -72,55 +106,77 @@ impl Device {
             return Err(Error::invalid_argument("a graph heap takes no POOL_FLAG_STREAM_BOUND"));
         }
         let (context, graph) = (stream.context, stream.graph().filter(|_| !options.sync));
-        let request = |keeper: &TimelineRef| {
-            Request::new(size, stream.stream, keeper.id, options, self.settings)
-        };
         let (keeper, also_own) = match graph {
             _ if options.captures => {
                 let keeper = heap.keeper(ReusedBy::Stream(stream.stream), context);
                 (keeper, stream.timeline().or_else(|| stream.before_capture()))
             }
             Some(graph @ (capture, _)) => {
-                heap.lock().graphs().add_graph(graph);
+                heap.lock().graphs().add_graph(graph, context);
+                heap.lock().graphs().has_shared_tensors |= options.is_tensor;
                 let anyone = heap.shared_keeper(context, Some(capture))?;
                 let branch = ReusedBy::Branch { capture, branch: stream.owner() };
                 (heap.keeper(branch, context), Some(anyone))
             }
             None => {
-                let is_touched = heap.lock().graphs().is_touched;
-                let keeper = match is_touched && !options.sync {
-                    true if options.is_tensor => {
-                        heap.lock().graphs().keeper(ReusedBy::Stream(stream.stream), context)
-                    }
-                    true => Some(heap.shared_keeper(context, None)?),
-                    false => None,
-                };
-                let reused = keeper.and_then(|keeper| {
-                    take_captured(
-                        heap,
-                        (&stream.kept_by(&keeper), &request(&keeper)),
-                        [Some(&keeper), None],
-                    )
-                });
-                let Some(address) = reused else {
-                    let served = self.allocate_uncaptured(heap, stream, size, options, before_miss);
-                    heap.lock().graphs().is_all_captured = false;
-                    return served;
-                };
-                return Ok(address);
+                return self.allocate_outside_captures(heap, stream, size, options, before_miss);
             }
         };
         heap.capture_live_blocks(context);
-        let (stream, request) = (stream.kept_by(&keeper), request(&keeper));
-        let owners = [Some(&keeper), also_own.as_ref()];
-        match take_captured(heap, (&stream, &request), owners)
+        let request = Request::new(size, stream.stream, keeper.id, options, self.settings);
+        let (stream, owners) = (stream.kept_by(&keeper), [Some(&keeper), also_own.as_ref()]);
+        let address = match take_captured(heap, (&stream, &request), owners)
             .or_else(|| heap.allocate(&stream, &request).0)
         {
-            Some(address) => Ok(address),
+            Some(address) => address,
             None => {
                 before_miss();
-                self.miss(heap, &stream, &request, Reuse::InGraphHeap(also_own))
+                self.miss(heap, &stream, &request, Reuse::InGraphHeap(also_own))?
             }
+        };
+        if let Some((capture, _)) = graph.filter(|_| !options.is_tensor) {
+            heap.lock().note_allocated_in(address, capture);
+        }
+        Ok(address)
+    }
+
+    /// Takes captured memory if some fits, and else ordinary memory. Only a full device or limit joins
+    /// the two, since that keeps the ordinary part from every later trim.
+    fn allocate_outside_captures(
+        &self,
+        heap: &'static Heap,
+        stream: &ResolvedStream,
+        size: u64,
+        options: &Options,
+        before_miss: impl FnOnce(),
+    ) -> Result<u64> {
+        let kept = |keeper: TimelineRef| {
+            let request = Request::new(size, stream.stream, keeper.id, options, self.settings);
+            (stream.kept_by(&keeper), request, keeper)
+        };
+        if let Some((stream, request, keeper)) =
+            heap.keeper_outside_captures(stream, options)?.map(kept)
+            && let Some(address) = take_captured(heap, (&stream, &request), [Some(&keeper), None])
+        {
+            return Ok(address);
+        }
+        let served = self.allocate_uncaptured(heap, stream, size, options, before_miss);
+        heap.lock().graphs().is_all_captured = false;
+        if !served.as_ref().is_err_and(|error| error.status() == POOL_ERROR_OUT_OF_MEMORY) {
+            return served;
+        }
+        let earlier_work = heap.lock().graphs().earlier_work;
+        if let Some(fence) = earlier_work.filter(|&fence| !order::is_complete(fence))
+            && stream.runs()?
+        {
+            self.fence_device()?;
+            self.stall(heap, &[fence], &mut Ok(()))?;
+        }
+        match heap.keeper_outside_captures(stream, options)?.map(kept) {
+            Some((stream, request, _)) => {
+                self.miss(heap, &stream, &request, Reuse::InGraphHeap(None))
+            }
+            None => served,
         }
     }
 

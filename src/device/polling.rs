@@ -7,16 +7,23 @@ use super::{Device, Extent};
 use crate::driver;
 use crate::error::Result;
 use crate::fence::Fence;
-use crate::heap::{Heap, Polling};
+use crate::heap::{Ended, Heap, Polling};
 use crate::log::log;
-use crate::order;
+use crate::order::{self, Keeper};
 
 impl Device {
     /// Puts what ended graphs have kept back among the rest. The supply's lock keeps another thread
     /// from suspending a graph between the news of its end and this.
     fn apply_graph_ends(&self, _: &PageSupply) {
         for heap in self.heaps_in(Extent::Device).into_iter().filter(|heap| heap.is_released()) {
-            heap.lock().end_captured_if_due();
+            let ended = heap.lock().end_captured_if_due();
+            match ended {
+                Some(Ended::Finished(keepers)) => {
+                    keepers.into_iter().for_each(Keeper::end_finished)
+                }
+                Some(Ended::Unfenced) => self.note_unfenced(heap.pages.held(), &[]),
+                None => {}
+            }
         }
         let ended = order::take_ended_graphs(self.number);
         if !ended.is_empty() {

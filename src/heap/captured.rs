@@ -1,109 +1,16 @@
-//! What makes a heap a graph heap: the timelines that own its captured memory.
-//!
-//! Memory is *captured* once a graph may use its address. Free, it belongs to a *keeper*: a timeline
-//! of the heap's own that reads as a living graph's, so nothing moves or unmaps it. Live, it is bound
-//! to one. Each keeper stands for those who may reuse its memory with no wait.
+//! How a graph heap's blocks pass to and between the keepers that `graph_heap` describes.
 //!
 //! Invariant: captured bytes pass only from keeper to keeper, and all of a heap's keepers end together.
 
 use std::ops::Range;
 
+use super::graph_heap::{Ended, GraphHeap, ReusedBy};
 use super::request::{Placement, Request, Space};
 use super::state::HeapState;
 use crate::blocks::{Label, Merge, NodeId, State};
-use crate::driver::{Context, Stream};
-use crate::fence::{Fence, NOBODY, TimelineId};
-use crate::order::{self, Keeper, TimelineRef};
-
-/// PyTorch's id of a graph pool or a `MemPool`.
-pub type PoolId = [u64; 2];
-
-/// Who may reuse a keeper's free memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ReusedBy {
-    /// Tensors on this stream, in a capture or not. That is PyTorch's rule.
-    Stream(Stream),
-    /// One branch of a capture that may still be open.
-    Branch {
-        capture: u64,
-        branch: TimelineId,
-    },
-    /// Nobody, until this capture has ended.
-    AfterCapture(u64),
-    Anyone,
-}
-
-impl ReusedBy {
-    /// For a block that was live when a capture touched its heap.
-    fn of_live(label: &Label) -> Self {
-        if label.is_tensor { Self::Stream(Stream::from_number(label.stream)) } else { Self::Anyone }
-    }
-
-    fn capture(self) -> Option<u64> {
-        match self {
-            Self::Branch { capture, .. } | Self::AfterCapture(capture) => Some(capture),
-            Self::Stream(_) | Self::Anyone => None,
-        }
-    }
-}
-
-#[derive(Default)]
-pub struct GraphHeap {
-    pub pool: Option<PoolId>,
-    /// One with no `ReusedBy` is spare.
-    keepers: Vec<(Option<ReusedBy>, Keeper)>,
-    /// The captures that have touched it, and the fences of their graphs. PyTorch counts its own.
-    graphs: Vec<(u64, Fence)>,
-    /// Whether a capture has ever touched it. From then on no allocation is warm.
-    pub is_touched: bool,
-    /// Whether every live block is captured.
-    pub is_all_captured: bool,
-}
-
-impl GraphHeap {
-    pub fn new(pool: Option<PoolId>) -> Self {
-        Self { pool, ..Self::default() }
-    }
-
-    /// Those from before a reset are of no more use.
-    pub fn keeper(&self, reused_by: ReusedBy, context: &Context) -> Option<TimelineRef> {
-        let is_it =
-            |(key, keeper): &&(_, Keeper)| *key == Some(reused_by) && keeper.context.is(context);
-        self.keepers.iter().find(is_it).map(|(_, keeper)| TimelineRef::clone(keeper))
-    }
-
-    /// The same, from a spare one or else from `new`, if there is none yet.
-    pub fn find_or_add_keeper(
-        &mut self,
-        reused_by: ReusedBy,
-        context: &Context,
-        new: Option<Keeper>,
-    ) -> Option<TimelineRef> {
-        if self.keeper(reused_by, context).is_none() {
-            match self
-                .keepers
-                .iter_mut()
-                .find(|(key, keeper)| key.is_none() && keeper.context.is(context))
-            {
-                Some((spare, _)) => *spare = Some(reused_by),
-                None => self.keepers.push((Some(reused_by), new?)),
-            }
-        }
-        self.keeper(reused_by, context)
-    }
-
-    pub fn add_graph(&mut self, graph: (u64, Fence)) {
-        if !self.graphs.iter().rev().any(|&(capture, _)| capture == graph.0) {
-            self.graphs.retain(|&(_, fence)| !order::is_complete(fence));
-            self.graphs.push(graph);
-        }
-    }
-
-    /// The captures that keepers stand for.
-    pub fn captures(&self) -> Vec<u64> {
-        self.keepers.iter().filter_map(|(key, _)| key.and_then(ReusedBy::capture)).collect()
-    }
-}
+use crate::driver::Context;
+use crate::fence::{NOBODY, TimelineId};
+use crate::order::{self, TimelineRef};
 
 impl HeapState {
     /// Of a graph heap.
@@ -149,11 +56,18 @@ impl HeapState {
         Ok(())
     }
 
-    /// Gives `anyone` what was kept for the `ended` captures, and makes those keepers spare.
-    pub fn share_ended_captures(&mut self, ended: &[u64], anyone: &TimelineRef) {
+    /// Notes that no work has run on a new block, nor will before its capture has ended.
+    pub fn note_allocated_in(&mut self, address: u64, capture: u64) {
+        if let Some(node) = self.blocks.find(address) {
+            self.uses_of(node).allocated_in = Some(capture);
+        }
+    }
+
+    /// Gives `anyone` what the `ended` keepers have, and makes them spare.
+    pub fn share_ended_captures(&mut self, ended: &[ReusedBy], anyone: &TimelineRef) {
         let Some(graphs) = &mut self.graphs else { return };
         for (key, keeper) in &mut graphs.keepers {
-            key.take_if(|key| key.capture().is_some_and(|capture| ended.contains(&capture)));
+            key.take_if(|key| ended.contains(key));
             // A spare one still gets the blocks that were waiting for a recorded stream.
             let of = |space: Space| self.blocks.largest_first(keeper.id, space.0);
             let free: Vec<_> =
@@ -166,17 +80,16 @@ impl HeapState {
     }
 
     /// Of a released heap: once its graphs are gone, its captured memory becomes like any other.
-    pub fn end_captured_if_due(&mut self) {
+    pub fn end_captured_if_due(&mut self) -> Option<Ended> {
         let is_due = |graphs: &&mut Box<GraphHeap>| {
-            !graphs.keepers.is_empty()
-                && graphs.graphs.iter().all(|&(_, fence)| order::is_complete(fence))
+            !graphs.keepers.is_empty() && graphs.are_graphs_gone(self.context)
         };
-        let Some(graphs) = self.graphs.as_mut().filter(is_due) else { return };
-        graphs.keepers.clear();
+        let ended = self.graphs.as_mut().filter(is_due)?.end();
         // These return to the stream that frees them again.
         let bound =
             self.live_blocks().filter(|(_, label)| !label.is_tensor && label.bound_to != NOBODY);
         bound.collect::<Vec<_>>().into_iter().for_each(|(node, _)| self.rebind(node, None));
+        Some(ended)
     }
 
     /// Claims the block in a free block of `owner`, if one fits.

@@ -9,6 +9,7 @@
 mod bound;
 mod captured;
 mod counts;
+mod graph_heap;
 mod id;
 mod pending;
 mod placing;
@@ -24,8 +25,8 @@ mod warm;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-pub use captured::{GraphHeap, PoolId, ReusedBy};
 pub use counts::{Counts, Usage};
+pub use graph_heap::{Ended, GraphHeap, PoolId, ReusedBy};
 pub use id::HeapId;
 pub use polling::Polling;
 pub use request::{Kind, Options, Placement, Request, Space, shared_slab};

@@ -6,8 +6,8 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::bound::BoundTimelines;
-use super::captured::GraphHeap;
 use super::counts::{Counts, Peaks, Usage};
+use super::graph_heap::GraphHeap;
 use super::id::HeapId;
 use super::pending::PendingFrees;
 use super::recent_frees::RecentFrees;

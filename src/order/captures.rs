@@ -128,10 +128,11 @@ pub fn open_graphs(context: &Context, except: Option<&Timeline>) -> Result<Vec<F
     Ok(graphs.filter(|&(id, _)| Some(id) != except).map(|(_, fence)| fence).collect())
 }
 
-/// Whether a capture that the pool has met in a context may still be open.
-pub fn is_open(capture: u64, context: &Context) -> Result<bool> {
-    let is_unwatched = UNWATCHED.lock().iter().any(|&(_, (id, _))| id == capture);
-    Ok(is_unwatched || open(context)?.iter().any(|watcher| watcher.has_been_in(capture)))
+/// The captures that the pool has met and that may still be open in a context.
+pub fn open_captures(context: &Context) -> Result<Vec<u64>> {
+    let mut captures: Vec<_> = UNWATCHED.lock().iter().map(|&(_, (id, _))| id).collect();
+    captures.extend(open(context)?.iter().filter_map(|watcher| Some(watcher.graph?.0)));
+    Ok(captures)
 }
 
 pub(super) fn is_this_thread_capturing(context: &Context) -> Result<bool> {

@@ -1,6 +1,6 @@
 //! A timeline that reads as a living graph's for as long as its holder wants.
 //!
-//! Invariant: its fences complete only after it is dropped, and then behind a device fence.
+//! Invariant: its fences complete only after it has ended. If it is just dropped, that takes a device fence.
 
 use std::ops::Deref;
 
@@ -18,6 +18,13 @@ impl Keeper {
         timeline.defer();
         table::retire(&timeline);
         Self(timeline)
+    }
+
+    /// Ends it with no device fence, as no work is left on its memory. No heap may be locked.
+    pub fn end_finished(self) {
+        let timeline = self.0.clone();
+        drop(self);
+        timeline.end(timeline.context);
     }
 }
 

@@ -19,7 +19,7 @@ mod resolved;
 mod table;
 mod timeline;
 
-pub use captures::{is_open, open_graphs, set_capture_probe};
+pub use captures::{open_captures, open_graphs, set_capture_probe};
 pub use device_fence::{
     device_timeline, fence_device, hold_fences, synchronize, wait_for_captures, wait_for_devices,
 };

@@ -12,6 +12,7 @@ mod devices;
 mod faults;
 mod field_reports;
 mod freed_in_captures;
+mod graph_heaps;
 mod graphs;
 mod heap_limits;
 mod heap_passing;

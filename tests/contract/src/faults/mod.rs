@@ -138,6 +138,10 @@ impl Sweep {
         Self { name: "heaps", workload: workloads::heaps, ..Self::everyday(setup) }
     }
 
+    fn graph_heap(setup: Setup) -> Self {
+        Self { name: "graph heap", workload: workloads::graph_heap, ..Self::everyday(setup) }
+    }
+
     fn trading() -> Self {
         let setup = Setup::pages().registered().capacity(16 * GIB).bytes();
         Self {
@@ -268,6 +272,7 @@ sweeps! {
     on_stream_bound_blocks_and_an_old_driver: Sweep::stream_bound(on(Backend::Managed).ordinary().old_driver()),
     between_heaps: Sweep::heaps(on(Backend::Pages).registered()),
     between_heaps_on_slabs: Sweep::heaps(on(Backend::Managed).ordinary()),
+    in_a_graph_heap: Sweep::graph_heap(on(Backend::Pages).registered().even_pages()),
     while_trading: Sweep::trading(),
     on_rare_paths: Sweep::rare(),
     while_cleaning_up: Sweep::cleaning_up(),

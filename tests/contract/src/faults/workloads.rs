@@ -118,6 +118,46 @@ pub fn heaps(caller: &Caller) {
     caller.free(live, one);
 }
 
+/// Captures two graphs in one heap, the second in a view of the first one's holes, and releases it.
+pub fn graph_heap(caller: &Caller) {
+    let (rig, pool) = (caller.rig, &caller.rig.pool);
+    let ([stream, side], eager) = ([(); 2].map(|()| rig.plain_stream()), rig.stream());
+    let heap = caller.call(|| pool.graph_heap_create(0));
+    let malloc = |size, stream| {
+        let block = caller.call(|| rig.try_malloc_in(heap, size, stream));
+        rig.write(block, stream);
+        block
+    };
+    let input = malloc(PAGE, eager);
+    rig.mark(input, 1, eager);
+    rig.order(stream, eager);
+    let (first, output) = rig.capture(stream, || {
+        let [left, output, right] = [(); 3].map(|()| malloc(PAGE, stream));
+        rig.order(side, stream);
+        rig.read(left, side);
+        caller.call(|| pool.record_stream(left.address, side));
+        caller.free(left, stream);
+        caller.free(right, stream);
+        rig.order(stream, side);
+        output
+    });
+    let (second, ()) = rig.capture(stream, || {
+        caller.free(malloc(3 * PAGE, stream), stream);
+        rig.expect(input, 1, stream);
+    });
+    caller.free(malloc(PAGE, stream), stream);
+    caller.free(input, stream);
+    caller.call(|| pool.heap_release(heap));
+    caller.free(output, stream);
+    caller.call(|| pool.trim(0, 0));
+    for replay in [first, second] {
+        rig.launch(replay, stream);
+        rig.discard(replay);
+    }
+    rig.settle();
+    caller.free(caller.malloc(6 * PAGE, eager), eager);
+}
+
 /// Meets a foreign context, outgrows its reservation, pads a slab and survives a reset.
 pub fn rare(caller: &Caller) {
     let (rig, pool) = (caller.rig, &caller.rig.pool);

@@ -1,5 +1,6 @@
 //! Seeded random use, under the race detector and against a shadow model.
 
+mod graph_heaps;
 mod shadow;
 mod worker;
 

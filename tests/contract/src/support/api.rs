@@ -156,6 +156,7 @@ exports! {
     pool_reset_peaks(i32) -> Status;
     pool_set_oom_callback(Option<Callback>, *mut c_void) -> Status;
     pool_heap_get(i32, *const c_char, *mut u64) -> Status;
+    pool_graph_heap_create(i32, *mut u64) -> Status;
     pool_heap_stats(u64, *mut c_void, usize) -> Status;
     pool_heap_set_limit(u64, u64) -> Status;
     pool_heap_release(u64) -> Status;
@@ -299,6 +300,17 @@ impl Pool {
 
     pub fn heap_get(&self, device: i32, name: &str) -> Outcome<u64> {
         self.heap_get_bytes(device, Some(name.as_bytes()))
+    }
+
+    pub fn graph_heap_create(&self, device: i32) -> Outcome<u64> {
+        let mut heap = u64::MAX;
+        let status = call!(self.pool_graph_heap_create(device, &raw mut heap));
+        assert_eq!(heap == 0, status != Status::SUCCESS);
+        self.check(status).map(|()| heap)
+    }
+
+    pub fn graph_heap_create_without_out(&self) -> Outcome {
+        self.check(call!(self.pool_graph_heap_create(0, std::ptr::null_mut())))
     }
 
     pub fn heap_stats(&self, heap: u64) -> Outcome<Stats> {

@@ -141,6 +141,12 @@ impl Rig {
         names.map(|name| self.pool.heap_get(0, name).unwrap())
     }
 
+    /// A new graph heap of device 0.
+    #[track_caller]
+    pub fn graph_heap(&self) -> u64 {
+        self.pool.graph_heap_create(0).unwrap()
+    }
+
     pub fn try_malloc_in(&self, heap: u64, size: u64, stream: Stream) -> Outcome<Block> {
         self.try_malloc_ex(size, stream, self.options().in_heap(heap))
     }
