@@ -62,6 +62,14 @@ class heap {
   }
   heap(int device, std::string_view name) : heap(device, without_nul(name).c_str()) {}
 
+  /// Makes a heap whose graphs share its memory, under the rules of `pool_graph_heap_create`.
+  [[nodiscard]] static heap for_graphs(int device) {
+    heap made;
+    made.device_ = device;
+    check(pool_graph_heap_create(device, &made.handle_));
+    return made;
+  }
+
   int device() const noexcept { return device_; }
   pool_heap_t handle() const noexcept { return handle_; }
 
@@ -82,6 +90,8 @@ class heap {
   bool operator!=(const heap& other) const noexcept { return handle_ != other.handle_; }
 
  private:
+  heap() = default;
+
   static void check(pool_status status) {
     if (status != POOL_SUCCESS) throw error(status, pool_last_error());
   }

@@ -204,6 +204,41 @@ def test_a_captures_arrays_do_not_follow_the_heap(capturable):
     assert heap.stats().requested_bytes == MIB
 
 
+def test_captures_follow_a_graph_heap_and_share_its_memory(capturable):
+    graphs, outputs = [], []
+    with vmmpool.Heap.for_graphs() as heap:
+        written(GIB)
+        for _ in range(6):
+            capturable.begin_capture()
+            written(GIB)
+            written(GIB)
+            outputs.append(written(MIB))
+            graphs.append(capturable.end_capture())
+    assert heap.stats().requested_bytes == 6 * MIB
+    vmmpool.trim()
+    assert GIB <= heap.stats().held_bytes < 1.1 * GIB
+    heap.release()
+    outputs.clear()
+    vmmpool.trim()
+    written(2 * GIB)
+    for graph in graphs:
+        graph.replay()
+
+
+def test_an_array_of_a_graph_heap_is_freed_after_its_own_streams_work(capturable, current):
+    with vmmpool.Heap.for_graphs():
+        array = written(3 * GIB)
+    current["stream"] = cupy.cuda.Stream.null
+    del array
+    written(3 * GIB)
+
+
+def test_a_graph_heap_refuses_the_per_thread_stream(current):
+    current["stream"] = cupy.cuda.Stream.ptds
+    with vmmpool.Heap.for_graphs(), pytest.raises(vmmpool.Error, match="per-thread"):
+        cupy.empty(MIB, "uint8")
+
+
 def test_a_heaps_limit_is_cupys_out_of_memory():
     with vmmpool.Heap("cache") as heap:
         heap.set_limit(GIB)

@@ -29,6 +29,19 @@ def test_a_name_finds_one_heap_on_each_device():
     assert repr(Heap("cache")) == "Heap('cache', device=1)"
 
 
+def test_each_graph_heap_is_new_and_no_name_finds_it():
+    assert runtime.cudaSetDevice(1) == 0
+    heap = Heap.for_graphs()
+    assert len({heap, Heap.for_graphs(), Heap(heap.name)}) == 3
+    assert (heap.device, Heap.for_graphs(0).device) == (1, 0)
+    assert repr(heap) == f"<graph heap {heap.handle:#x} on device 1>"
+    with pytest.raises(TypeError, match="no name finds"):
+        pickle.dumps(heap)
+    heap.release()
+    with pytest.raises(vmmpool.Error, match=heap.name):
+        heap.stats()
+
+
 def test_a_heap_outlives_its_object():
     Heap("cache").set_limit(GIB)
     gc.collect()

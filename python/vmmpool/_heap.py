@@ -6,7 +6,7 @@ import ctypes
 import threading
 from typing import TYPE_CHECKING, TypeVar
 
-from ._library import ERROR_INVALID_ARGUMENT, check, heap_library, last_error
+from ._library import ERROR_INVALID_ARGUMENT, check, graph_heap_library, heap_library, last_error
 from ._pool import _device_or_current, _limit, _read_stats
 from ._stats import StatsAttributes
 
@@ -35,6 +35,7 @@ class Heap:
     """
 
     __module__ = "vmmpool"
+    _is_for_graphs = False
 
     def __init__(self, name: str, device: int | None = None) -> None:
         """Finds or makes the heap of that name on a device, by default the current one.
@@ -48,6 +49,20 @@ class Heap:
         check(status)
         self._name, self._device, self._handle = name, number, handle.value
 
+    @staticmethod
+    def for_graphs(device: int | None = None) -> Heap:
+        """Makes a heap whose graphs share its memory. No name finds it. CuPy's captures follow its `with`.
+
+        Its graphs must never run at the same time, and one's scratch may lie where another's outputs do, or an array
+        that was made later. PyTorch's graphs share memory through their own `pool` argument.
+        """
+        number, handle = _device_or_current(device), ctypes.c_uint64()
+        check(graph_heap_library().pool_graph_heap_create(number, handle))
+        heap = Heap.__new__(Heap)
+        heap._name, heap._device, heap._handle = f"graph heap {handle.value:#x}", number, handle.value
+        heap._is_for_graphs = True
+        return heap
+
     @property
     def name(self) -> str:
         return self._name
@@ -55,6 +70,11 @@ class Heap:
     @property
     def device(self) -> int:
         return self._device
+
+    @property
+    def handle(self) -> int:
+        """The `pool_heap_t`, for C code in this process."""
+        return self._handle
 
     def stats(self) -> HeapStats:
         """The statistics of this heap alone. It waits for nothing."""
@@ -94,9 +114,13 @@ class Heap:
 
     def __reduce__(self) -> tuple[type[Heap], tuple[str, int]]:
         """By name, since the handle may mean another heap in another process."""
+        if self._is_for_graphs:
+            raise TypeError(f"cannot pickle or copy {self!r}: no name finds a graph heap")
         return type(self), (self._name, self._device)
 
     def __repr__(self) -> str:
+        if self._is_for_graphs:
+            return f"<{self._name} on device {self._device}>"
         return f"{type(self).__name__}({self._name!r}, device={self._device})"
 
 

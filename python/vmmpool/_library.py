@@ -86,6 +86,16 @@ def heap_library() -> ctypes.CDLL:
     return loaded
 
 
+@functools.cache
+def graph_heap_library() -> ctypes.CDLL:
+    """The same with graph heaps, which a copy with named heaps may still lack."""
+    loaded = heap_library()
+    if not hasattr(loaded, "pool_graph_heap_create"):
+        raise Error(f"this process uses {library_path()}, which is too old to have graph heaps: update it")
+    loaded.pool_graph_heap_create.argtypes = (c_int, POINTER(c_uint64))
+    return loaded
+
+
 def address_of(function: str) -> int:
     return ctypes.cast(getattr(library(), function), c_void_p).value or 0
 

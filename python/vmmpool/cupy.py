@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 __all__ = ["allocator", "install"]
 
+_PER_THREAD_STREAM = 2
+
 
 class _Allowance:
     """The bytes that CuPy's arrays may take of a device. The pool's own limit would bind other hosts too."""
@@ -76,6 +78,20 @@ class _Block:
         self._allowance.take(-self._size)
 
 
+class _GraphHeapBlock(_Block):
+    """A graph heap takes no stream-bound block, so this one keeps its stream alive, and is freed on it."""
+
+    __slots__ = ("_handle", "_stream")
+
+    def __init__(self, address: int, size: int, allowance: _Allowance, stream: Any) -> None:
+        super().__init__(address, size, allowance)
+        self._stream, self._handle = stream, stream.ptr
+
+    def __del__(self) -> None:
+        self._free(self._address, self._handle)
+        self._allowance.take(-self._size)
+
+
 @functools.cache
 def _announce_captures() -> None:
     """CuPy has no hook for the start of a capture."""
@@ -94,9 +110,9 @@ def _announce_captures() -> None:
 
 
 def _heap_for(device: int, stream: int) -> Heap | None:
-    """The heap of the enclosing `with`. A capture's arrays are the graph's, and do not follow it."""
+    """The heap of the enclosing `with`. A capture's arrays follow it only into a graph heap."""
     heap = current_heap(device)
-    return None if heap is None or _is_capturing(stream) else heap
+    return heap if heap is None or heap._is_for_graphs or not _is_capturing(stream) else None
 
 
 @functools.cache
@@ -117,7 +133,11 @@ def allocator(size: int) -> MemoryPointer:
     device = cupy.cuda.runtime.getDevice()
     stream = cupy.cuda.get_current_stream()
     heap = _heap_for(device, stream.ptr)
-    options = Options(flags=FLAG_DEVICE | FLAG_STREAM_BOUND, device=device, heap=heap._handle if heap else 0)
+    is_bound = heap is None or not heap._is_for_graphs
+    if not is_bound and stream.ptr == _PER_THREAD_STREAM:
+        raise Error(f"{heap!r} serves no array on the per-thread stream, since any thread may drop it: use a Stream")
+    flags = FLAG_DEVICE | (FLAG_STREAM_BOUND if is_bound else 0)
+    options = Options(flags=flags, device=device, heap=heap.handle if heap else 0)
     block, allowance = ctypes.c_void_p(), _allowance(device)
 
     def ask() -> int | None:
@@ -142,7 +162,7 @@ def allocator(size: int) -> MemoryPointer:
         raise cupy.cuda.memory.OutOfMemoryError(size, now["held_bytes"], limit) from reason
     check(status)
     address = block.value or 0
-    owner = _Block(address, size, allowance)
+    owner = _Block(address, size, allowance) if is_bound else _GraphHeapBlock(address, size, allowance, stream)
     return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, size, owner, device), 0)
 
 

@@ -15,6 +15,7 @@ module StandIn
    "int cuCtxSetCurrent(size_t)", "int cuCtxGetCurrent(void*)", "int cuCtxSynchronize()",
    "int cuStreamCreate(void*, int)", "int cuStreamDestroy_v2(size_t)",
    "int cuStreamBeginCapture_v2(size_t, int)", "int cuStreamEndCapture(size_t, void*)", "int cuGraphDestroy(size_t)",
+   "int cuGraphInstantiateWithFlags(void*, size_t, size_t)", "int cuGraphLaunch(size_t, size_t)",
    "int cudasim_write(size_t, size_t, size_t)", "int cudasim_stream_latency(size_t, size_t)",
    "size_t cudasim_calls(char*)", "void cudasim_fail(char*, size_t, size_t, int)", "void cudasim_clear_failures()",
    "void cudasim_hold(char*, size_t)", "int cudasim_wait_held(char*, size_t)",
@@ -40,6 +41,14 @@ module StandIn
     # A non-blocking stream whose work never finishes until the host waits for it.
     def slow_stream
       handle { |out| cuStreamCreate(out, 1) }.tap { |stream| check(cudasim_stream_latency(stream, FOREVER)) }
+    end
+
+    # The executable graph of what the block does on the stream.
+    def capture(stream)
+      check(cuStreamBeginCapture_v2(stream, 0))
+      yield
+      graph = handle { |out| cuStreamEndCapture(stream, out) }
+      handle { |out| cuGraphInstantiateWithFlags(out, graph, 0) }
     end
 
     def write(buffer, stream = buffer.stream) = check(cudasim_write(stream, buffer.address, buffer.size))

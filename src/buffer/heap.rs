@@ -4,7 +4,7 @@
 use std::ffi::CString;
 
 use super::ordinal;
-use super::process_pool::{check, heap_functions};
+use super::process_pool::{check, graph_heap_functions, heap_functions};
 use crate::abi::{pool_heap_t, pool_stats_t};
 use crate::error::{Error, Result};
 
@@ -34,7 +34,22 @@ impl Heap {
         Ok(Self { handle, device, name: name.to_owned() })
     }
 
-    /// The name that it was found by.
+    /// Makes a heap whose graphs share its memory, as `pool_graph_heap_create` does. No name finds it.
+    ///
+    /// # Safety
+    /// A launch writes wherever its capture's dropped buffers were, and other buffers of the heap may
+    /// lie there by then. So never run two of its graphs at once, order each launch with all other
+    /// work on the heap's buffers, and afterwards treat as undefined the contents of those that were
+    /// allocated after that graph's capture.
+    pub unsafe fn for_graphs(device: usize) -> Result<Self> {
+        let create = graph_heap_functions()?.pool_graph_heap_create;
+        let mut handle = 0;
+        // SAFETY: `handle` is a local.
+        check(unsafe { create(ordinal(device), &mut handle) })?;
+        Ok(Self { handle, device, name: format!("graph heap {handle:#x}") })
+    }
+
+    /// The name that it was found by or, for a graph heap, the one that reports give it.
     pub fn name(&self) -> &str {
         &self.name
     }

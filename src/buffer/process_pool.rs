@@ -61,17 +61,30 @@ functions!(HeapFunctions {
     pool_heap_release: extern "C" fn(pool_heap_t) -> pool_status,
 });
 
+functions!(GraphHeapFunctions {
+    pool_graph_heap_create: unsafe extern "C" fn(c_int, *mut pool_heap_t) -> pool_status,
+});
+
 /// The functions of one copy of the pool.
 struct Tables {
     pool: Functions,
     heaps: Option<HeapFunctions>,
+    graph_heaps: Option<GraphHeapFunctions>,
 }
 
 impl Tables {
-    const BUILT_IN: Self = Self { pool: Functions::BUILT_IN, heaps: Some(HeapFunctions::BUILT_IN) };
+    const BUILT_IN: Self = Self {
+        pool: Functions::BUILT_IN,
+        heaps: Some(HeapFunctions::BUILT_IN),
+        graph_heaps: Some(GraphHeapFunctions::BUILT_IN),
+    };
 
     fn of(library: NonNull<c_void>) -> Option<Self> {
-        Some(Self { pool: Functions::of(library)?, heaps: HeapFunctions::of(library) })
+        Some(Self {
+            pool: Functions::of(library)?,
+            heaps: HeapFunctions::of(library),
+            graph_heaps: GraphHeapFunctions::of(library),
+        })
     }
 }
 
@@ -88,10 +101,16 @@ static TABLES: LazyLock<Tables> = LazyLock::new(|| {
 pub static POOL: LazyLock<&Functions> = LazyLock::new(|| &TABLES.pool);
 
 pub fn heap_functions() -> Result<&'static HeapFunctions> {
-    TABLES.heaps.as_ref().ok_or_else(|| {
-        let message = "this process's libvmmpool.so.1 is too old to have heaps: update it";
-        Error::new(POOL_ERROR_NOT_SUPPORTED, message)
-    })
+    TABLES.heaps.as_ref().ok_or_else(|| too_old_for("heaps"))
+}
+
+pub fn graph_heap_functions() -> Result<&'static GraphHeapFunctions> {
+    TABLES.graph_heaps.as_ref().ok_or_else(|| too_old_for("graph heaps"))
+}
+
+fn too_old_for(feature: &str) -> Error {
+    let message = format!("this process's libvmmpool.so.1 is too old to have {feature}: update it");
+    Error::new(POOL_ERROR_NOT_SUPPORTED, message)
 }
 
 /// The linker exports the built-in functions that a shared library on its command line names.

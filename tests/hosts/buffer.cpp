@@ -148,6 +148,25 @@ CASE(a_heap_implies_its_device_and_refuses_anothers_stream) {
   CHECK(thrown_by<vmmpool::error>([] { heap(7, "cache"); }).status() == POOL_ERROR_NO_DEVICE);
 }
 
+CASE(the_graphs_of_a_graph_heap_share_its_memory) {
+  const heap shared = heap::for_graphs(0);
+  const CUstream stream = new_stream();
+  CUgraphExec replays[3];
+  for (CUgraphExec& replay : replays) {
+    CUgraph graph;
+    CHECK(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL) == 0);
+    write_on(stream, buffer(shared, 64 * MiB, stream).data(), 64 * MiB);
+    CHECK(cuStreamEndCapture(stream, &graph) == 0 && cuGraphInstantiate(&replay, graph, 0) == 0);
+  }
+  CHECK(shared.stats().held_bytes >= 64 * MiB && stats().held_bytes < 128 * MiB);
+  shared.release();
+  CHECK(pool_trim(0, 0) == POOL_SUCCESS);
+  for (CUgraphExec replay : replays) CHECK(cuGraphLaunch(replay, stream) == 0);
+  CHECK(heap::for_graphs(0) != heap::for_graphs(0) && heap::for_graphs(1).device() == 1);
+  CHECK(thrown_by<vmmpool::error>([] { (void)heap::for_graphs(7); }).status() ==
+        POOL_ERROR_NO_DEVICE);
+}
+
 CASE(bad_names_are_refused) {
   const std::string names[] = {"", std::string(64, 'x'), "a\nb", std::string("a\0b", 3), "\xff"};
   for (const auto& name : names) CHECK(is_refused<vmmpool::error>("name", [&] { heap(0, name); }));

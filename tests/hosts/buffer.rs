@@ -192,3 +192,26 @@ fn kernels_take_buffers<'a>(
 ) {
     launch.arg(x).arg(y);
 }
+
+#[test]
+fn the_graphs_of_a_graph_heap_share_its_memory() {
+    use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+    let [stream, ..] = streams();
+    // SAFETY: all work is on one stream, and no buffer outlives its capture.
+    let shared = unsafe {
+        stream.context().disable_event_tracking();
+        Heap::for_graphs(0).unwrap()
+    };
+    let graphs = [(); 3].map(|()| {
+        stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+        drop(Buffer::<u8>::zeroed_in(&stream, 64 * MIB, &shared).unwrap());
+        let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+        stream.end_capture(flags).unwrap().unwrap()
+    });
+    assert_eq!(shared.stats().unwrap().held_bytes / (64 * MIB as u64), 1);
+    shared.clone().release().unwrap();
+    let refusal = shared.stats().unwrap_err().to_string();
+    assert!(refusal.contains(shared.name()), "{refusal}");
+    vmmpool::trim(0, 0).unwrap();
+    graphs.iter().for_each(|graph| graph.launch().unwrap());
+}

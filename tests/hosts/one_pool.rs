@@ -26,4 +26,8 @@ fn main() {
     if let Err(error) = vmmpool::Heap::get(0, "cache") {
         eprintln!("{error}");
     }
+    // SAFETY: nothing is captured.
+    if let Err(error) = unsafe { vmmpool::Heap::for_graphs(0) } {
+        eprintln!("{error}");
+    }
 }

@@ -61,6 +61,14 @@ class Rust(Programs):
         self.assertEqual(done.stdout, "2 2\n")
         self.assertIn("too old to have heaps", done.stderr)
 
+    def test_one_pool_with_a_library_that_has_no_graph_heaps(self):
+        older = WORK / "no-graph-heaps/libvmmpool.so.1"
+        older.parent.mkdir()
+        older.write_bytes((prefix() / "lib" / older.name).read_bytes().replace(b"pool_graph_", b"pool_gone__"))
+        done = on_stand_in(self.build("--bin", "one_pool"), LD_LIBRARY_PATH=f"{STAND_IN}:{older.parent}")
+        self.assertEqual(done.stdout, "2 2\n")
+        self.assertEqual(done.stderr, "this process's libvmmpool.so.1 is too old to have graph heaps: update it\n")
+
     def test_one_pool_with_a_linked_library(self):
         link = f"-Clink-args=-Wl,--no-as-needed {WORK}/libcside.so -Wl,-rpath-link,{prefix()}/lib"
         self.assertEqual(on_stand_in(self.build("--bin", "one_pool", link)).stdout, "2 2\n")

@@ -89,6 +89,13 @@ static VALUE native_heap_get(VALUE self, VALUE device, VALUE name)
     return ULL2NUM(heap);
 }
 
+static VALUE native_graph_heap_create(VALUE self, VALUE device)
+{
+    pool_heap_t heap;
+    rbpool_check_status(rbpool.graph_heap_create(NUM2INT(device), &heap));
+    return ULL2NUM(heap);
+}
+
 static VALUE native_heap_stats(VALUE self, VALUE heap)
 {
     pool_stats_t stats;
@@ -136,6 +143,7 @@ SHARED void Init_native(void)
     rb_define_singleton_method(native, "set_limit", native_set_limit, 2);
     rb_define_singleton_method(native, "snapshot", native_snapshot, 1);
     rb_define_singleton_method(native, "heap_get", native_heap_get, 2);
+    rb_define_singleton_method(native, "graph_heap_create", native_graph_heap_create, 1);
     rb_define_singleton_method(native, "heap_stats", native_heap_stats, 1);
     rb_define_singleton_method(native, "heap_set_limit", native_heap_set_limit, 2);
     rb_define_singleton_method(native, "heap_release", native_heap_release, 1);

@@ -14,7 +14,7 @@
 #define POOL_FUNCTIONS(X) \
     X(malloc_ex) X(free) X(free_sync) X(record_stream) X(query) X(stats) X(trim) X(set_limit) \
     X(reset_peaks) X(snapshot) X(last_error) X(heap_get) X(heap_stats) X(heap_set_limit) \
-    X(heap_release)
+    X(heap_release) X(graph_heap_create)
 
 struct library {
 #define X(name) __typeof__(pool_##name) *name;

@@ -7,6 +7,10 @@ module VmmPool
     # handle is the C library's pool_heap_t.
     attr_reader :name, :device, :handle
 
+    # Makes a heap whose graphs share its memory. No name finds it. Its graphs must never run at the
+    # same time, and one's scratch may lie where another's outputs do, or a buffer that was made later.
+    def self.for_graphs(device: nil) = allocate.send(:initialize_for_graphs, device || Native.current_device)
+
     # Finds or makes the heap of that name on a device, by default the current one. A name is 1 to
     # 63 bytes of UTF-8 with no control character.
     def initialize(name, device: nil)
@@ -38,10 +42,23 @@ module VmmPool
     def inspect = "#<#{self.class} #{name.inspect} on device #{device}>"
 
     # Marshal carries a heap by name, since its handle may mean another heap in another process.
-    def marshal_dump = [name, device]
+    def marshal_dump
+      raise TypeError, "cannot dump #{inspect}: no name finds a graph heap" if @for_graphs
+
+      [name, device]
+    end
+
     def marshal_load((name, device)) = initialize(name, device:)
 
     private
+
+    def initialize_for_graphs(device)
+      @handle = Native.graph_heap_create(device)
+      @name = -"graph heap 0x#{handle.to_s(16)}"
+      @device = device.to_int
+      @for_graphs = true
+      freeze
+    end
 
     # Refuses what a C string of UTF-8 cannot carry. The library judges the rest.
     def utf8(name)
