@@ -156,6 +156,70 @@ static void failed_capture(void) {
     check_all_comes_back();
 }
 
+enum { GRAPHS = 3, PARTS = 3, PART = 8 << 20 };
+
+/* Passes a pattern through scratch of `size` into each output. The scratch lies between the outputs,
+ * so it leaves holes that only a view can join. */
+static CUgraphExec capture_copies(pool_heap_t heap, size_t size, uint32_t seed, CUdeviceptr outputs[PARTS]) {
+    const pool_options_t options = {.heap = heap};
+    CUstream captured = capturing(CU_STREAM_NON_BLOCKING);
+    CUdeviceptr blocks[PARTS];
+    for (int part = 0; part < PARTS; part++) {
+        blocks[part] = take_with(options, size, captured);
+        outputs[part] = take_with(options, PART, captured);
+        fill(captured, blocks[part], size, seed + part);
+    }
+    for (int part = 0; part < PARTS; part++) {
+        verify(captured, blocks[part], size, seed + part);
+        MUST(cuMemcpyDtoDAsync(outputs[part], blocks[part], PART, captured));
+        give(blocks[part], captured);
+    }
+    CUdeviceptr large = take_with(options, PARTS * size, captured);
+    use_now(captured, large, PARTS * size);
+    give(large, captured);
+    return instantiate(captured);
+}
+
+/* The same graphs are captured with memory of their own and in a graph heap. Every word of every
+ * output must be the pattern's in both, after trims, beside other work, and in any order of launches. */
+static void graph_heap_replays(void) {
+    need_moves();
+    CUstream on = stream(), other = stream();
+    pool_heap_t heaps[2] = {0};
+    POOL(pool_graph_heap_create(0, &heaps[1]));
+    CUgraphExec executables[2][GRAPHS];
+    CUdeviceptr outputs[2][GRAPHS][PARTS];
+    size_t held[2];
+    for (int side = 0; side < 2; side++) {
+        const size_t before = stats().held_bytes;
+        for (int graph = 0; graph < GRAPHS; graph++) {
+            executables[side][graph] = capture_copies(heaps[side], (graph + 2) * PART, 10 * graph, outputs[side][graph]);
+        }
+        held[side] = stats().held_bytes - before;
+    }
+    printf("%zu MiB in a graph heap, %zu MiB apart\n", held[1] / MIB, held[0] / MIB);
+    CHECK(held[1] < held[0] * 3 / 4);
+    for (int round = 0; round < 2 * GRAPHS; round++) {
+        const int graph = round < GRAPHS ? round : 2 * GRAPHS - 1 - round;
+        if (round == GRAPHS) POOL(pool_heap_release(heaps[1]));
+        POOL(pool_trim(0, 0));
+        scratch(other, BLOCK);
+        for (int side = 0; side < 2; side++) {
+            /* An output that the launch fails to write must not pass on the last round's bytes. */
+            for (int part = 0; part < PARTS; part++) fill(on, outputs[side][graph][part], PART, 99);
+            MUST(cuGraphLaunch(executables[side][graph], on));
+            for (int part = 0; part < PARTS; part++) verify(on, outputs[side][graph][part], PART, 10 * graph + part);
+        }
+    }
+    for (int side = 0; side < 2; side++) {
+        for (int graph = 0; graph < GRAPHS; graph++) {
+            for (int part = 0; part < PARTS; part++) give(outputs[side][graph][part], on);
+            MUST(cuGraphExecDestroy(executables[side][graph]));
+        }
+    }
+    check_all_comes_back();
+}
+
 const struct check graph_checks[] = {
     {"a-graph-keeps-its-memory-until-it-is-gone", replays, BOTH},
     {"branches-of-a-capture-share-nothing", fork_and_join, ORDINARY},
@@ -165,5 +229,6 @@ const struct check graph_checks[] = {
     {"an-input-freed-on-a-fork-comes-back-by-itself", older_input_freed_on_a_fork, ORDINARY},
     {"a-capture-survives-trims-and-failures", survives, BOTH},
     {"a-failed-capture-loses-nothing", failed_capture, ORDINARY},
+    {"graphs-that-share-a-heap-replay-bit-for-bit", graph_heap_replays, BOTH},
     {0},
 };
