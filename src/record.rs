@@ -5,7 +5,6 @@
 //! address that passes between threads is never live twice.
 
 use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 use std::fmt::Write;
 use std::path::Path;
 
@@ -36,8 +35,10 @@ struct State {
     streams: Map<(Stream, usize), usize>,
     /// The devices that have their `d` line, each with its last block's context.
     devices: Map<i32, Option<u64>>,
-    /// The heaps that have their `h` line, by device and name: each one's id, and its number here.
-    heaps: BTreeMap<(i32, String), (HeapId, u64)>,
+    /// The heaps that have their `h` line, by their ids' numbers: each one's number here, and its name.
+    heaps: BTreeMap<u64, (u64, String)>,
+    /// The same heaps, by device and name.
+    names: BTreeMap<(i32, String), HeapId>,
     last_heap: u64,
 }
 
@@ -52,6 +53,7 @@ impl Recorder {
             streams: hash::new(),
             devices: hash::new(),
             heaps: BTreeMap::new(),
+            names: BTreeMap::new(),
             last_heap: 0,
         };
         Self { path, state: Lock::new(state) }
@@ -128,12 +130,10 @@ impl Recorder {
     }
 
     #[cold]
-    pub fn heap_released(&self, id: HeapId, name: String) {
-        self.write(|state| match state.heaps.entry((id.device(), name)) {
-            Entry::Occupied(known) if known.get().0 == id => {
-                writeln!(state.text, "r {}", known.remove().1)
-            }
-            _ => Ok(()),
+    pub fn heap_released(&self, id: HeapId) {
+        self.write(|state| {
+            state.release(id);
+            Ok(())
         });
     }
 
@@ -200,17 +200,30 @@ impl State {
     /// A heap's number, which is declared at its first use.
     fn heap(&mut self, device: &Device, heap: &Heap) -> u64 {
         let (id, name) = heap.id_and_name();
-        let key = (device.number, name);
-        match self.heaps.get(&key) {
-            Some(&(known, number)) if known == id => return number,
-            // Another thread has released that one, and has yet to say so.
-            Some((_, number)) => self.text += &format!("r {number}\n"),
-            None => {}
+        if let Some(&(number, _)) = self.heaps.get(&id.number()) {
+            return number;
+        }
+        let mut key = (device.number, name);
+        while let Some(&namesake) = self.names.get(&key) {
+            match device.is_heap(namesake) && device.is_heap(id) {
+                // A named heap may have a graph heap's name, which the format does not allow.
+                true => key.1.push('+'),
+                // Another thread has released one of the two, and may have yet to say so.
+                false => self.release(namesake),
+            }
         }
         self.last_heap += 1;
         self.text += &format!("h {} {}{}\n", self.last_heap, as_one_word(&key.1), on(device));
-        self.heaps.insert(key, (id, self.last_heap));
+        self.heaps.insert(id.number(), (self.last_heap, key.1.clone()));
+        self.names.insert(key, id);
         self.last_heap
+    }
+
+    fn release(&mut self, id: HeapId) {
+        if let Some((number, name)) = self.heaps.remove(&id.number()) {
+            self.names.remove(&(id.device(), name));
+            self.text += &format!("r {number}\n");
+        }
     }
 
     fn stream(&mut self, stream: Option<Stream>) -> String {

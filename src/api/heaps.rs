@@ -48,11 +48,9 @@ pub fn heap_set_limit(handle: pool_heap_t, bytes: u64) -> Result<()> {
 }
 
 pub fn heap_release(handle: pool_heap_t) -> Result<()> {
-    let (device, heap, id) = find(handle)?;
-    let (_, name) = heap.id_and_name();
-    device.release_heap(id, || {
-        _ = process::recorder().inspect(|recorder| recorder.heap_released(id, name))
-    })
+    let (device, _, id) = find(handle)?;
+    device
+        .release_heap(id, || _ = process::recorder().inspect(|recorder| recorder.heap_released(id)))
 }
 
 /// The heap of this thread's innermost `with heap:` on a device. `None` is the default heap.

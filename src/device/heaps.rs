@@ -172,6 +172,11 @@ impl Device {
         found.ok_or_else(|| self.not_a_heap(id))
     }
 
+    /// Whether `heap` would find it. It takes no lock.
+    pub fn is_heap(&self, id: HeapId) -> bool {
+        self.heap_slots.get(id.slot()).is_some_and(|heap| heap.answers_to(id))
+    }
+
     /// It names the heap, unless another has taken its slot.
     #[cold]
     fn not_a_heap(&self, id: HeapId) -> Error {

@@ -83,6 +83,36 @@ fn a_snapshots_regions_add_up_to_their_heaps() {
 }
 
 #[test]
+fn a_graph_heap_is_told_from_a_named_heap_with_its_name() {
+    let script = "
+use_device(0)
+shared, stream = graph_heap(), new_stream()
+namesake = heap(f'graph heap {shared.value:#x}')
+for size in 48, 96, 144:
+    free(malloc_ex(MIB, heap=namesake))
+    with capturing(stream):
+        malloc_ex(24 * MIB, stream, heap=shared)
+        free(malloc_ex(size * MIB, stream, heap=shared), stream)
+json.dump(snapshot(), open('saved.json', 'w'))
+release_heap(shared)
+malloc_ex(2 * MIB, heap=namesake)";
+    let folder = Folder::new();
+    folder.host(RECORDING, script).exits(0);
+    let row = folder.vmmpool("", "replay job.trace --json --quick").exits(0).json();
+    let summary = |heap: &Value| json!([heap["released"], heap["stats"]["peak_requested_bytes"]]);
+    let mut heaps: Vec<_> = row["heaps"].as_array().unwrap()[1..].iter().map(summary).collect();
+    heaps.sort_by_key(|heap| heap[1].as_u64());
+    assert_eq!(heaps, [json!([false, 2 * MIB]), json!([true, 216 * MIB])]);
+    assert_has(&folder.vmmpool("", "report job.trace").exits(0).out, "graph heap 0x");
+
+    let device = &Snapshot::parse(folder.read("saved.json").as_bytes()).unwrap().devices[0];
+    let ranges = device.ranges().filter(|&(_, heap)| heap == 2);
+    assert_eq!(ranges.filter_map(|(range, _)| range.requested_bytes).sum::<u64>(), 72 * MIB);
+    let out = unaligned(&folder.vmmpool("", "report saved.json").exits(0).out);
+    assert_has(&out, &format!("{} 72.00 MiB", device.heaps[2].name));
+}
+
+#[test]
 fn each_device_has_its_own_heaps() {
     let folder = Folder::new();
     let script = "

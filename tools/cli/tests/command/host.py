@@ -1,5 +1,6 @@
 """The start of a job that uses the pool on the stand-in. Its argument is the build folder."""
 
+import contextlib
 import ctypes
 import json
 import sys
@@ -53,6 +54,19 @@ def heap(name, device=0):
     handle = c_uint64()
     assert pool.pool_heap_get(device, name.encode(), byref(handle)) == 0
     return handle
+
+
+def graph_heap(device=0):
+    handle = c_uint64()
+    assert pool.pool_graph_heap_create(device, byref(handle)) == 0
+    return handle
+
+
+@contextlib.contextmanager
+def capturing(stream):
+    assert cuda.cuStreamBeginCapture_v2(stream, 0) == 0
+    yield
+    assert cuda.cuStreamEndCapture(stream, byref(c_void_p())) == 0
 
 
 def set_heap_limit(handle, size):
