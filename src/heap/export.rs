@@ -48,8 +48,7 @@ impl Export {
         let mut importers = self.importers.lock();
         importers.is_freed = true;
         let is_imported = importers.leases > 0;
-        is_imported
-            .then(|| importers.keeper.get_or_insert_with(|| Keeper::unfenced(context)).defer())
+        is_imported.then(|| importers.keeper.get_or_insert_with(|| Keeper::new(context)).defer())
     }
 }
 
@@ -57,8 +56,9 @@ impl Drop for Lease {
     fn drop(&mut self) {
         let mut importers = self.0.importers.lock();
         importers.leases -= 1;
-        if importers.leases == 0 {
-            importers.keeper = None;
+        let is_last = importers.leases == 0;
+        if let Some(keeper) = importers.keeper.take_if(|_| is_last) {
+            keeper.end_finished();
         }
     }
 }

@@ -1,6 +1,6 @@
 //! A timeline that reads as a living graph's for as long as its holder wants.
 //!
-//! Invariant: its fences complete only after it is dropped, and unless it is `unfenced` behind a device fence.
+//! Invariant: its fences complete only after it has ended. If it is just dropped, that takes a device fence.
 
 use std::ops::Deref;
 
@@ -13,20 +13,18 @@ pub struct Keeper(TimelineRef);
 impl Keeper {
     /// It may poll events, so no heap may be locked.
     pub fn new(context: &'static Context) -> Self {
-        Self::fenced_in(context, Some(context))
-    }
-
-    /// The same, where it stands for no work of this process.
-    pub fn unfenced(context: &'static Context) -> Self {
-        Self::fenced_in(context, None)
-    }
-
-    fn fenced_in(context: &'static Context, fenced: Option<&'static Context>) -> Self {
         let timeline = table::take_unused(context);
-        timeline.assign(fenced, true);
+        timeline.assign(Some(context), true);
         timeline.defer();
         table::retire(&timeline);
         Self(timeline)
+    }
+
+    /// Ends it with no device fence, as no work is left on its memory. No heap may be locked.
+    pub fn end_finished(self) {
+        let timeline = self.0.clone();
+        drop(self);
+        timeline.end(timeline.context);
     }
 }
 
