@@ -36,7 +36,7 @@ constants! {
     /// A block of this size may get pages that no other block shares, since a neighbour that outlived it
     /// would keep them. Smaller ones would cost more calls than under expandable segments.
     own_pages_mib = 24.0;
-    /// Up to this share of the device or the limit, pages are shared and none is traded. Pages of their
+    /// Up to this share of the device or the limit, pages are shared, and several streams crowd nothing. Pages of their
     /// own for all blocks would take a fifth more driver time than PyTorch's default allocator.
     careful_from = 0.33;
     /// No page is larger. The driver's cost is known only up to 64 MiB, and extrapolated from there.

@@ -130,6 +130,8 @@ impl Device {
             ("is in slabs that live blocks share", "allocate long-lived blocks first")
         } else if self.settings.remap == When::Never {
             ("is in pages that may not move", "unset VMMPOOL_REMAP")
+        } else if config.page_size.is_none() {
+            ("is scattered, and too little is in whole pages", "set VMMPOOL_PAGE_SIZE=24M, or 2M")
         } else if config.page_size != Some(config.small_page) {
             ("is scattered, and too little is in whole pages", "set VMMPOOL_PAGE_SIZE=2M")
         } else {
