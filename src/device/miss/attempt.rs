@@ -79,6 +79,12 @@ impl Miss<'_> {
         if self.refusal.is_some() { sizes.within(0) } else { sizes }
     }
 
+    /// Sizes are kept apart so that whole pages fall idle and can be given up. Captured pages never
+    /// are, so there it would only make the heap grow beside free memory.
+    fn keeps_sizes_apart(&self) -> bool {
+        !self.reuse.is_captured()
+    }
+
     fn rules(&self, supply: &PageSupply, attempt: Attempt) -> Result<Rules> {
         let Request { space, owner, align, .. } = self.request;
         let most_needed = match attempt.growth {
@@ -88,6 +94,7 @@ impl Miss<'_> {
         };
         let end = match attempt.growth {
             Growth::None | Growth::Full => End::Either,
+            _ if !self.keeps_sizes_apart() => End::Either,
             _ if self.heap.lock().is_middle(&self.request) => End::High,
             _ => End::Low,
         };
@@ -153,7 +160,8 @@ impl Miss<'_> {
             (_, Placement::Exact) => return Err(Obstacle::Addresses),
             (_, Placement::Shared) => {
                 let wanted = if rules.thorough { u64::MAX } else { 2 * request.size };
-                let spared = |run| !rules.thorough && state.would_pin(run, request);
+                let spares = !rules.thorough && self.keeps_sizes_apart();
+                let spared = |run| spares && state.would_pin(run, request);
                 let idle = IdleRuns::without(blocks, &rules.usable_owners, wanted, spared);
                 if let Some(view) = in_mapped_view(blocks, &idle, request.size, request.align) {
                     return Ok((Plan::default(), Some(view)));
