@@ -12,7 +12,7 @@ TEXT_TRACES := $(patsubst tests/%.gz,$(BUILD)/%,$(wildcard tests/traces/*.trace.
 WITH_PACKAGE = PYTHONPATH=$(PYTHON_SITE):$(PYTEST_SITE) PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX=$(BUILD)/pycache \
   TORCH_EXTENSIONS_DIR=$(BUILD)/adapters CXX="$(CXX) -Werror" $(ON_SIM)
 
-.PHONY: wheel lint-python test-python test-python-newest example-torch bench-torch pytorch-checks bundle-pytorch
+.PHONY: wheel lint-python test-python test-python-newest example-torch bench-torch bench-graphs pytorch-checks bundle-pytorch
 LINTS += lint-python
 TESTS += test-python
 BUNDLE_PARTS += bundle-pytorch
@@ -64,6 +64,9 @@ $(BUILD)/traces/%.trace: tests/traces/%.trace.gz
 bench-torch: wheel $(TORCH_PAIR) $(TEXT_TRACES)
 	@adapter=$$($(WITH_PACKAGE) $(TORCH_PYTHON) -c 'from vmmpool import _adapter; print(_adapter.build())') && \
 	$(ON_SIM) $(TORCH_PAIR) $(PYTHON_SITE)/vmmpool/libvmmpool.so.1 "$$adapter" $(TEXT_TRACES)
+
+bench-graphs: wheel sim-runtime torch-venv
+	@$(WITH_PACKAGE) $(TORCH_PYTHON) python/benchmark/serving_start.py $(BENCH_GRAPHS_FLAGS)
 
 # This part of the GPU bundle is put together apart, so that the tests can run it without the rest.
 pytorch-checks: wheel
