@@ -28,7 +28,7 @@ _Self = TypeVar("_Self", bound="Heap")
 _lock = threading.Lock()
 _pluggable: object = None
 
-# allocator.cpp's Outcome.
+# install.cpp's Outcome.
 _INSTALLED, _STARTED, _NEVER_CACHES = range(3)
 
 _TOO_LATE = (

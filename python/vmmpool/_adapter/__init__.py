@@ -39,7 +39,7 @@ _REQUIRED = """
     setCheckpointPoolState setMemoryFraction setNoSplit setUseOnOOM setUserMetadata shareIpcHandle snapshot
 """
 
-# The later ones that allocator.cpp handles.
+# The later ones that allocator.h handles.
 _OPTIONAL = """
     allocateWithAddress allocation_stream_info annotateMemory attachOomRejectionObserver getContextForPointer
     isCaptureContext markCaptureBegin markCaptureEnd restoreExpandableSegment supportsUserMetadata
@@ -66,7 +66,7 @@ def build() -> Path:
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *(f"-DHAS_{name}" for name in later),
         *("-isystem", str(root / "include"), "-isystem", str(_cuda_headers(root, str(torch.version.cuda)))),
-        *("-idirafter", str(SOURCE / "fallback"), f"-I{SOURCE}", str(SOURCE / "allocator.cpp")),
+        *("-idirafter", str(SOURCE / "fallback"), f"-I{SOURCE}", str(SOURCE / "install.cpp")),
         *(f"-L{root / 'lib'}", "-lc10", "-lc10_cuda", "-ldl"),
     ]
     try:

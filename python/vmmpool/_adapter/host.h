@@ -22,7 +22,7 @@ inline std::atomic<bool> native_lends{false};  // Some MemPool was made with use
 
 // In the order of `Measure` in src/torch/counts.rs.
 constexpr std::array<c10::CachingAllocator::StatArray DeviceStats::*, ffi::kMeasures> kMeasureFields = {
-    &DeviceStats::allocation,     &DeviceStats::segment,      &DeviceStats::active,         &DeviceStats::allocated_bytes,
+    &DeviceStats::allocation,     &DeviceStats::segment,      &DeviceStats::active, &DeviceStats::allocated_bytes,
     &DeviceStats::reserved_bytes, &DeviceStats::active_bytes, &DeviceStats::requested_bytes};
 
 // While one lives, native's new memory is from cudaMalloc, even if the user has asked for expandable segments.

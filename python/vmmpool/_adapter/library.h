@@ -89,8 +89,8 @@ pool_status pool_private_torch_note_pool_event(int device, const ffi::PoolId&, f
 void* pool_private_torch_allocate_in_pool(size_t size, int device, pool_stream_t, ffi::Route, const ffi::PoolId&,
                                           const ffi::Observer*);
 void pool_private_torch_pool_at(uint64_t address, ffi::PoolId& out);
-pool_status pool_private_torch_tensors_of_pool(int device, const ffi::PoolId&, bool is_checkpoint, ffi::BlockVisitor visit,
-                                               void* user, const ffi::Observer*);
+pool_status pool_private_torch_tensors_of_pool(int device, const ffi::PoolId&, bool is_checkpoint,
+                                               ffi::BlockVisitor visit, void* user, const ffi::Observer*);
 pool_status pool_private_torch_restore_pool(int device, const ffi::PoolId&, const ffi::Block* tensors, size_t count,
                                             const ffi::Observer*);
 pool_status pool_private_torch_trim_pool(int device, const ffi::PoolId&, const ffi::Observer*);
@@ -118,7 +118,8 @@ class Library {
 
   void* find(const char* name) const {
     void* function = dlsym(handle_, name);
-    TORCH_CHECK(function, "the libvmmpool.so.1 that this process has loaded is not this package's version: it has no ", name);
+    TORCH_CHECK(function, "the libvmmpool.so.1 that this process has loaded is not this package's version: it has no ",
+                name);
     return function;
   }
 

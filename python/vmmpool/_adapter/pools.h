@@ -16,10 +16,13 @@ namespace vmmpool {
 namespace caching = c10::cuda::CUDACachingAllocator;
 
 inline caching::CUDAAllocator* native;
+inline int device_count = 0;  // Until PyTorch has started CUDA.
+
+constexpr MempoolId_t kNoPool{0, 0};
 
 inline ffi::PoolId to_ffi(MempoolId_t id) { return {id.first, id.second}; }
 
-// {0, 0} for an address in no pool.
+// `kNoPool` for an address in no pool.
 inline MempoolId_t pool_at(uint64_t address) {
   ffi::PoolId id{};
   library->pool_at(address, id);
@@ -91,7 +94,9 @@ class Pools {
     return found == failed_.end() ? 0 : found->second;
   }
 
-  int users_locked(DeviceIndex device, MempoolId_t id) const { return native->getPoolUseCount(device, id) - failed(device, id); }
+  int users_locked(DeviceIndex device, MempoolId_t id) const {
+    return native->getPoolUseCount(device, id) - failed(device, id);
+  }
 
   std::mutex mutex_;
   std::map<std::pair<DeviceIndex, MempoolId_t>, int> failed_;  // Users that native counts for failed captures.

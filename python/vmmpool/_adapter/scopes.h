@@ -81,7 +81,7 @@ class Scopes {
   // This thread's capture_begin is over, so the stream of its newest scope captures unless that has failed.
   void note_capture_began() {
     const std::lock_guard lock(mutex_);
-    const auto scope = std::find_if(open_.rbegin(), open_.rend(), [](const Scope& open) { return open.is_this_threads(); });
+    const auto scope = std::find_if(open_.rbegin(), open_.rend(), std::mem_fn(&Scope::is_this_threads));
     if (scope != open_.rend()) scope->has_begun = scope->is_for_graph;
   }
 
