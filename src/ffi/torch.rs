@@ -79,7 +79,7 @@ pub extern "C" fn pool_private_torch_fixed(change: c_int) -> c_int {
 // The adapter's route. An observer is NULL if nothing in PyTorch listens.
 
 #[unsafe(no_mangle)]
-pub extern "C" fn pool_private_torch_attach(host: &Host) {
+pub extern "C" fn pool_private_torch_attach_host(host: &Host) {
     torch::attach(host);
 }
 

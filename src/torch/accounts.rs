@@ -1,6 +1,8 @@
 //! What PyTorch is told of one device: its counts, its mapped runs, and the events that change them.
 //!
-//! It only reads the device, though a warm free runs under its lock. The heaps know the tensors, so none is listed here.
+//! It only reads the device, though a warm free runs under its lock. The heaps know the tensors,
+//! so none is listed here.
+//!
 //! Events are recorded under one lock, in an order that can be replayed: a range is mapped before a
 //! tensor lies in it, and a free completes before its address is reused or unmapped.
 

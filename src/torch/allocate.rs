@@ -112,10 +112,8 @@ impl Request<'_> {
 
     /// The last resort of a request that is the pool's.
     fn borrow(&self) -> Result<Option<u64>> {
-        for lender in graph_pools::lenders(self.accounts.device)
-            .into_iter()
-            .filter(|pool| pool.heap.is_some())
-        {
+        let lenders = graph_pools::lenders(self.accounts.device);
+        for &lender in lenders.iter().filter(|pool| pool.heap.is_some()) {
             let lent = Request { graph_pool: Some(lender), ..*self }.try_pool();
             if !is_device_short(&lent) {
                 return lent.map(Some);
@@ -128,7 +126,8 @@ impl Request<'_> {
         if has_kept_cache {
             whole_device::trim(self.device, self.observer)?;
         }
-        if has_kept_cache || host::native_lends() { self.try_native() } else { Ok(None) }
+        let native_lends = lenders.iter().any(|pool| pool.heap.is_none());
+        if has_kept_cache || native_lends { self.try_native() } else { Ok(None) }
     }
 
     fn serve_from_native(&self) -> Result<u64> {
@@ -140,8 +139,9 @@ impl Request<'_> {
         self.try_native()?.ok_or_else(|| {
             Error::new(
                 POOL_ERROR_OUT_OF_MEMORY,
-                "the request was for fixed(), an ExternalStream or a MemPool with its own allocator, which \
-                 PyTorch's own allocator serves. The pool has given up its idle pages.",
+                "the request was for fixed(), an ExternalStream or a MemPool with its own \
+                 allocator, which PyTorch's own allocator serves. The pool has given up its idle \
+                 pages.",
             )
         })
     }

@@ -53,10 +53,6 @@ pub fn native_set_fraction(device: i32, fraction: f64) -> Result<()> {
     unless_thrown((host().native_set_fraction)(device, fraction))
 }
 
-pub fn native_lends() -> bool {
-    (host().native_lends)()
-}
-
 /// Says whether any was freed.
 pub fn free_leftovers() -> Result<bool> {
     let mut any_freed = false;

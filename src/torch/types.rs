@@ -150,9 +150,8 @@ pub struct Host {
     pub native_empty_cache: extern "C" fn() -> bool,
     pub native_usage: extern "C" fn(device: c_int, out: &mut Usage) -> bool,
     pub native_set_fraction: extern "C" fn(device: c_int, fraction: f64) -> bool,
-    /// Whether some `MemPool` lends its memory to a request that would fail.
-    pub native_lends: extern "C" fn() -> bool,
-    /// Frees the tensors that were sent to a process which has since dropped them, and the pools of failed captures.
+    /// Frees the tensors that were sent to a process which has since dropped them, and the pools
+    /// of failed captures.
     pub free_leftovers: extern "C" fn(any_freed: &mut bool) -> bool,
     /// Whether a capture of PyTorch's may be open on the device or, for -1, on any.
     pub may_be_capturing: extern "C" fn(device: c_int) -> bool,

@@ -203,7 +203,6 @@ class Allocator final : public caching::CUDAAllocator {
 
   void setUseOnOOM(DeviceIndex device, MempoolId_t id, bool use) override {
     native.setUseOnOOM(device, id, use);
-    if (use) native_lends = true;
     if (!forked) note(device, id, use ? ffi::PoolEvent::kLends : ffi::PoolEvent::kStopsLending);
   }
 

@@ -5,7 +5,6 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 
 #include <array>
-#include <atomic>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -17,8 +16,6 @@
 namespace vmmpool {
 
 using caching::DeviceStats;
-
-inline std::atomic<bool> native_lends{false};  // Some MemPool was made with use_on_oom.
 
 // In the order of `Measure` in src/torch/counts.rs.
 constexpr std::array<c10::CachingAllocator::StatArray DeviceStats::*, ffi::kMeasures> kMeasureFields = {
@@ -95,7 +92,6 @@ constexpr ffi::Host kHost = {
     .native_set_fraction = [](int device, double fraction) {
       return keeping_exceptions([&] { native->setMemoryFraction(fraction, static_cast<DeviceIndex>(device)); });
     },
-    .native_lends = [] { return native_lends.load(); },
     .free_leftovers = [](bool& any_freed) {
       return keeping_exceptions([&] {
         any_freed = pools.end_failed_captures();

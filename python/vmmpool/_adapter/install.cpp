@@ -36,7 +36,7 @@ extern "C" __attribute__((visibility("default"))) Outcome vmmpool_install(void* 
     library = new Library(handle);
     native = &current;
     native_deleter = native->raw_deleter();
-    library->attach(kHost);
+    library->attach_host(kHost);
     pthread_atfork(nullptr, nullptr, [] { forked = native->initialized(); });
     auto* allocator = new Allocator;
     caching::allocator = allocator;

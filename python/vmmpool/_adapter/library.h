@@ -60,7 +60,6 @@ struct Host {
   bool (*native_empty_cache)();
   bool (*native_usage)(int device, Usage& out);
   bool (*native_set_fraction)(int device, double fraction);
-  bool (*native_lends)();
   bool (*free_leftovers)(bool& any_freed);
   bool (*may_be_capturing)(int device);
   bool (*own_stream_captures)(int device);
@@ -75,7 +74,7 @@ namespace vmmpool {
 extern "C" {
 void pool_torch_set_fraction(double fraction, int device);
 void pool_private_torch_set_threshold(double threshold);
-void pool_private_torch_attach(const ffi::Host& host);
+void pool_private_torch_attach_host(const ffi::Host& host);
 void pool_private_torch_native_changed();
 void* pool_private_torch_allocate_tensor(size_t size, int device, pool_stream_t, ffi::Route, const ffi::Observer*);
 bool pool_private_torch_free_tensor(void* tensor, const ffi::Observer*);
@@ -133,7 +132,7 @@ class Library {
   FUNCTION(pool_, last_error);
   FUNCTION(pool_torch_, set_fraction);
   FUNCTION(pool_private_torch_, set_threshold);
-  FUNCTION(pool_private_torch_, attach);
+  FUNCTION(pool_private_torch_, attach_host);
   FUNCTION(pool_private_torch_, native_changed);
   FUNCTION(pool_private_torch_, allocate_tensor);
   FUNCTION(pool_private_torch_, free_tensor);
