@@ -10,7 +10,7 @@ import pwd
 import re
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -159,6 +159,9 @@ def _announce_captures(adapter: ctypes.CDLL | None) -> None:
     import torch
 
     graph: Any = torch.cuda.CUDAGraph
+    if adapter is not None:
+        graph.capture_begin = _followed_by(adapter.vmmpool_after_capture_call, graph.capture_begin)
+        graph.capture_end = _followed_by(adapter.vmmpool_after_capture_call, graph.capture_end)
     begin = graph.capture_begin
 
     @functools.wraps(begin)
@@ -167,13 +170,20 @@ def _announce_captures(adapter: ctypes.CDLL | None) -> None:
         # The adapter asks PyTorch's own streams itself. Their ids are odd.
         is_asked = adapter is not None and stream.stream_id % 2 == 1
         with _captures.beginning(stream.device_index, None if is_asked else stream.cuda_stream):
-            try:
-                return begin(*args, **kwargs)
-            finally:
-                if adapter is not None:
-                    adapter.vmmpool_capture_began()
+            return begin(*args, **kwargs)
 
     graph.capture_begin = capture_begin
+
+
+def _followed_by(after: Callable[[], object], method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def followed(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        finally:
+            after()
+
+    return followed
 
 
 def _keep_nccl_off_the_pool() -> None:

@@ -19,8 +19,13 @@ bool never_caches(caching::CUDAAllocator& native) {
 }  // namespace
 }  // namespace vmmpool
 
-// The package calls this after each capture_begin, whether or not that has failed.
-extern "C" __attribute__((visibility("default"))) void vmmpool_capture_began() { vmmpool::scopes.note_capture_began(); }
+// The package calls this after each capture_begin and capture_end, whether or not that has failed. Later on
+// the thread may be gone, and so may an ExternalStream. An error here must not hide the capture's own.
+extern "C" __attribute__((visibility("default"))) void vmmpool_after_capture_call() {
+  using namespace vmmpool;
+  scopes.note_capture_began();
+  answer_or(false, [] { return pools.end_failed_captures(c10::cuda::getCurrentCUDAStream()); });
+}
 
 enum Outcome { kInstalled, kStarted, kNeverCaches, kFailed };
 

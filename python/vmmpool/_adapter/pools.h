@@ -77,8 +77,8 @@ class Pools {
 
   // PyTorch 2.11 neither ends the scope of a capture that has failed nor releases its pool. Says
   // whether this thread had one.
-  bool end_failed_captures() {
-    const auto failures = scopes.close_failed_captures();
+  bool end_failed_captures(std::optional<CUDAStream> living = std::nullopt) {
+    const auto failures = scopes.close_failed_captures(living);
     for (const auto& [device, id] : failures) {
       const std::lock_guard lock(mutex_);
       native->endAllocateToPool(device, id);

@@ -40,7 +40,7 @@ std::optional<CUDAStream> find_side_stream(DeviceIndex device, Predicate matches
   return std::nullopt;
 }
 
-// For one of PyTorch's own streams.
+// For a stream that is known to exist.
 inline bool is_capturing(CUDAStream stream) {
   if (stream.id() == 0) return false;
   // On a thread with no context, the runtime would otherwise start device 0.
@@ -78,7 +78,7 @@ class Scopes {
     return was_for_graph;
   }
 
-  // This thread's capture_begin is over, so the stream of its newest scope captures unless that has failed.
+  // This thread is past a capture_begin, so the stream of its newest scope captures unless that has failed.
   void note_capture_began() {
     const std::lock_guard lock(mutex_);
     const auto scope = std::find_if(open_.rbegin(), open_.rend(), std::mem_fn(&Scope::is_this_threads));
@@ -86,11 +86,13 @@ class Scopes {
   }
 
   // Closes this thread's scopes whose captures have ended without that. Another thread may be just about to.
-  std::vector<std::pair<DeviceIndex, MempoolId_t>> close_failed_captures() {
+  // `living` is a stream that the caller knows to exist, so that it can be asked even if it is external.
+  std::vector<std::pair<DeviceIndex, MempoolId_t>> close_failed_captures(std::optional<CUDAStream> living) {
     std::vector<std::pair<DeviceIndex, MempoolId_t>> closed;
     const std::lock_guard lock(mutex_);
     std::erase_if(open_, [&](const Scope& scope) {
-      const bool has_failed = scope.has_begun && scope.is_this_threads() && !scope.may_be_capturing();
+      const bool has_failed = scope.has_begun && scope.is_this_threads() &&
+                              !(scope.stream == living ? is_capturing(scope.stream) : scope.may_be_capturing());
       if (has_failed) closed.emplace_back(scope.stream.device_index(), scope.id);
       return has_failed;
     });
