@@ -38,6 +38,17 @@ inline DeviceStats statistics(DeviceIndex device) {
   return sum;
 }
 
+// PyTorch's segments have one stream each. The pool's show the default one if their tensors have several, or none.
+inline pool_stream_t common_stream(c10::ArrayRef<ffi::SegmentPart> parts) {
+  std::optional<pool_stream_t> common;
+  for (const auto& [block, state] : parts) {
+    if (state == ffi::State::kIdle) continue;
+    if (common && common != block.stream) return nullptr;
+    common = block.stream;
+  }
+  return common.value_or(nullptr);
+}
+
 inline void append_segment(void* segments, bool is_small, const ffi::SegmentPart* parts, size_t count) noexcept {
   caching::SegmentInfo& segment = static_cast<std::vector<caching::SegmentInfo>*>(segments)->emplace_back();
   segment.device = static_cast<DeviceIndex>(parts->block.device);
@@ -45,6 +56,7 @@ inline void append_segment(void* segments, bool is_small, const ffi::SegmentPart
   segment.owner_private_pool_id = pool_at(segment.address);
   segment.is_large = !is_small;
   segment.is_expandable = true;
+  segment.stream = common_stream({parts, count});
   for (const auto& [block, state] : c10::ArrayRef(parts, count)) {
     caching::BlockInfo& info = segment.blocks.emplace_back();
     info.size = block.used;
