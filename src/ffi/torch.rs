@@ -15,7 +15,8 @@ use crate::driver::Stream;
 use crate::error::Result;
 use crate::log::log;
 use crate::torch::types::{
-    Block, BlockVisitor, Host, Observer, PoolEvent, PoolId, Refresh, Route, SegmentVisitor, Stats,
+    Block, BlockVisitor, Host, Observer, PoolEvent, PoolId, PoolVisitor, Refresh, Route,
+    SegmentVisitor, Stats,
 };
 use crate::{api, torch};
 
@@ -201,6 +202,19 @@ pub unsafe extern "C" fn pool_private_torch_allocate_in_pool(
 ) -> *mut c_void {
     guard(|| torch::allocate_in_pool((size, device, stream), (route, *id), observer))
         .map_or(null_mut(), |address| address as *mut c_void)
+}
+
+/// Calls `visit` for each pool that has ever had memory, with no lock held.
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_private_torch_reserved_by_pools(
+    device: c_int,
+    visit: PoolVisitor,
+    user: *mut c_void,
+) -> pool_status {
+    status(|| {
+        torch::reserved_by_pools(device)?.iter().for_each(|(id, stats)| visit(user, id, stats));
+        Ok(())
+    })
 }
 
 /// It leaves `out` alone if the address is in no pool.

@@ -11,7 +11,9 @@ use std::collections::BTreeSet;
 use super::counts::{Counts, Measure};
 use super::per_device::PerDevice;
 use super::segments::{self, Run};
-use super::types::{Action, Block, Observer, Refresh, SegmentPart, State, Stats, Usage};
+use super::types::{
+    Action, Block, Observer, PoolId, Refresh, SIZE_CLASSES, SegmentPart, Stat, State, Stats, Usage,
+};
 use crate::blocks::{ALIGNMENT, Label};
 use crate::device::{Device, heap_of};
 use crate::driver::Stream;
@@ -162,6 +164,10 @@ impl<'a> Accounts<'a> {
         counts.stats
     }
 
+    pub fn reserved_by_pools(self) -> Vec<(PoolId, [Stat; SIZE_CLASSES])> {
+        self.lock().counts.pools.iter().map(|(&id, &stats)| (id, stats)).collect()
+    }
+
     /// The parts of each mapped run, with whether it is for small blocks.
     pub fn segments(self) -> Vec<(Vec<SegmentPart>, bool)> {
         let (number, mut state) = (self.device.number, self.lock());
@@ -243,6 +249,9 @@ impl<'a> Accounts<'a> {
         let small_bytes = small().map(|(run, _)| run.end - run.start).sum::<u64>().min(held);
         state.counts.set(Measure::Segments, small_runs, runs.len() as u64 - small_runs);
         state.counts.set(Measure::ReservedBytes, small_bytes, held - small_bytes);
+        state.counts.set_pools(runs.iter().filter_map(|(run, is_small)| {
+            Some((heap_of(run.start)?.pool()?, run.end - run.start, *is_small))
+        }));
         (state.runs, state.layout_version) = (runs, version);
     }
 }

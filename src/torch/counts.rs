@@ -3,7 +3,9 @@
 //! `current` is always the sum of both allocators', so a peak is that of the sum, and not the sum
 //! of two peaks.
 
-use super::types::{Stat, Stats, Usage};
+use std::collections::BTreeMap;
+
+use super::types::{PoolId, SIZE_CLASSES, Stat, Stats, Usage};
 use crate::blocks::ALIGNMENT;
 use crate::config::units::MIB;
 
@@ -27,6 +29,10 @@ const LARGE: usize = 2;
 pub struct Counts {
     pub stats: Stats,
     native: Usage,
+    /// The mapped bytes of each graph pool and `MemPool`. As in PyTorch, an entry outlasts its pool.
+    pub pools: BTreeMap<PoolId, [Stat; SIZE_CLASSES]>,
+    /// The pools that have any now.
+    mapped_pools: Vec<PoolId>,
 }
 
 impl Stat {
@@ -41,6 +47,11 @@ impl Stat {
     fn fall(&mut self, amount: i64) {
         self.current -= amount;
         self.freed += amount;
+    }
+
+    fn set(&mut self, value: i64) {
+        let change = value - self.current;
+        if change < 0 { self.fall(-change) } else { self.rise(change) }
     }
 }
 
@@ -105,6 +116,22 @@ impl Counts {
         }
     }
 
+    /// Sets every pool's bytes from its mapped runs: their sizes, and whether they are for small blocks.
+    pub fn set_pools(&mut self, runs: impl Iterator<Item = (PoolId, u64, bool)>) {
+        let mut mapped: BTreeMap<_, _> =
+            self.mapped_pools.drain(..).map(|id| (id, [0; SIZE_CLASSES])).collect();
+        for (id, size, is_small) in runs {
+            let bytes = mapped.entry(id).or_default();
+            bytes[ALL] += size as i64;
+            bytes[if is_small { SMALL } else { LARGE }] += size as i64;
+        }
+        for (id, bytes) in mapped {
+            self.mapped_pools.extend((bytes[ALL] > 0).then_some(id));
+            let stats = self.pools.entry(id).or_default();
+            std::iter::zip(stats, bytes).for_each(|(stat, value)| stat.set(value));
+        }
+    }
+
     /// Sets the native allocator's part. The caller sets the pool's too before it has the peaks
     /// raised, so that pages which the pool has given back make no peak with native's new ones.
     pub fn set_native(&mut self, usage: Usage) {
@@ -117,7 +144,9 @@ impl Counts {
     }
 
     pub fn raise_peaks(&mut self) {
-        self.each_stat(|stat| stat.peak = stat.peak.max(stat.current));
+        for stat in self.stats.measures.as_flattened_mut() {
+            stat.peak = stat.peak.max(stat.current);
+        }
     }
 
     pub fn reset_peaks(&mut self) {
@@ -130,7 +159,7 @@ impl Counts {
     }
 
     fn each_stat(&mut self, edit: impl Fn(&mut Stat)) {
-        self.stats.measures.as_flattened_mut().iter_mut().for_each(edit);
+        self.stats.measures.iter_mut().chain(self.pools.values_mut()).flatten().for_each(edit);
     }
 }
 

@@ -124,6 +124,10 @@ pub type Usage = [[i64; SIZE_CLASSES]; MEASURES];
 pub type SegmentVisitor =
     extern "C" fn(user: *mut c_void, is_small: bool, parts: *const SegmentPart, count: usize);
 
+/// Gets the bytes that one graph pool or `MemPool` has mapped.
+pub type PoolVisitor =
+    extern "C" fn(user: *mut c_void, id: &PoolId, reserved: &[Stat; SIZE_CLASSES]);
+
 pub type BlockVisitor = extern "C" fn(user: *mut c_void, block: &Block);
 
 /// Hears of the events of one call.

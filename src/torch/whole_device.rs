@@ -1,9 +1,10 @@
 //! The calls that concern a whole device: statistics, segments and `empty_cache`.
 //!
-//! It owns nothing. Each call first makes the frees that are due, so that none shows late.
+//! It owns nothing. A call that looks at the device first makes the frees that are due, so that none
+//! shows late.
 
 use super::accounts::Accounts;
-use super::types::{Observer, Refresh, SegmentPart, Stats};
+use super::types::{Observer, PoolId, Refresh, SIZE_CLASSES, SegmentPart, Stat, Stats};
 use super::{budget, free};
 use crate::api;
 use crate::error::Result;
@@ -14,6 +15,11 @@ pub fn refresh(device: i32, refresh: Refresh, observer: Option<&Observer>) -> Re
     free::free_held_back(observer);
     budget::read_native(accounts)?;
     Ok(accounts.stats(refresh))
+}
+
+/// The mapped bytes of each graph pool and `MemPool`, as of the last `refresh`.
+pub fn reserved_by_pools(device: i32) -> Result<Vec<(PoolId, [Stat; SIZE_CLASSES])>> {
+    Ok(Accounts::of(device, None)?.reserved_by_pools())
 }
 
 /// The parts of each mapped run, with whether it is for small blocks.

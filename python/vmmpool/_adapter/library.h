@@ -47,6 +47,7 @@ struct Stats {
 
 using Usage = int64_t[kMeasures][kSizeClasses];
 using SegmentVisitor = void (*)(void* user, bool is_small, const SegmentPart* parts, size_t count);
+using PoolVisitor = void (*)(void* user, const PoolId& id, const Stat (&reserved)[kSizeClasses]);
 using BlockVisitor = void (*)(void* user, const Block& block);
 
 struct Observer {
@@ -87,6 +88,7 @@ pool_status pool_private_torch_largest_request(int device, size_t device_free, s
 pool_status pool_private_torch_note_pool_event(int device, const ffi::PoolId&, ffi::PoolEvent);
 void* pool_private_torch_allocate_in_pool(size_t size, int device, pool_stream_t, ffi::Route, const ffi::PoolId&,
                                           const ffi::Observer*);
+pool_status pool_private_torch_reserved_by_pools(int device, ffi::PoolVisitor visit, void* user);
 void pool_private_torch_pool_at(uint64_t address, ffi::PoolId& out);
 pool_status pool_private_torch_tensors_of_pool(int device, const ffi::PoolId&, bool is_checkpoint,
                                                ffi::BlockVisitor visit, void* user, const ffi::Observer*);
@@ -144,6 +146,7 @@ class Library {
   FUNCTION(pool_private_torch_, largest_request);
   FUNCTION(pool_private_torch_, note_pool_event);
   FUNCTION(pool_private_torch_, allocate_in_pool);
+  FUNCTION(pool_private_torch_, reserved_by_pools);
   FUNCTION(pool_private_torch_, pool_at);
   FUNCTION(pool_private_torch_, tensors_of_pool);
   FUNCTION(pool_private_torch_, restore_pool);

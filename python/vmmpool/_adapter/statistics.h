@@ -17,6 +17,23 @@ inline ffi::Stats refresh(DeviceIndex device, ffi::Refresh reset = ffi::Refresh:
   return stats;
 }
 
+// It is a template because PyTorch 2.11 has no such statistic.
+template <class Stats>
+void add_reserved_by_pools(DeviceIndex device, Stats& stats) {
+  if constexpr (requires { stats.reserved_bytes_by_private_pools; }) {
+    const auto add = [](void* sum, const ffi::PoolId& id, const ffi::Stat (&reserved)[ffi::kSizeClasses]) noexcept {
+      auto& pool = static_cast<Stats*>(sum)->reserved_bytes_by_private_pools[{id.first, id.second}];
+      for (size_t size = 0; size < ffi::kSizeClasses; ++size) {
+        pool[size].current += reserved[size].current;
+        pool[size].peak += reserved[size].peak;
+        pool[size].allocated += reserved[size].allocated;
+        pool[size].freed += reserved[size].freed;
+      }
+    };
+    library->check(library->reserved_by_pools(device, add, &stats));
+  }
+}
+
 inline DeviceStats statistics(DeviceIndex device) {
   const ffi::Stats ours = refresh(device);
   DeviceStats sum = native->getDeviceStats(device);
@@ -30,6 +47,7 @@ inline DeviceStats statistics(DeviceIndex device) {
       to.freed += from.freed;
     }
   }
+  add_reserved_by_pools(device, sum);
   sum.num_device_alloc += ours.maps;
   sum.num_device_free += ours.unmaps;
   // Native's own two count failures that the pool then made room for.
