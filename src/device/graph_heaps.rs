@@ -149,7 +149,7 @@ impl Device {
         self.poll(&mut self.supply.lock(), extent, Polling::All)?;
         take().map(drop).ok_or_else(|| {
             Error::invalid_argument(format!(
-                "the {size} bytes at {address:#x} are not free in this graph pool"
+                "the {size} bytes at {address:#x} are not all captured, free and this stream's"
             ))
         })
     }

@@ -210,6 +210,7 @@ impl HeapState {
         }
         let &[(run, _)] = &parts[..] else { return None };
         let is_cut = request.placement == Placement::Shared;
-        Some(self.blocks.carve(run, if is_cut { block } else { self.blocks[run].range() }))
+        let taken = if is_cut { block } else { self.blocks[run].range() };
+        (taken.start == address).then(|| self.blocks.carve(run, taken))
     }
 }
