@@ -204,6 +204,17 @@ pub unsafe extern "C" fn pool_private_torch_allocate_in_pool(
         .map_or(null_mut(), |address| address as *mut c_void)
 }
 
+/// Makes the tensor that `wanted` describes, whose size is not 0, unless its address is not the pool's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pool_private_torch_allocate_at(
+    wanted: &Block,
+    id: &PoolId,
+    is_pools: &mut bool,
+    observer: Option<&Observer>,
+) -> pool_status {
+    status(|| torch::allocate_at(wanted, *id, observer).map(|found| *is_pools = found))
+}
+
 /// Calls `visit` for each pool that has ever had memory, with no lock held.
 #[unsafe(no_mangle)]
 pub extern "C" fn pool_private_torch_reserved_by_pools(

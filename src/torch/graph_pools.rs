@@ -9,9 +9,10 @@ use super::accounts::Accounts;
 use super::per_device::PerDevice;
 use super::types::{Block, Observer, PoolEvent, PoolId};
 use super::{free, pool};
+use crate::blocks::ALIGNMENT;
 use crate::device::{Device, heap_of};
 use crate::driver::{Context, Stream};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::heap::{Heap, HeapId};
 use crate::sync::Lock;
 use crate::{api, process};
@@ -62,10 +63,8 @@ pub fn note_pool_event(device: i32, id: PoolId, event: PoolEvent) -> Result<()> 
         PoolEvent::Lends | PoolEvent::StopsLending => pool.lends = event == PoolEvent::Lends,
         PoolEvent::CaptureBegins => capture_live_tensors(device, heap)?,
         PoolEvent::CaptureEnded => {
-            device.change_pools_with_graphs(isize::from(!std::mem::replace(
-                &mut pool.has_graph,
-                true,
-            )));
+            device.change_pools_with_graphs(isize::from(!pool.has_graph));
+            pool.has_graph = true;
             capture_live_tensors(device, heap)?;
         }
         PoolEvent::Released => {
@@ -112,12 +111,37 @@ pub fn restore_pool(
     for tensor in tensors_of_pool(device, id, false, observer)? {
         free::free(tensor.address, observer)?;
     }
+    tensors.iter().try_for_each(|tensor| take_again(accounts, (id, heap), tensor))
+}
+
+fn take_again(
+    accounts: Accounts,
+    (id, heap): (PoolId, &'static Heap),
+    tensor: &Block,
+) -> Result<()> {
+    let &Block { address, requested, stream, device, .. } = tensor;
     let options = pool::options_in(find(accounts.device, id), device);
-    for &Block { address, requested, stream, .. } in tensors {
-        api::allocate_at(heap, (address, requested, Stream::new(stream as _)), &options)?;
-        accounts.allocated_at(address)?;
-    }
-    Ok(())
+    api::allocate_at(heap, (address, requested, Stream::new(stream as _)), &options)?;
+    accounts.allocated_at(address)
+}
+
+/// Makes a tensor at the address that the program names. `id` is the pool that takes the stream's
+/// allocations now. False if the address is not in a heap.
+pub fn allocate_at(tensor: &Block, id: PoolId, observer: Option<&Observer>) -> Result<bool> {
+    let address = tensor.address;
+    let Some(heap) = heap_of(address) else { return Ok(false) };
+    let accounts = Accounts::of(tensor.device, observer)?;
+    free::free_held_back(observer);
+    let fault = if address % ALIGNMENT != 0 {
+        format!("it is no multiple of {ALIGNMENT}")
+    } else if heap_of_pool(accounts.device, id)?.is_some_and(|current| current.is(heap)) {
+        return take_again(accounts, (id, heap), tensor).map(|()| true);
+    } else if heap.pool().is_some() {
+        "its pool is not the one in use".to_owned()
+    } else {
+        "only memory that a graph pool has captured stays in place while it is free".to_owned()
+    };
+    Err(Error::invalid_argument(format!("cannot allocate at {address:#x}: {fault}")))
 }
 
 /// `empty_cache` for one pool.

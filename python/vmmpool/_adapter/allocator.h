@@ -297,6 +297,7 @@ class Allocator final : public caching::CUDAAllocator {
 
 #ifdef HAS_allocateWithAddress
   c10::DataPtr allocateWithAddress(size_t size, void* address) override {
+    if (size > 0 && allocate_at(size, address)) return owning(address, c10::cuda::current_device());
     c10::DataPtr data = native.allocateWithAddress(size, address);
     adopt(data);
     refresh(data.device().index());

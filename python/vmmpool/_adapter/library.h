@@ -88,6 +88,8 @@ pool_status pool_private_torch_largest_request(int device, size_t device_free, s
 pool_status pool_private_torch_note_pool_event(int device, const ffi::PoolId&, ffi::PoolEvent);
 void* pool_private_torch_allocate_in_pool(size_t size, int device, pool_stream_t, ffi::Route, const ffi::PoolId&,
                                           const ffi::Observer*);
+pool_status pool_private_torch_allocate_at(const ffi::Block& wanted, const ffi::PoolId&, bool& is_pools,
+                                           const ffi::Observer*);
 pool_status pool_private_torch_reserved_by_pools(int device, ffi::PoolVisitor visit, void* user);
 void pool_private_torch_pool_at(uint64_t address, ffi::PoolId& out);
 pool_status pool_private_torch_tensors_of_pool(int device, const ffi::PoolId&, bool is_checkpoint,
@@ -146,6 +148,7 @@ class Library {
   FUNCTION(pool_private_torch_, largest_request);
   FUNCTION(pool_private_torch_, note_pool_event);
   FUNCTION(pool_private_torch_, allocate_in_pool);
+  FUNCTION(pool_private_torch_, allocate_at);
   FUNCTION(pool_private_torch_, reserved_by_pools);
   FUNCTION(pool_private_torch_, pool_at);
   FUNCTION(pool_private_torch_, tensors_of_pool);

@@ -60,6 +60,17 @@ C10_ALWAYS_INLINE void* allocate_on(size_t size, DeviceIndex device, cudaStream_
   return pointer;
 }
 
+// On the current stream. False if the address is not the pool's.
+inline bool allocate_at(size_t size, void* address) {
+  const CUDAStream stream = c10::cuda::getCurrentCUDAStream();
+  const DeviceIndex device = stream.device_index();
+  const ffi::Block wanted{0, reinterpret_cast<uint64_t>(address), size, size, stream, device};
+  const ffi::PoolId pool = to_ffi(scopes.pool_for(device, stream).value_or(kNoPool));
+  bool is_pools = false;
+  library->check(observed<caching::RecordContext::STATE>(library->allocate_at, wanted, pool, is_pools));
+  return is_pools;
+}
+
 inline void record_stream(const c10::DataPtr& data, CUDAStream stream) {
   if (!data.get() || data.get_deleter() != delete_block) return;
   bool is_pools = false;
