@@ -160,8 +160,8 @@ def _announce_captures(adapter: ctypes.CDLL | None) -> None:
 
     graph: Any = torch.cuda.CUDAGraph
     if adapter is not None:
-        graph.capture_begin = _followed_by(adapter.vmmpool_after_capture_call, graph.capture_begin)
-        graph.capture_end = _followed_by(adapter.vmmpool_after_capture_call, graph.capture_end)
+        graph.capture_begin = _followed_by(lambda: adapter.vmmpool_after_capture_call(1), graph.capture_begin)
+        graph.capture_end = _followed_by(lambda: adapter.vmmpool_after_capture_call(0), graph.capture_end)
     begin = graph.capture_begin
 
     @functools.wraps(begin)

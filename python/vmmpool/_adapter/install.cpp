@@ -21,9 +21,9 @@ bool never_caches(caching::CUDAAllocator& native) {
 
 // The package calls this after each capture_begin and capture_end, whether or not that has failed. Later on
 // the thread may be gone, and so may an ExternalStream. An error here must not hide the capture's own.
-extern "C" __attribute__((visibility("default"))) void vmmpool_after_capture_call() {
+extern "C" __attribute__((visibility("default"))) void vmmpool_after_capture_call(int was_begin) {
   using namespace vmmpool;
-  scopes.note_capture_began();
+  if (was_begin) scopes.note_capture_began();
   answer_or(false, [] { return pools.end_failed_captures(c10::cuda::getCurrentCUDAStream()); });
 }
 
