@@ -259,9 +259,11 @@ pub unsafe extern "C" fn pool_private_torch_restore_pool(
     count: usize,
     observer: Option<&Observer>,
 ) -> pool_status {
-    // SAFETY: the caller gives that many blocks.
-    let tensors =
-        if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(tensors, count) } };
+    let tensors = match count {
+        0 => &[],
+        // SAFETY: the caller gives that many blocks.
+        _ => unsafe { std::slice::from_raw_parts(tensors, count) },
+    };
     status(|| torch::restore_pool(device, *id, tensors, observer))
 }
 

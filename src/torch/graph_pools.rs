@@ -132,7 +132,7 @@ pub fn allocate_at(tensor: &Block, id: PoolId, observer: Option<&Observer>) -> R
     let Some(heap) = heap_of(address) else { return Ok(false) };
     let accounts = Accounts::of(tensor.device, observer)?;
     free::free_held_back(observer);
-    let fault = if address % ALIGNMENT != 0 {
+    let fault = if !address.is_multiple_of(ALIGNMENT) {
         format!("it is no multiple of {ALIGNMENT}")
     } else if heap_of_pool(accounts.device, id)?.is_some_and(|current| current.is(heap)) {
         return take_again(accounts, (id, heap), tensor).map(|()| true);
