@@ -61,11 +61,11 @@ pub fn note_pool_event(device: i32, id: PoolId, event: PoolEvent) -> Result<()> 
         PoolEvent::Used | PoolEvent::UsedWithAllocator => {}
         PoolEvent::NoSplit => pool.no_split = true,
         PoolEvent::Lends | PoolEvent::StopsLending => pool.lends = event == PoolEvent::Lends,
-        PoolEvent::CaptureBegins => capture_live_tensors(device, heap)?,
+        PoolEvent::CaptureBegins => capture_in_every_pool(device, &pools)?,
         PoolEvent::CaptureEnded => {
             device.change_pools_with_graphs(isize::from(!pool.has_graph));
             pool.has_graph = true;
-            capture_live_tensors(device, heap)?;
+            capture_in_every_pool(device, &pools)?;
         }
         PoolEvent::Released => {
             device.change_pools_with_graphs(-isize::from(pool.has_graph));
@@ -75,6 +75,12 @@ pub fn note_pool_event(device: i32, id: PoolId, event: PoolEvent) -> Result<()> 
         }
     }
     Ok(())
+}
+
+/// A graph may use a live tensor of any pool. PyTorch keeps that memory for as long as its pool
+/// lives, through `empty_cache` too, so the graph can still be replayed after the tensor is freed.
+fn capture_in_every_pool(device: &Device, pools: &BTreeMap<PoolId, GraphPool>) -> Result<()> {
+    pools.values().try_for_each(|pool| capture_live_tensors(device, pool.heap))
 }
 
 fn capture_live_tensors(device: &Device, heap: Option<HeapId>) -> Result<()> {
