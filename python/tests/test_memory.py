@@ -228,8 +228,9 @@ def test_a_warm_stream_still_heeds_fixed_a_mem_pool_and_the_history(full):
     with vmmpool.torch.fixed():
         assert not in_pool(block(MIB))
     warm()
-    with torch.cuda.use_mem_pool(_pool := torch.cuda.MemPool()):
-        assert not in_pool(block(MIB))
+    with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):
+        inside = block(MIB)
+    assert [segment["address"] for segment in pool.snapshot()] == [inside.data_ptr()]
     warm()
     torch.cuda.memory._record_memory_history(context=None)
     block(MIB)
