@@ -124,6 +124,10 @@ pub type Usage = [[i64; SIZE_CLASSES]; MEASURES];
 pub type SegmentVisitor =
     extern "C" fn(user: *mut c_void, is_small: bool, parts: *const SegmentPart, count: usize);
 
+/// Gets the bytes that one graph pool or `MemPool` has mapped.
+pub type PoolVisitor =
+    extern "C" fn(user: *mut c_void, id: &PoolId, reserved: &[Stat; SIZE_CLASSES]);
+
 pub type BlockVisitor = extern "C" fn(user: *mut c_void, block: &Block);
 
 /// Hears of the events of one call.
@@ -150,9 +154,8 @@ pub struct Host {
     pub native_empty_cache: extern "C" fn() -> bool,
     pub native_usage: extern "C" fn(device: c_int, out: &mut Usage) -> bool,
     pub native_set_fraction: extern "C" fn(device: c_int, fraction: f64) -> bool,
-    /// Whether some `MemPool` lends its memory to a request that would fail.
-    pub native_lends: extern "C" fn() -> bool,
-    /// Frees the tensors that were sent to a process which has since dropped them, and the pools of failed captures.
+    /// Frees the tensors that were sent to a process which has since dropped them, and the pools
+    /// of failed captures.
     pub free_leftovers: extern "C" fn(any_freed: &mut bool) -> bool,
     /// Whether a capture of PyTorch's may be open on the device or, for -1, on any.
     pub may_be_capturing: extern "C" fn(device: c_int) -> bool,

@@ -5,7 +5,6 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 
 #include <array>
-#include <atomic>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -18,11 +17,9 @@ namespace vmmpool {
 
 using caching::DeviceStats;
 
-inline std::atomic<bool> native_lends{false};  // Some MemPool was made with use_on_oom.
-
 // In the order of `Measure` in src/torch/counts.rs.
 constexpr std::array<c10::CachingAllocator::StatArray DeviceStats::*, ffi::kMeasures> kMeasureFields = {
-    &DeviceStats::allocation,     &DeviceStats::segment,      &DeviceStats::active,         &DeviceStats::allocated_bytes,
+    &DeviceStats::allocation,     &DeviceStats::segment,      &DeviceStats::active, &DeviceStats::allocated_bytes,
     &DeviceStats::reserved_bytes, &DeviceStats::active_bytes, &DeviceStats::requested_bytes};
 
 // While one lives, native's new memory is from cudaMalloc, even if the user has asked for expandable segments.
@@ -95,7 +92,6 @@ constexpr ffi::Host kHost = {
     .native_set_fraction = [](int device, double fraction) {
       return keeping_exceptions([&] { native->setMemoryFraction(fraction, static_cast<DeviceIndex>(device)); });
     },
-    .native_lends = [] { return native_lends.load(); },
     .free_leftovers = [](bool& any_freed) {
       return keeping_exceptions([&] {
         any_freed = pools.end_failed_captures();
