@@ -6,14 +6,14 @@
 use std::collections::BTreeMap;
 
 use super::accounts::Accounts;
+use super::free;
 use super::per_device::PerDevice;
 use super::types::{Block, Observer, PoolEvent, PoolId};
-use super::{free, pool};
 use crate::blocks::ALIGNMENT;
 use crate::device::{Device, heap_of};
 use crate::driver::{Context, Stream};
 use crate::error::{Error, Result};
-use crate::heap::{Heap, HeapId};
+use crate::heap::{Heap, HeapId, Kind, Options};
 use crate::sync::Lock;
 use crate::{api, process};
 
@@ -22,10 +22,19 @@ pub struct GraphPool {
     /// `None` if it has the user's own allocator.
     pub heap: Option<HeapId>,
     /// Whether each block is an allocation of the driver's.
-    pub no_split: bool,
+    no_split: bool,
     /// Whether it serves, at the last, a request from outside that would fail.
     lends: bool,
     has_graph: bool,
+}
+
+impl GraphPool {
+    /// For one of its tensors.
+    pub fn options(self, device: i32) -> Options {
+        let kind = if self.no_split { Kind::Fixed } else { Kind::Device };
+        let (device, heap) = (Some(device), self.heap);
+        Options { kind, bound: true, device, heap, is_tensor: true, ..Options::DEFAULT }
+    }
 }
 
 static POOLS: PerDevice<Lock<BTreeMap<PoolId, GraphPool>>> = PerDevice::new();
@@ -126,7 +135,7 @@ fn take_again(
     tensor: &Block,
 ) -> Result<()> {
     let &Block { address, requested, stream, device, .. } = tensor;
-    let options = pool::options_in(find(accounts.device, id), device);
+    let options = find(accounts.device, id).options(device);
     api::allocate_at(heap, (address, requested, Stream::new(stream as _)), &options)?;
     accounts.allocated_at(address)
 }

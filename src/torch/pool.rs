@@ -73,25 +73,12 @@ pub fn allocate(size: usize, device: i32, stream: Stream) -> Result<u64> {
     api::allocate(size, stream, &options(device, stream, true)?)
 }
 
-/// For a tensor of a graph pool or a `MemPool`.
-pub fn options_in(pool: GraphPool, device: i32) -> Options {
-    let kind = if pool.no_split { Kind::Fixed } else { Kind::Device };
-    Options {
-        kind,
-        bound: true,
-        device: Some(device),
-        heap: pool.heap,
-        is_tensor: true,
-        ..Options::DEFAULT
-    }
-}
-
 pub fn allocate_in(pool: GraphPool, size: usize, device: i32, stream: Stream) -> Result<u64> {
     prepare(device)?;
     api::allocate(
         size,
         stream,
-        &Options { captures: is_capturing(stream)?, ..options_in(pool, device) },
+        &Options { captures: is_capturing(stream)?, ..pool.options(device) },
     )
 }
 
