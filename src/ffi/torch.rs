@@ -15,7 +15,8 @@ use crate::driver::Stream;
 use crate::error::Result;
 use crate::log::log;
 use crate::torch::types::{
-    Block, BlockVisitor, Host, Observer, PoolEvent, PoolId, Refresh, Route, SegmentVisitor, Stats,
+    Block, BlockVisitor, Host, Observer, PoolEvent, PoolId, PoolVisitor, Refresh, Route,
+    SegmentVisitor, Stats,
 };
 use crate::{api, torch};
 
@@ -79,7 +80,7 @@ pub extern "C" fn pool_private_torch_fixed(change: c_int) -> c_int {
 // The adapter's route. An observer is NULL if nothing in PyTorch listens.
 
 #[unsafe(no_mangle)]
-pub extern "C" fn pool_private_torch_attach(host: &Host) {
+pub extern "C" fn pool_private_torch_attach_host(host: &Host) {
     torch::attach(host);
 }
 
@@ -203,6 +204,30 @@ pub unsafe extern "C" fn pool_private_torch_allocate_in_pool(
         .map_or(null_mut(), |address| address as *mut c_void)
 }
 
+/// Makes the tensor that `wanted` describes, whose size is not 0, unless its address is not the pool's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pool_private_torch_allocate_at(
+    wanted: &Block,
+    id: &PoolId,
+    is_pools: &mut bool,
+    observer: Option<&Observer>,
+) -> pool_status {
+    status(|| torch::allocate_at(wanted, *id, observer).map(|found| *is_pools = found))
+}
+
+/// Calls `visit` for each pool that has ever had memory, with no lock held.
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_private_torch_reserved_by_pools(
+    device: c_int,
+    visit: PoolVisitor,
+    user: *mut c_void,
+) -> pool_status {
+    status(|| {
+        torch::reserved_by_pools(device)?.iter().for_each(|(id, stats)| visit(user, id, stats));
+        Ok(())
+    })
+}
+
 /// It leaves `out` alone if the address is in no pool.
 #[unsafe(no_mangle)]
 pub extern "C" fn pool_private_torch_pool_at(address: u64, out: &mut PoolId) {
@@ -234,9 +259,11 @@ pub unsafe extern "C" fn pool_private_torch_restore_pool(
     count: usize,
     observer: Option<&Observer>,
 ) -> pool_status {
-    // SAFETY: the caller gives that many blocks.
-    let tensors =
-        if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(tensors, count) } };
+    let tensors = match count {
+        0 => &[],
+        // SAFETY: the caller gives that many blocks.
+        _ => unsafe { std::slice::from_raw_parts(tensors, count) },
+    };
     status(|| torch::restore_pool(device, *id, tensors, observer))
 }
 

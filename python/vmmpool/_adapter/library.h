@@ -47,6 +47,7 @@ struct Stats {
 
 using Usage = int64_t[kMeasures][kSizeClasses];
 using SegmentVisitor = void (*)(void* user, bool is_small, const SegmentPart* parts, size_t count);
+using PoolVisitor = void (*)(void* user, const PoolId& id, const Stat (&reserved)[kSizeClasses]);
 using BlockVisitor = void (*)(void* user, const Block& block);
 
 struct Observer {
@@ -60,7 +61,6 @@ struct Host {
   bool (*native_empty_cache)();
   bool (*native_usage)(int device, Usage& out);
   bool (*native_set_fraction)(int device, double fraction);
-  bool (*native_lends)();
   bool (*free_leftovers)(bool& any_freed);
   bool (*may_be_capturing)(int device);
   bool (*own_stream_captures)(int device);
@@ -75,7 +75,7 @@ namespace vmmpool {
 extern "C" {
 void pool_torch_set_fraction(double fraction, int device);
 void pool_private_torch_set_threshold(double threshold);
-void pool_private_torch_attach(const ffi::Host& host);
+void pool_private_torch_attach_host(const ffi::Host& host);
 void pool_private_torch_native_changed();
 void* pool_private_torch_allocate_tensor(size_t size, int device, pool_stream_t, ffi::Route, const ffi::Observer*);
 bool pool_private_torch_free_tensor(void* tensor, const ffi::Observer*);
@@ -88,9 +88,12 @@ pool_status pool_private_torch_largest_request(int device, size_t device_free, s
 pool_status pool_private_torch_note_pool_event(int device, const ffi::PoolId&, ffi::PoolEvent);
 void* pool_private_torch_allocate_in_pool(size_t size, int device, pool_stream_t, ffi::Route, const ffi::PoolId&,
                                           const ffi::Observer*);
+pool_status pool_private_torch_allocate_at(const ffi::Block& wanted, const ffi::PoolId&, bool& is_pools,
+                                           const ffi::Observer*);
+pool_status pool_private_torch_reserved_by_pools(int device, ffi::PoolVisitor visit, void* user);
 void pool_private_torch_pool_at(uint64_t address, ffi::PoolId& out);
-pool_status pool_private_torch_tensors_of_pool(int device, const ffi::PoolId&, bool is_checkpoint, ffi::BlockVisitor visit,
-                                               void* user, const ffi::Observer*);
+pool_status pool_private_torch_tensors_of_pool(int device, const ffi::PoolId&, bool is_checkpoint,
+                                               ffi::BlockVisitor visit, void* user, const ffi::Observer*);
 pool_status pool_private_torch_restore_pool(int device, const ffi::PoolId&, const ffi::Block* tensors, size_t count,
                                             const ffi::Observer*);
 pool_status pool_private_torch_trim_pool(int device, const ffi::PoolId&, const ffi::Observer*);
@@ -118,7 +121,8 @@ class Library {
 
   void* find(const char* name) const {
     void* function = dlsym(handle_, name);
-    TORCH_CHECK(function, "the libvmmpool.so.1 that this process has loaded is not this package's version: it has no ", name);
+    TORCH_CHECK(function, "the libvmmpool.so.1 that this process has loaded is not this package's version: it has no ",
+                name);
     return function;
   }
 
@@ -132,7 +136,7 @@ class Library {
   FUNCTION(pool_, last_error);
   FUNCTION(pool_torch_, set_fraction);
   FUNCTION(pool_private_torch_, set_threshold);
-  FUNCTION(pool_private_torch_, attach);
+  FUNCTION(pool_private_torch_, attach_host);
   FUNCTION(pool_private_torch_, native_changed);
   FUNCTION(pool_private_torch_, allocate_tensor);
   FUNCTION(pool_private_torch_, free_tensor);
@@ -144,6 +148,8 @@ class Library {
   FUNCTION(pool_private_torch_, largest_request);
   FUNCTION(pool_private_torch_, note_pool_event);
   FUNCTION(pool_private_torch_, allocate_in_pool);
+  FUNCTION(pool_private_torch_, allocate_at);
+  FUNCTION(pool_private_torch_, reserved_by_pools);
   FUNCTION(pool_private_torch_, pool_at);
   FUNCTION(pool_private_torch_, tensors_of_pool);
   FUNCTION(pool_private_torch_, restore_pool);
