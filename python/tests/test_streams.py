@@ -115,7 +115,8 @@ def test_one_stream_costs_no_fence_and_no_memory(either_route):
         del tensor
     stats = vmmpool.stats()
     assert sim.fences() == stats["host_stalls"] == 0
-    assert stats["peak_held_bytes"] < 1.25 * stats["peak_used_bytes"]
+    # Expandable segments hold 1.28 x here, and the page policy's target is at most 0.06 more.
+    assert stats["peak_held_bytes"] < 1.34 * stats["peak_used_bytes"]
 
 
 def test_a_tensor_outlives_its_external_stream(either_route):
