@@ -193,7 +193,6 @@ def test_a_workspace_that_is_freed_after_the_capture_stays_until_empty_cache(the
     workspace = block(500 * MIB)
     graph = capture(lambda: sim.read(workspace))
     workspace = None
-    # Each capture is preceded by a device fence, after which the pool could move the pages.
     _others = capture(lambda: scratch(MIB)), then(), capture(lambda: scratch(200 * MIB))
     replay(graph)
     torch.cuda.empty_cache()
@@ -203,7 +202,39 @@ def test_a_workspace_that_is_freed_after_the_capture_stays_until_empty_cache(the
 def test_idle_memory_that_graphs_might_read_still_gives_way_on_a_full_device():
     graph = capture(lambda: scratch(100 * MIB))
     scratch(3 * GIB)
-    replay(graph, capture(lambda: scratch(3 * GIB)))
+    with torch.cuda.stream(shared_stream()):
+        scratch(3 * GIB)
+    replay(graph)
+
+
+def test_a_freed_workspace_that_a_graph_writes_goes_to_no_other_stream():
+    with torch.cuda.stream(shared_stream()):
+        workspace = block(32 * MIB)
+    graph = capture(lambda: sim.write(workspace))
+    workspace = None
+    _later = capture(lambda: scratch(512))
+    tensors = [block(32 * MIB) for _ in range(8)]
+    with torch.cuda.stream(shared_stream()):
+        graph.replay()
+    for tensor in tensors:
+        sim.read(tensor)
+
+
+def test_a_scalar_that_outlives_its_graph_keeps_no_large_page():
+    losses = [capture(lambda: (scratch(512 * MIB), block(4).zero_())[1]).result for _ in range(5)]
+    torch.cuda.empty_cache()
+    assert sim.held()[0] <= (len(losses) + 1) * 2 * MIB
+
+
+def test_a_mem_pools_tensor_that_lives_only_during_a_capture_stays_mapped():
+    pool, side, graph = torch.cuda.MemPool(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="relaxed"):
+        with torch.cuda.stream(side), torch.cuda.use_mem_pool(pool):
+            tensor = block(64 * MIB)
+        sim.write(tensor)
+        del tensor
+    torch.cuda.empty_cache()
+    replay(graph)
 
 
 def test_running_out_in_a_capture_raises_the_usual_error_and_harms_nothing():

@@ -47,12 +47,6 @@ def growth_of_capture(pool, *sizes):
     return torch.cuda.memory_reserved() - before, graph
 
 
-def test_a_captures_small_blocks_fill_large_captured_pages_before_new_ones(full):
-    pool = torch.cuda.graph_pool_handle()
-    _, _first = growth_of_capture(pool, 40 * MIB)
-    assert growth_of_capture(pool, *[MIB] * 30)[0] == 0
-
-
 def test_a_captures_middle_block_extends_the_free_end_of_a_large_page(full):
     pool = torch.cuda.graph_pool_handle()
     _, _first = growth_of_capture(pool, 40 * MIB)

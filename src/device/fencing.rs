@@ -36,6 +36,15 @@ impl Device {
         Ok(fenced)
     }
 
+    /// A fence lets any stream have the idle memory. So none is made beside PyTorch's graphs, which may
+    /// still write a tensor that was freed after their capture.
+    pub fn fence_before_capture(&self) -> Result<()> {
+        if self.shared.pools_with_graphs.load(Relaxed) == 0 {
+            self.fence_device()?;
+        }
+        Ok(())
+    }
+
     /// Makes the trim or the fence that was left to the next allocation outside a capture. A failure
     /// here is not that allocation's.
     #[cold]

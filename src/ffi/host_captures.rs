@@ -12,7 +12,7 @@ use crate::process;
 /// Makes a device fence for the memory that is idle, since none can be made in a capture.
 #[unsafe(no_mangle)]
 pub extern "C" fn pool_private_fence_before_capture(device: c_int) -> pool_status {
-    status(|| process::get()?.device(device)?.fence_device().map(drop))
+    status(|| process::get()?.device(device)?.fence_before_capture())
 }
 
 /// With `change` 1, this thread is about to begin a capture, and the device is not fenced until it

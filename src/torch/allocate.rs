@@ -152,7 +152,14 @@ impl Request<'_> {
         }
         let (size, device, stream) = (self.size, self.device, Stream::new(self.handle));
         let address = match self.graph_pool {
-            Some(graph_pool) => pool::allocate_in(graph_pool, size, device, stream)?,
+            Some(graph_pool) => {
+                let address = pool::allocate_in(graph_pool, size, device, stream)?;
+                // An open capture may use it, even if its own stream is not in that.
+                if host::may_be_capturing(device) {
+                    graph_pools::capture_live_tensors(self.accounts.device, graph_pool.heap)?;
+                }
+                address
+            }
             None => pool::allocate(size, device, stream)?,
         };
         self.accounts.allocated_at(address).map(|()| address)

@@ -92,7 +92,7 @@ fn capture_in_every_pool(device: &Device, pools: &BTreeMap<PoolId, GraphPool>) -
     pools.values().try_for_each(|pool| capture_live_tensors(device, pool.heap))
 }
 
-fn capture_live_tensors(device: &Device, heap: Option<HeapId>) -> Result<()> {
+pub fn capture_live_tensors(device: &Device, heap: Option<HeapId>) -> Result<()> {
     if heap.is_some() {
         device.heap(heap)?.capture_live_blocks(Context::primary(device.number)?);
     }

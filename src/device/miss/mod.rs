@@ -276,9 +276,6 @@ impl Miss<'_> {
         if let Some(node) = heap.lock().take(&request) {
             return Ok(Some(node));
         }
-        if let Some(node) = self.take_among_large_captured() {
-            return Ok(Some(node));
-        }
         if !self.could_fit() {
             return Ok(None);
         }
@@ -315,18 +312,6 @@ impl Miss<'_> {
             }
         }
         Ok(None)
-    }
-
-    /// A capture's small block pins nothing in large pages that are captured already, so it goes there
-    /// rather than in a new page.
-    fn take_among_large_captured(&self) -> Option<NodeId> {
-        if !self.reuse.is_captured() || self.request.space != Space::SMALL {
-            return None;
-        }
-        let large = Request { space: Space::LARGE, ..self.request };
-        let shared = self.reuse.timeline().filter(|also| also.is_graph()).map(|also| also.id);
-        let mut state = self.heap.lock();
-        std::iter::once(large.owner).chain(shared).find_map(|owner| state.take_of(&large, owner))
     }
 
     fn first_of(
