@@ -104,6 +104,5 @@ pub fn enable_peer(device: i32, peer: i32) -> Result<()> {
     let process = process::get()?;
     process.device(peer)?;
     process.device(device)?.enable_peer(peer)?;
-    sharing::open_imports_to(device, peer);
-    Ok(())
+    if peer == device { Ok(()) } else { sharing::open_imports_to(device, peer) }
 }

@@ -32,6 +32,8 @@ pub mod code {
     pub const STREAM_CAPTURE_UNSUPPORTED: i32 = 900;
     pub const STREAM_CAPTURE_IMPLICIT: i32 = 906;
     pub const CAPTURED_EVENT: i32 = 907;
+    /// A device cannot be given access to memory that it has no way to.
+    pub const UNREACHABLE: [i32; 4] = [1, 101, 217, NOT_SUPPORTED];
     /// After one of these no call succeeds again: a kernel has faulted, or the driver has ended.
     pub const STICKY: [i32; 12] =
         [DEINITIALIZED, 214, 220, 700, 702, 710, 714, 715, 716, 717, 718, 719];

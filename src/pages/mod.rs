@@ -26,6 +26,7 @@ use crate::hash::{self, Map};
 use counts::Account;
 pub use counts::PageCounts;
 pub use exports::{Backing, ImportedPage};
+pub use network::NetworkSlab;
 
 /// Of a call that fails for no lasting reason.
 const RETRIES: usize = 2;

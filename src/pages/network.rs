@@ -7,22 +7,25 @@ use std::collections::BTreeSet;
 
 use super::counts::{Account, PageCounts};
 use super::{Pages, is_mapping_trouble, with_retries};
+use crate::driver::code;
 use crate::driver::device::{advertised_abilities, recommended_granularity};
 use crate::driver::memory::{self, Abilities};
 use crate::error::Result;
 use crate::log::log;
 
-/// How a device's network slabs are made.
-#[derive(Clone, Copy)]
-pub struct NetworkForm {
-    pub granularity: u64,
-    abilities: Abilities,
+/// What has come of asking for a network slab.
+pub enum NetworkSlab {
+    At(u64),
+    /// It would take this many bytes more than there is room for.
+    Short(u64),
+    /// The driver maps no page, or has no addresses for one. A plain allocation can still serve.
+    Unmappable,
 }
 
 #[derive(Default)]
 pub(super) struct Network {
     /// `None` until it is probed, and `Some(None)` if no page can be mapped.
-    form: Option<Option<NetworkForm>>,
+    abilities: Option<Option<Abilities>>,
     slabs: BTreeSet<u64>,
 }
 
@@ -37,70 +40,70 @@ impl Network {
     }
 }
 
+/// Every way of doing without some of these abilities, best first.
+fn fallbacks(all: Abilities) -> Vec<Abilities> {
+    let (without_rdma, without_export) =
+        (Abilities { rdma: false, ..all }, Abilities { export: false, ..all });
+    let mut forms = vec![all];
+    for fewer in [without_rdma, without_export, Abilities::default()] {
+        if !forms.contains(&fewer) {
+            forms.push(fewer);
+        }
+    }
+    forms
+}
+
 impl Pages {
-    /// The most able form that the driver really gives, found once. `None` if there is none.
-    pub fn network_form(&mut self) -> Result<Option<NetworkForm>> {
-        if let Some(known) = self.network.form {
-            return Ok(known);
+    /// The first slab is the probe, since on WSL2 only setting its access fails. Later ones get the
+    /// abilities that it got.
+    pub fn add_network_slab(
+        &mut self,
+        heap: &'static PageCounts,
+        shape: (u64, u64),
+        room: u64,
+    ) -> Result<NetworkSlab> {
+        match self.network.abilities {
+            Some(Some(known)) => return self.map_network_slab(heap, shape, room, known),
+            Some(None) => return Ok(NetworkSlab::Unmappable),
+            None => {}
         }
-        let all = advertised_abilities(self.device)?;
-        let mut forms = vec![all];
-        for fewer in [
-            Abilities { rdma: false, ..all },
-            Abilities { export: false, ..all },
-            Abilities::default(),
-        ] {
-            forms.extend(Some(fewer).filter(|fewer| !forms.contains(fewer)));
-        }
-        let mut found = None;
-        for abilities in forms {
-            match self.probe(abilities) {
-                Ok(form) => found = Some(form),
+        for abilities in fallbacks(advertised_abilities(self.device)?) {
+            match self.map_network_slab(heap, shape, room, abilities) {
                 Err(error) if is_mapping_trouble(&error) => {
                     log!(
                         info,
                         device = self.device,
                         "no network memory with {abilities:?}: {error}"
                     );
-                    continue;
                 }
-                Err(error) => return Err(error),
+                added @ Ok(NetworkSlab::At(_)) => {
+                    self.network.abilities = Some(Some(abilities));
+                    return added;
+                }
+                undecided => return undecided,
             }
-            break;
         }
-        Ok(*self.network.form.insert(found))
+        self.network.abilities = Some(None);
+        Ok(NetworkSlab::Unmappable)
     }
 
-    /// Goes through a page's whole life, since on WSL2 only setting its access fails.
-    fn probe(&self, abilities: Abilities) -> Result<NetworkForm> {
-        let size = with_retries(|| recommended_granularity(self.device, abilities))?;
-        let address = with_retries(|| memory::reserve(size, size))?;
-        let mut is_mapped = false;
-        let worked =
-            with_retries(|| memory::create(self.device, size, abilities)).and_then(|handle| {
-                let opened = with_retries(|| memory::map(address, size, handle)).and_then(|()| {
-                    let opened = with_retries(|| memory::grant(address, size, &[self.device]));
-                    is_mapped = with_retries(|| memory::unmap(address, size)).is_err();
-                    opened
-                });
-                let _ = with_retries(|| memory::release(handle));
-                opened
-            });
-        if !is_mapped {
-            let _ = with_retries(|| memory::unreserve(address, size));
-        }
-        worked.map(|()| NetworkForm { granularity: size, abilities })
-    }
-
-    /// `size` is a multiple of the form's granularity.
-    pub fn add_network_slab(
+    fn map_network_slab(
         &mut self,
         heap: &'static PageCounts,
         (size, align): (u64, u64),
-        NetworkForm { granularity, abilities }: NetworkForm,
-    ) -> Result<u64> {
-        let range =
-            self.reserve_aligned(heap, (size, size), granularity, align.max(granularity))?;
+        room: u64,
+        abilities: Abilities,
+    ) -> Result<NetworkSlab> {
+        let unit = with_retries(|| recommended_granularity(self.device, abilities))?;
+        let size = size.next_multiple_of(unit);
+        if size > room {
+            return Ok(NetworkSlab::Short(size - room));
+        }
+        let reserve = || self.reserve_aligned(heap, (size, size), unit, align.max(unit));
+        let range = match with_retries(reserve) {
+            Err(error) if error.is(code::OUT_OF_MEMORY) => return Ok(NetworkSlab::Unmappable),
+            reserved => reserved?,
+        };
         let start = range.start;
         let added = with_retries(|| memory::create(self.device, size, abilities))
             .and_then(|handle| self.add_page(start, size, handle, abilities))
@@ -110,7 +113,7 @@ impl Pages {
             Err(_) if self.mappings.contains_key(&start) => _ = self.remove_network_slab(start),
             Err(_) => _ = with_retries(|| self.unreserve(start)),
         }
-        added.map(|()| start)
+        added.map(|()| NetworkSlab::At(start))
     }
 
     /// After a failure the slab is still there. A page that cannot be released yet is released later.

@@ -1,6 +1,6 @@
 //! An importer's connection to one exporter. Dropping it ends all of its leases.
 //!
-//! Invariant: no call waits for longer than its patience, and a failure ends no lease.
+//! Invariant: no answer is awaited for longer than its patience, and a failure ends no lease.
 
 use std::time::{Duration, Instant};
 
@@ -22,8 +22,10 @@ pub struct Connection {
     socket: Socket,
     /// Of the last request.
     number: u64,
-    /// Whether that was not answered in time.
-    is_behind: bool,
+    /// Whether the last wait for an answer was in vain.
+    is_silent: bool,
+    /// The leases whose ends found the socket full.
+    unsent_closes: Vec<u64>,
 }
 
 fn explain(error: Errno) -> Error {
@@ -45,7 +47,7 @@ pub fn unexpected() -> Error {
 impl Connection {
     pub fn to(exporter: ExporterName) -> Result<Self> {
         let socket = Socket::connect(exporter, Instant::now() + PATIENCE).map_err(explain)?;
-        Ok(Self { socket, number: 0, is_behind: false })
+        Ok(Self { socket, number: 0, is_silent: false, unsent_closes: Vec::new() })
     }
 
     /// The number that the next request will have.
@@ -54,33 +56,47 @@ impl Connection {
     }
 
     pub fn ask(&mut self, request: Request) -> Result<(Answer, Vec<Descriptor>)> {
-        self.ask_within(request, PATIENCE)
+        self.send(request)?;
+        self.answer(PATIENCE, PATIENCE)
     }
 
-    /// If the exporter cannot be told, the lease ends with the connection.
+    /// If the exporter cannot be told now, it is told at a later close, or by the connection's end.
     pub fn close(&mut self, lease: u64) {
-        let patience = if self.is_behind { Duration::ZERO } else { PATIENCE_TO_CLOSE };
-        let _ = self.ask_within(Request::Close { lease }, patience);
+        self.unsent_closes.push(lease);
+        while let Some(&lease) = self.unsent_closes.last()
+            && self.send(Request::Close { lease }).is_ok()
+        {
+            self.unsent_closes.pop();
+            let patience = if self.is_silent { Duration::ZERO } else { PATIENCE_TO_CLOSE };
+            let _ = self.answer(patience, PATIENCE_TO_CLOSE);
+        }
     }
 
-    fn ask_within(
-        &mut self,
-        request: Request,
-        patience: Duration,
-    ) -> Result<(Answer, Vec<Descriptor>)> {
-        let deadline = Instant::now() + patience;
-        (self.number, self.is_behind) = (self.number + 1, true);
-        self.socket.send(&request.encode(self.number), &[]).map_err(explain)?;
+    /// The error that says so, if the exporter has ended. No answer may be awaited.
+    pub fn ended(&self) -> Option<Error> {
+        self.socket.receive(Instant::now()).err().filter(|&it| it == Errno::CONNRESET).map(explain)
+    }
+
+    fn send(&mut self, request: Request) -> Result<()> {
+        self.number += 1;
+        self.socket.send(&request.encode(self.number), &[]).map_err(explain)
+    }
+
+    /// The answer to the last request. `later` is the patience once a late answer has shown that the
+    /// exporter is at work again.
+    fn answer(&mut self, first: Duration, later: Duration) -> Result<(Answer, Vec<Descriptor>)> {
+        let began = Instant::now();
+        let mut deadline = began + first;
         loop {
-            let (message, descriptors) = self.socket.receive(deadline).map_err(explain)?;
-            let (number, answer) = Answer::decode(&message).ok_or_else(unexpected)?;
-            self.is_behind = number != self.number;
-            match answer {
-                _ if number != self.number => {}
-                Answer::Refused(status, why) => {
+            let received = self.socket.receive(deadline);
+            (self.is_silent, deadline) = (received.is_err(), began + later);
+            let (message, descriptors) = received.map_err(explain)?;
+            match Answer::decode(&message).ok_or_else(unexpected)? {
+                (number, _) if number != self.number => {}
+                (_, Answer::Refused(status, why)) => {
                     return Err(Error::new(status, format!("in the exporting process: {why}")));
                 }
-                answer => return Ok((answer, descriptors)),
+                (_, answer) => return Ok((answer, descriptors)),
             }
         }
     }

@@ -3,7 +3,7 @@
 //! An exporter is connected for as long as something of its is imported. Invariant: a lease ends only
 //! after this process has unmapped the pages that it alone stood for.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
@@ -13,6 +13,7 @@ use super::messages::{Answer, Request};
 use super::refusal;
 use super::windows::Windows;
 use crate::abi::{POOL_ERROR_INVALID_POINTER, pool_ipc_handle_t};
+use crate::device::DriverScope;
 use crate::driver::{Context, code};
 use crate::error::{Error, Result};
 use crate::sync::Lock;
@@ -20,7 +21,8 @@ use crate::{order, process};
 
 struct Exporter {
     connection: Connection,
-    windows: Windows,
+    /// By a context's id.
+    windows: BTreeMap<u64, Windows>,
 }
 
 struct Import {
@@ -35,8 +37,9 @@ struct Import {
 
 struct Imports {
     exporters: BTreeMap<ExporterName, Weak<Lock<Exporter>>>,
-    /// By the block's address, once for each time that it was imported.
-    open: BTreeMap<u64, Vec<Import>>,
+    /// By the block's address, once for each time that it was imported. The oldest is closed first,
+    /// since it may be from before a reset, when its address was another slab's.
+    open: BTreeMap<u64, VecDeque<Import>>,
     /// Closed by the caller, while a capture or a failure keeps them mapped.
     closing: Vec<Import>,
 }
@@ -50,7 +53,7 @@ fn connect(name: ExporterName) -> Result<Arc<Lock<Exporter>>> {
     if let Some(known) = known(&IMPORTS.lock()) {
         return Ok(known);
     }
-    let new = Exporter { connection: Connection::to(name)?, windows: Windows::default() };
+    let new = Exporter { connection: Connection::to(name)?, windows: BTreeMap::new() };
     let mut imports = IMPORTS.lock();
     let exporter = known(&imports).unwrap_or_else(|| Arc::new(Lock::new(new)));
     imports.exporters.retain(|_, other| other.strong_count() > 0);
@@ -70,20 +73,24 @@ pub fn import(handle: &pool_ipc_handle_t, device: i32) -> Result<(u64, u64)> {
     let (exporter, context) = (connect(handle.exporter)?, Context::primary(device.number)?);
     let mut locked = exporter.lock();
     let (lease, mut range) = (locked.connection.next_number(), 0..0);
-    let opened = locked.open(handle, context, &mut range);
-    for peer in device.peers().into_iter().filter(|_| opened.is_ok()) {
-        locked.windows.open_to(range.clone(), device.number, peer);
-    }
+    let opened = locked.open(handle, context, &mut range).and_then(|block| {
+        let open_to = |peer| locked.windows(context).open_to(range.clone(), device.number, peer);
+        device.peers().into_iter().try_for_each(open_to).map(|()| block)
+    });
     drop(locked);
     let import = Import { exporter, lease, context, range, is_user: true };
     match opened {
-        Ok((address, _)) => IMPORTS.lock().open.entry(address).or_default().push(import),
+        Ok((address, _)) => IMPORTS.lock().open.entry(address).or_default().push_back(import),
         Err(_) => drop(end_or_keep(import)),
     }
     opened
 }
 
 impl Exporter {
+    fn windows(&mut self, context: &'static Context) -> &mut Windows {
+        self.windows.entry(context.id).or_insert_with(|| Windows::new(context))
+    }
+
     /// `range` gets the pages that have gained a user, even after a failure.
     fn open(
         &mut self,
@@ -91,20 +98,22 @@ impl Exporter {
         context: &'static Context,
         range: &mut Range<u64>,
     ) -> Result<(u64, u64)> {
-        let (lease, _entered) = (self.connection.next_number(), context.enter()?);
+        let (lease, scope) = (self.connection.next_number(), DriverScope::enter(context)?);
         match self.connection.ask(Request::Open { address, token })?.0 {
             Answer::InSlab { size, offset, id, handle } => {
-                *range = self.windows.join_or_open_slab(id, handle, context)?;
+                let opened = self.windows(context).join_or_open_slab(id, handle, &scope);
+                // Of an exporter that has just ended, the driver says only that the handle is invalid.
+                *range = opened.map_err(|error| self.connection.ended().unwrap_or(error))?;
                 Ok((range.start + offset, size))
             }
             Answer::OnPages { size, offset, bytes, first } => {
                 let is_all = first.iter().map(|&(_, size)| size).sum::<u64>() == bytes;
-                match is_all.then(|| self.windows.join(&first, context)).flatten() {
+                match is_all.then(|| self.windows(context).join(&first)).flatten() {
                     Some(joined) => *range = joined,
                     None => {
-                        *range = self.windows.reserve(bytes, context)?;
-                        self.fetch(lease, range.clone())?;
-                        self.windows.open(range.clone(), context.device)?;
+                        *range = self.windows(context).reserve(bytes)?;
+                        self.fetch(lease, context, range.clone())?;
+                        self.windows(context).open(range.clone())?;
                     }
                 }
                 Ok((range.start + offset, size))
@@ -114,7 +123,12 @@ impl Exporter {
     }
 
     /// Fills a new window with the pages of a lease.
-    fn fetch(&mut self, lease: u64, Range { mut start, end }: Range<u64>) -> Result<()> {
+    fn fetch(
+        &mut self,
+        lease: u64,
+        context: &'static Context,
+        Range { mut start, end }: Range<u64>,
+    ) -> Result<()> {
         let mut first = 0;
         while start < end {
             let (Answer::Fetched(pages), descriptors) =
@@ -131,7 +145,7 @@ impl Exporter {
                 return Err(unexpected());
             }
             for (page, descriptor) in pages.into_iter().zip(&descriptors) {
-                self.windows.map(start, page, descriptor)?;
+                self.windows(context).map(start, page, descriptor)?;
                 (start, first) = (start + page.1, first + 1);
             }
         }
@@ -143,9 +157,9 @@ impl Exporter {
 fn end_or_keep(mut import: Import) -> Result<()> {
     let mut exporter = import.exporter.lock();
     if std::mem::take(&mut import.is_user) {
-        exporter.windows.leave(import.range.clone());
+        exporter.windows(import.context).leave(import.range.clone());
     }
-    let ended = exporter.windows.unmap_unused(import.range.clone());
+    let ended = exporter.windows(import.context).unmap_unused(import.range.clone());
     if ended.is_ok() {
         exporter.connection.close(import.lease);
     }
@@ -159,7 +173,7 @@ pub fn close_import(address: u64) -> Result<()> {
     }
     process::started()?;
     let mut imports = IMPORTS.lock();
-    let Some(import) = imports.open.get_mut(&address).and_then(Vec::pop) else {
+    let Some(import) = imports.open.get_mut(&address).and_then(VecDeque::pop_front) else {
         let message = format!(
             "{address:#x} is not an open import: it is foreign, interior or already closed"
         );
@@ -202,9 +216,10 @@ fn wait_for(device: i32) -> Result<bool> {
 }
 
 /// For `pool_enable_peer`.
-pub fn open_imports_to(device: i32, peer: i32) {
+pub fn open_imports_to(device: i32, peer: i32) -> Result<()> {
     let exporters: Vec<_> = IMPORTS.lock().exporters.values().filter_map(Weak::upgrade).collect();
+    let open = |windows: &mut Windows| windows.open_to(0..u64::MAX, device, peer);
     exporters
         .iter()
-        .for_each(|exporter| exporter.lock().windows.open_to(0..u64::MAX, device, peer));
+        .try_for_each(|exporter| exporter.lock().windows.values_mut().try_for_each(open))
 }

@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::fence::{Fence, NOBODY};
 use crate::heap::{HeapState, Kind, Placement, Request, Space, shared_slab};
 use crate::log::log;
-use crate::pages::stale;
+use crate::pages::{NetworkSlab, stale};
 use crate::tuning;
 
 /// A process has addresses for only some 200 reservations of the default size. So a named heap
@@ -142,14 +142,15 @@ impl Miss<'_> {
     /// `None` if that takes more than `room`.
     fn new_slab(&mut self, supply: &mut PageSupply, bytes: u64, room: u64) -> Result<Option<u64>> {
         let (kind, align, heap) = (self.request.space.kind(), self.request.align, &self.heap.pages);
-        if kind == Kind::Network
-            && self.config.maps
-            && let Some(form) = supply.pages.network_form()?
-        {
-            let bytes = bytes.next_multiple_of(form.granularity);
-            self.short = bytes.saturating_sub(room);
-            let add = || supply.pages.add_network_slab(heap, (bytes, align), form);
-            return (self.short == 0).then(add).transpose();
+        if kind == Kind::Network && self.config.maps {
+            match supply.pages.add_network_slab(heap, (bytes, align), room)? {
+                NetworkSlab::At(start) => return Ok(Some(start)),
+                NetworkSlab::Short(short) => {
+                    self.short = short;
+                    return Ok(None);
+                }
+                NetworkSlab::Unmappable => {}
+            }
         }
         supply.pages.add_slab(
             heap,

@@ -132,7 +132,7 @@ fn options_that_the_library_does_not_know_are_refused() {
         let stream = rig.stream();
         let none = Options::default();
         for options in [
-            Options { kind: 3, ..none },
+            Options { kind: 4, ..none },
             Options { kind: u32::MAX, ..none },
             Options { flags: 8, ..none },
             none.sync().bound(),

@@ -1,6 +1,7 @@
 //! Fails the Nth call of each driver function that the pool calls, for every N, while it grows,
 //! makes views, waits, captures and trims. The functions and their counts come from a run with no fault.
 
+mod sharing;
 mod workloads;
 
 use std::cell::{Cell, RefCell};
@@ -142,6 +143,10 @@ impl Sweep {
         Self { name: "graph heap", workload: workloads::graph_heap, ..Self::everyday(setup) }
     }
 
+    fn sharing(name: &'static str, backend: Backend, workload: fn(&Caller)) -> Self {
+        Self { name, workload, ..Self::everyday(on(backend).ordinary().even_pages()) }
+    }
+
     fn trading() -> Self {
         let setup = Setup::pages().registered().capacity(16 * GIB).bytes();
         Self {
@@ -273,6 +278,11 @@ sweeps! {
     between_heaps: Sweep::heaps(on(Backend::Pages).registered()),
     between_heaps_on_slabs: Sweep::heaps(on(Backend::Managed).ordinary()),
     in_a_graph_heap: Sweep::graph_heap(on(Backend::Pages).registered().even_pages()),
+    while_exporting_pages: Sweep::sharing("exporting", Backend::Pages, sharing::exporting),
+    while_exporting_a_slab: Sweep::sharing("exporting", Backend::Fixed, sharing::exporting),
+    while_importing_pages: Sweep::sharing("importing", Backend::Pages, sharing::importing),
+    while_importing_a_slab: Sweep::sharing("importing", Backend::Fixed, sharing::importing),
+    on_the_network_kind: Sweep::sharing("network", Backend::Network, sharing::network),
     while_trading: Sweep::trading(),
     on_rare_paths: Sweep::rare(),
     while_cleaning_up: Sweep::cleaning_up(),

@@ -20,6 +20,8 @@ impl Status {
     pub const INVALID_SETTING: Self = Self(7);
     pub const INVALID_CONTEXT: Self = Self(8);
     pub const NOT_SUPPORTED: Self = Self(9);
+    pub const FORKED: Self = Self(10);
+    pub const SHARING: Self = Self(12);
 }
 
 #[repr(u32)]
@@ -28,7 +30,11 @@ pub enum Kind {
     Device = 0,
     Managed = 1,
     Fixed = 2,
+    Network = 3,
 }
+
+/// `pool_ipc_handle_t`.
+pub type Handle = [u8; 128];
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
@@ -152,6 +158,9 @@ exports! {
     pool_trim(i32, u64) -> Status;
     pool_set_limit(i32, u64) -> Status;
     pool_enable_peer(i32, i32) -> Status;
+    pool_export(u64, *mut Handle) -> Status;
+    pool_import(*mut u64, *mut u64, *const Handle, i32) -> Status;
+    pool_close_import(u64) -> Status;
     pool_query(u64, *mut c_void, usize) -> Status;
     pool_reset_peaks(i32) -> Status;
     pool_set_oom_callback(Option<Callback>, *mut c_void) -> Status;
@@ -273,6 +282,24 @@ impl Pool {
 
     pub fn enable_peer(&self, device: i32, peer: i32) -> Outcome {
         self.check(call!(self.pool_enable_peer(device, peer)))
+    }
+
+    pub fn export(&self, address: u64) -> Outcome<Handle> {
+        let mut handle = [0; 128];
+        self.check(call!(self.pool_export(address, &raw mut handle))).map(|()| handle)
+    }
+
+    /// Gives the address and the size.
+    pub fn import(&self, handle: Option<&Handle>, device: i32) -> Outcome<(u64, u64)> {
+        let (mut address, mut size) = (u64::MAX, u64::MAX);
+        let handle = handle.map_or(std::ptr::null(), std::ptr::from_ref);
+        let status = call!(self.pool_import(&raw mut address, &raw mut size, handle, device));
+        assert!(status == Status::SUCCESS || (address, size) == (0, 0));
+        self.check(status).map(|()| (address, size))
+    }
+
+    pub fn close_import(&self, address: u64) -> Outcome {
+        self.check(call!(self.pool_close_import(address)))
     }
 
     pub fn reset_peaks(&self, device: i32) -> Outcome {

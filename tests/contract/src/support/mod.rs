@@ -1,12 +1,14 @@
 //! What the tests share.
 
 pub mod api;
+mod peer;
 pub mod process;
 mod rig;
 mod setup;
 
 pub use api::{Kind, Options, Status};
 pub use cudasim_api::{CaptureMode, Error, FOREVER, Stream};
+pub use peer::Peer;
 pub use rig::{Block, Replay, Rig};
 pub use setup::{Backend, Setup};
 

@@ -16,6 +16,8 @@ pub enum Backend {
     NoAddresses,
     Managed,
     Fixed,
+    /// Not among `ALL`, since it shares the fixed kind's code above the driver's calls.
+    Network,
     /// `VMMPOOL_FIXED=1`.
     AllFixed,
     /// `VMMPOOL_SANITIZE=1`.
@@ -41,6 +43,7 @@ impl Backend {
         match self {
             Self::Managed => Kind::Managed,
             Self::Fixed => Kind::Fixed,
+            Self::Network => Kind::Network,
             _ => Kind::Device,
         }
     }
@@ -51,7 +54,7 @@ impl Backend {
             Self::NoAddresses => Some(("CUDASIM_MAX_RESERVATION", "0")),
             Self::AllFixed => Some(("VMMPOOL_FIXED", "1")),
             Self::Sanitize => Some(("VMMPOOL_SANITIZE", "1")),
-            Self::Pages | Self::Managed | Self::Fixed => None,
+            Self::Pages | Self::Managed | Self::Fixed | Self::Network => None,
         }
     }
 }
@@ -190,6 +193,7 @@ impl Setup {
                         std::process::abort();
                     }));
                     let rig = Box::leak(Box::new(Rig::open(backend, registered, self.cold)));
+                    super::peer::serve_if_peer(rig);
                     body(rig);
                     assert_eq!(rig.sim.counts().invalidated_captures, 0);
                     process::pass();
