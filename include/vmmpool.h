@@ -669,6 +669,8 @@ pool_status pool_export(void *ptr, struct pool_ipc_handle_t *out);
  * `*out` gets its address here, and `*size` its size as it was asked for; `size` may be NULL. The
  * memory stays valid until `pool_close_import`, even if the exporter frees it or ends. It is no block
  * of this pool, and is in no statistic. A handle may be imported many times, each with its own close.
+ * A slab or a fixed block goes by CUDA's own IPC, which promises nothing past the exporter's end or its
+ * device's reset, and cannot open it in the exporter itself.
  *
  * Fails with `POOL_ERROR_INVALID_ARGUMENT` for a handle that is cut or garbled, and with
  * `POOL_ERROR_SHARING` if it is stale, or if the exporter has ended, is another user's or leaves a
