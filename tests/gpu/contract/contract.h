@@ -23,6 +23,7 @@ struct check {
 
 /* Each list ends with an empty check. */
 extern const struct check order_checks[], bound_checks[], page_checks[], graph_checks[], process_checks[];
+extern const struct check sharing_checks[];
 
 #define CHECK(condition)                                                                                  \
     do {                                                                                                  \

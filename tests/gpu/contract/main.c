@@ -9,7 +9,8 @@
 
 enum { LATE_MS = 150, WRONG_WORDS = 3 };
 
-static const struct check *const lists[] = {order_checks, bound_checks, page_checks, graph_checks, process_checks};
+static const struct check *const lists[] = {order_checks, bound_checks, page_checks, graph_checks, process_checks,
+                                            sharing_checks};
 static bool registers;
 static atomic_uint seeds;
 
