@@ -1,5 +1,5 @@
 // vmmpool for C++17: heaps, a buffer, and what the allocators share. It needs no CUDA header.
-// See also <vmmpool/thrust.hpp> and <vmmpool/resource.hpp>.
+// See also <vmmpool/sharing.hpp>, <vmmpool/thrust.hpp> and <vmmpool/resource.hpp>.
 #ifndef VMMPOOL_HPP
 #define VMMPOOL_HPP
 
@@ -38,7 +38,7 @@ class out_of_memory : public bad_alloc {
   explicit out_of_memory(const char* message) : bad_alloc(POOL_ERROR_OUT_OF_MEMORY, message) {}
 };
 
-/// A failed operation on a heap. `what()` is the pool's message.
+/// A failed operation on a heap, export or import. `what()` is the pool's message.
 class error : public std::runtime_error {
  public:
   error(pool_status status, const char* message) : std::runtime_error(message), status_(status) {}

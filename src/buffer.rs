@@ -5,6 +5,7 @@
 
 mod heap;
 mod process_pool;
+mod sharing;
 
 use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
@@ -22,6 +23,7 @@ use crate::abi::*;
 use crate::error::{Error, Result};
 pub use heap::Heap;
 use process_pool::{POOL, check};
+pub use sharing::ImportedBuffer;
 
 const DEFAULT_HEAP: pool_heap_t = 0;
 const LEGACY_STREAM: pool_stream_t = 1 as pool_stream_t;
@@ -39,6 +41,8 @@ pub enum Kind {
     Managed = POOL_KIND_MANAGED,
     /// Ordinary `cuMemAlloc` memory, for IPC, NCCL and RDMA.
     Fixed = POOL_KIND_FIXED,
+    /// One physical handle for each block, never moved, for NCCL, UCX and NIXL to register.
+    Network = POOL_KIND_NETWORK,
 }
 
 /// A block of the pool that holds `len` values of `T`, and is freed in the order of its stream.
@@ -189,6 +193,12 @@ impl<T> Buffer<T> {
             self.recorded.push(stream.clone());
         }
         Ok(())
+    }
+
+    /// Names the buffer to this user's other processes, for [`ImportedBuffer::import`], as
+    /// `pool_export` does. They can reach the whole of each page that it touches.
+    pub fn export(&self) -> Result<[u8; 128]> {
+        sharing::export(self.block())
     }
 
     fn block(&self) -> *mut c_void {

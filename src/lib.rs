@@ -37,5 +37,5 @@ pub use abi::{
     POOL_ERROR_NO_DEVICE, POOL_ERROR_NO_DRIVER, POOL_ERROR_NOT_NOW, POOL_ERROR_NOT_SUPPORTED,
     POOL_ERROR_OUT_OF_MEMORY, POOL_ERROR_SHARING, pool_heap_t, pool_stats_t, pool_status,
 };
-pub use buffer::{Buffer, Heap, Kind, enable_peer, set_limit, stats, trim};
+pub use buffer::{Buffer, Heap, ImportedBuffer, Kind, enable_peer, set_limit, stats, trim};
 pub use error::Error;

@@ -51,6 +51,14 @@ class BufferTest < PoolTest
     end
   end
 
+  def test_each_network_buffer_has_a_handle_of_its_own
+    Buffer.new(1, kind: :network) do |first|
+      before = StandIn.cudasim_calls("cuMemCreate")
+      Buffer.new(1, kind: :network) { |second| assert_operator (second.address - first.address).abs, :>=, 2 * MIB }
+      assert_equal before + 1, StandIn.cudasim_calls("cuMemCreate")
+    end
+  end
+
   def test_a_named_device
     assert_equal 1, Buffer.new(1, device: 1, &:device)
     assert_raises(ArgumentError) { Buffer.new(1, device: 1, stream: StandIn.slow_stream) }

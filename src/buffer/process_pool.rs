@@ -11,16 +11,17 @@ use std::sync::LazyLock;
 
 use crate::abi::*;
 use crate::error::{Error, Result};
-use crate::ffi::exports;
+use crate::ffi::{exports, sharing};
 
 macro_rules! functions {
-    ($table:ident { $($name:ident: $signature:ty,)* }) => {
+    ($table:ident { $($functions:tt)* }) => { functions!($table in exports { $($functions)* }); };
+    ($table:ident in $module:ident { $($name:ident: $signature:ty,)* }) => {
         pub struct $table {
             $(pub $name: $signature,)*
         }
 
         impl $table {
-            const BUILT_IN: Self = Self { $($name: exports::$name,)* };
+            const BUILT_IN: Self = Self { $($name: $module::$name,)* };
 
             fn of(library: NonNull<c_void>) -> Option<Self> {
                 Some(Self {
@@ -53,6 +54,14 @@ functions!(Functions {
     pool_last_error: extern "C" fn() -> *const c_char,
 });
 
+functions!(SharingFunctions in sharing {
+    pool_export: unsafe extern "C" fn(*mut c_void, *mut pool_ipc_handle_t) -> pool_status,
+    pool_import: unsafe extern "C" fn(
+        *mut *mut c_void, *mut usize, *const pool_ipc_handle_t, c_int
+    ) -> pool_status,
+    pool_close_import: extern "C" fn(*mut c_void) -> pool_status,
+});
+
 // A table of their own, since an older `libvmmpool.so.1` lacks them and must still be the pool.
 functions!(HeapFunctions {
     pool_heap_get: unsafe extern "C" fn(c_int, *const c_char, *mut pool_heap_t) -> pool_status,
@@ -68,6 +77,7 @@ functions!(GraphHeapFunctions {
 /// The functions of one copy of the pool.
 struct Tables {
     pool: Functions,
+    sharing: Option<SharingFunctions>,
     heaps: Option<HeapFunctions>,
     graph_heaps: Option<GraphHeapFunctions>,
 }
@@ -75,6 +85,7 @@ struct Tables {
 impl Tables {
     const BUILT_IN: Self = Self {
         pool: Functions::BUILT_IN,
+        sharing: Some(SharingFunctions::BUILT_IN),
         heaps: Some(HeapFunctions::BUILT_IN),
         graph_heaps: Some(GraphHeapFunctions::BUILT_IN),
     };
@@ -82,6 +93,7 @@ impl Tables {
     fn of(library: NonNull<c_void>) -> Option<Self> {
         Some(Self {
             pool: Functions::of(library)?,
+            sharing: SharingFunctions::of(library),
             heaps: HeapFunctions::of(library),
             graph_heaps: GraphHeapFunctions::of(library),
         })
@@ -99,6 +111,10 @@ static TABLES: LazyLock<Tables> = LazyLock::new(|| {
 });
 
 pub static POOL: LazyLock<&Functions> = LazyLock::new(|| &TABLES.pool);
+
+pub fn sharing_functions() -> Result<&'static SharingFunctions> {
+    TABLES.sharing.as_ref().ok_or_else(|| too_old_for("sharing"))
+}
 
 pub fn heap_functions() -> Result<&'static HeapFunctions> {
     TABLES.heaps.as_ref().ok_or_else(|| too_old_for("heaps"))

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, CudaStream, DevicePtr, LaunchArgs, PushKernelArg};
-use vmmpool::{Buffer, Heap, Kind, stats};
+use vmmpool::{Buffer, Heap, ImportedBuffer, Kind, stats};
 
 const MIB: usize = 1 << 20;
 
@@ -38,6 +38,58 @@ fn values_go_in_and_out_and_views_work() {
     assert!(Buffer::<u32>::zeroed(&stream, 0).unwrap().is_empty());
     vmmpool::trim(0, 0).unwrap();
     assert_eq!(stats(0).unwrap().held_bytes, 0);
+}
+
+#[test]
+fn another_process_imports_each_kind_that_can_be_exported() {
+    use std::io::{Read, Write};
+    use std::process::{Command, Stdio};
+    let [stream, ..] = streams();
+    if std::env::var_os("IMPORTER").is_some() {
+        let mut handle = Vec::new();
+        std::io::stdin().read_to_end(&mut handle).unwrap();
+        // SAFETY: the exporter has written the values, and waits for this process.
+        let mut imported = unsafe { ImportedBuffer::<u32>::import(&stream, &handle) }.unwrap();
+        assert_eq!(stream.clone_dtoh(&imported).unwrap(), [1, 2, 3]);
+        stream.memset_zeros(&mut imported.as_view_mut().slice_mut(1..2)).unwrap();
+        return imported.close().unwrap();
+    }
+    for kind in [Kind::Device, Kind::Fixed, Kind::Network] {
+        // SAFETY: every value is written next.
+        let mut buffer = unsafe { Buffer::<u32>::uninit(&stream, 3, kind) }.unwrap();
+        stream.memcpy_htod(&[1, 2, 3], &mut buffer).unwrap();
+        stream.synchronize().unwrap();
+        let mut importer = Command::new(std::env::current_exe().unwrap());
+        importer.args(std::env::args().skip(1)).env("IMPORTER", "1").stdin(Stdio::piped());
+        let mut importer = importer.spawn().unwrap();
+        importer.stdin.take().unwrap().write_all(&buffer.export().unwrap()).unwrap();
+        assert!(importer.wait().unwrap().success());
+        assert_eq!(stream.clone_dtoh(&buffer).unwrap(), [1, 0, 3]);
+    }
+}
+
+#[test]
+fn an_import_keeps_a_dropped_buffers_memory_until_it_is_dropped_and_a_refused_one_keeps_none() {
+    let [stream, ..] = streams();
+    let buffer = Buffer::from_slice(&stream, &[7u8; 3]).unwrap();
+    let handle = buffer.export().unwrap();
+    // SAFETY: all work is on one stream.
+    let import = |handle: &[u8]| unsafe { ImportedBuffer::<u8>::import(&stream, handle) };
+    // SAFETY: as above.
+    let ragged = unsafe { ImportedBuffer::<u16>::import(&stream, &handle) };
+    assert!(ragged.unwrap_err().to_string().contains("3 bytes"));
+    assert!(import(&handle[..100]).unwrap_err().to_string().contains("100 bytes"));
+    let imported = import(&handle).unwrap();
+    drop(buffer);
+    assert_eq!(import(&handle).unwrap_err().status(), vmmpool::POOL_ERROR_SHARING);
+    vmmpool::trim(0, 0).unwrap();
+    assert!(stats(0).unwrap().held_bytes > 0);
+    assert_eq!(stream.clone_dtoh(&imported).unwrap(), [7; 3]);
+    drop(imported);
+    vmmpool::trim(0, 0).unwrap();
+    assert_eq!(stats(0).unwrap().held_bytes, 0);
+    let empty = Buffer::<u8>::zeroed(&stream, 0).unwrap();
+    assert!(import(&empty.export().unwrap()).unwrap().is_empty());
 }
 
 #[test]

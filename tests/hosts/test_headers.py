@@ -44,6 +44,12 @@ class Buffer(Programs):
         self.assertRegex(on_stand_in(built / "buffer").stdout, r"(?s)^4 batches fit.*limit.*one buffer of 256 MiB")
 
 
+class Sharing(Programs):
+    def test_cases(self):
+        run(*CXX, "-pedantic", "-Wshadow", TESTS / "sharing.cpp", *flags(), *DRIVER, "-o", "sharing-cases")
+        self.run_cases(WORK / "sharing-cases")
+
+
 class Thrust(Programs):
     def test_cases(self):
         for name, cccl in ("toolkit", CUDA / "include/cccl"), ("rmm", WHEELS / "librmm/include/rapids"):

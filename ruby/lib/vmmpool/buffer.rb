@@ -5,7 +5,7 @@ module VmmPool
   # by the collector.
   class Buffer
     # The numbers are those of POOL_KIND_*.
-    KINDS = { device: 0, managed: 1, fixed: 2 }.freeze
+    KINDS = { device: 0, managed: 1, fixed: 2, network: 3 }.freeze
     private_constant :KINDS
 
     # With a block, yields the buffer, frees it afterwards and returns the block's value.
@@ -25,7 +25,7 @@ module VmmPool
     # stream is a CUDA stream's handle, or nil for the default stream. A heap implies its device.
     def initialize(bytes, stream: nil, kind: :device, device: nil, heap: nil)
       number = KINDS.fetch(kind) do
-        raise ArgumentError, "unknown kind #{kind.inspect}: use :device, :managed or :fixed"
+        raise ArgumentError, "unknown kind #{kind.inspect}: use :device, :managed, :fixed or :network"
       end
       raise TypeError, "heap must be a VmmPool::Heap, not #{heap.inspect}" unless heap.nil? || heap.is_a?(Heap)
 
