@@ -54,6 +54,7 @@ pub enum Kind {
     Device = 0,
     Managed = 1,
     Fixed = 2,
+    Network = 3,
 }
 
 /// One request.

@@ -191,6 +191,7 @@ impl Options {
             Some(("kind", "device")) => self.kind = Kind::Device,
             Some(("kind", "managed")) => self.kind = Kind::Managed,
             Some(("kind", "fixed")) => self.kind = Kind::Fixed,
+            Some(("kind", "network")) => self.kind = Kind::Network,
             Some(("tag", value)) => self.tag = number(value, "tag")?,
             Some(("heap", value)) => self.heap = Some(number(value, "heap")?),
             Some(("available", value)) => self.available = Some(number(value, "available")?),

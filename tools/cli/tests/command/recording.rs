@@ -56,6 +56,24 @@ os.kill(os.getpid(), 9)";
 }
 
 #[test]
+fn the_network_kind_is_recorded_replayed_and_reported() {
+    let folder = Folder::new();
+    let script = "
+use_device(0)
+malloc_ex(64, kind=3), malloc_ex(64, kind=3)
+json.dump(snapshot(), open('job.json', 'w'))";
+    folder.host(ON, script).exits(0);
+    assert_has(&folder.read("job.trace"), "a 2 64 0 kind=network");
+    let row = folder.vmmpool("", "replay job.trace --json --quick").exits(0).json();
+    assert_eq!(row["peak_held_bytes"], 4 * MIB);
+    let snapshot: serde_json::Value = serde_json::from_str(&folder.read("job.json")).unwrap();
+    let region = &snapshot["devices"][0]["regions"][0];
+    assert!(region["kind"] == "network" && region["page_bytes"].is_null(), "{region}");
+    folder.vmmpool("", "report job.json").exits(0);
+    assert_has(&folder.read("job.json.html"), "The pool held 4.00 MiB");
+}
+
+#[test]
 fn a_limit_from_the_environment_is_part_of_the_trace() {
     let folder = Folder::new();
     folder
