@@ -39,8 +39,11 @@ constants! {
     /// Up to this share of the device or the limit, pages are shared, and several streams crowd nothing. Pages of their
     /// own for all blocks would take a fifth more driver time than PyTorch's default allocator.
     careful_from = 0.33;
-    /// No page is larger. The driver's cost is known only up to 64 MiB, and extrapolated from there.
+    /// No page that a miss makes is larger. The driver's cost is known only up to 64 MiB, and extrapolated from there.
     largest_page_mib = 256.0;
+    /// The pages inside a block that has slept come back as up to this fraction of the device or the limit.
+    /// Larger ones would save more calls, and strand more once the block is freed.
+    woken_pages_per_device = 320.0;
     /// From this share of the device or the limit on, pages shrink, since the job may be going to fill it.
     shrink_from = 0.6;
     /// They shrink over this further share, so that a job that stops short of it pays little.

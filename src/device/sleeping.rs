@@ -100,7 +100,7 @@ impl Sleeping {
         };
         if self.heaps.iter().any(has_unwanted) && self.finish_copies(relaxed).is_ok() {
             for each in self.heaps.iter_mut().filter(|each| has_unwanted(each)) {
-                each.spare.retain_mut(|buffer| with_retries(|| buffer.free(relaxed)).is_err());
+                each.free_spare(relaxed);
             }
         }
         self.heaps.retain(|each| each.has_pages() || !each.spare.is_empty());
@@ -117,10 +117,19 @@ impl Sleeper {
         self.asleep.union(&self.falling).filter_map(|&home| pages.page_at(home)).collect()
     }
 
-    /// The smallest spare buffer that has `size` bytes.
-    pub fn take_spare(&mut self, size: u64) -> Option<HostBuffer> {
+    /// The smallest spare buffer that has `size` bytes, or else a new one. That replaces the spare ones,
+    /// or a heap that grows would pile them up. No copy may be pending on those.
+    pub fn buffer(&mut self, size: u64, relaxed: &Relaxed) -> Result<HostBuffer> {
         let fitting = (0..self.spare.len()).filter(|&at| self.spare[at].size >= size);
-        fitting.min_by_key(|&at| self.spare[at].size).map(|at| self.spare.remove(at))
+        if let Some(at) = fitting.min_by_key(|&at| self.spare[at].size) {
+            return Ok(self.spare.remove(at));
+        }
+        self.free_spare(relaxed);
+        HostBuffer::new(size, relaxed)
+    }
+
+    fn free_spare(&mut self, relaxed: &Relaxed) {
+        self.spare.retain_mut(|buffer| with_retries(|| buffer.free(relaxed)).is_err());
     }
 
     /// Forgets what was saved of anything but `contents`.

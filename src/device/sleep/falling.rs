@@ -7,13 +7,14 @@ use std::ops::Range;
 
 use super::{Locked, SleepOptions, Sleepers};
 use crate::abi::POOL_ERROR_OUT_OF_MEMORY;
-use crate::blocks::overlaps;
+use crate::blocks::{IN_VIEW, State, overlaps};
 use crate::config::units::Shown;
 use crate::device::sleeping::{Chunk, pack};
 use crate::device::supply::{DriverScope, PageSupply};
 use crate::device::{Device, Extent};
-use crate::driver::{Event, HostBuffer, code};
+use crate::driver::code;
 use crate::error::{Error, Result};
+use crate::heap::planner::PageSizes;
 use crate::heap::{Heap, HeapState};
 use crate::log::log;
 use crate::order;
@@ -55,11 +56,8 @@ impl Locked<'_> {
         for heap in self.device.heaps_among(self.which) {
             self.drop_spare_views(heap)?;
             let at = self.supply.sleeping.find_or_add(heap);
-            self.supply.sleeping.heaps[at].keeps_buffers = options.keeps_buffers;
             let contents = self.mark_falling(at);
-            let copies =
-                self.save(at, if options.discards { Vec::new() } else { contents }, scope)?;
-            self.unmap_behind(at, copies, scope)?;
+            self.empty_pages(at, if options.discards { Vec::new() } else { contents }, scope)?;
         }
         Ok(())
     }
@@ -88,51 +86,34 @@ impl Locked<'_> {
         falling.into_iter().flat_map(|run| overlaps(&contents, run)).collect()
     }
 
-    /// Starts the copies. For each buffer it gives an event, and the address below which all is then saved.
-    fn save(
+    /// Saves the contents and unmaps the falling pages. While one buffer is being filled, the last
+    /// one's pages are unmapped and the next one is pinned.
+    fn empty_pages(
         &mut self,
         at: usize,
         contents: Vec<Range<u64>>,
         scope: &DriverScope,
-    ) -> Result<Vec<(Event, u64)>> {
-        let (sleeping, mut copies) = (&mut self.supply.sleeping, Vec::new());
+    ) -> Result<()> {
+        let (PageSupply { pages, sleeping, .. }, relaxed) = (&mut *self.supply, scope.guards().1);
+        let mut mapped = pages.addresses_of(sleeping.heaps[at].falling.iter().copied());
         let bytes = contents.iter().map(|range| range.end - range.start).sum();
         for (pieces, size) in pack(contents.into_iter()) {
-            let (stream, sleeper) = (sleeping.stream(scope.guards())?, &mut sleeping.heaps[at]);
-            let pin =
-                || HostBuffer::new(size, scope.guards().1).map_err(|error| unpinned(error, bytes));
-            let buffer = sleeper.take_spare(size).map_or_else(pin, Ok)?;
+            let (stream, start) = (sleeping.stream(scope.guards())?, pieces[0].0.start);
+            let buffer =
+                sleeping.heaps[at].buffer(size, relaxed).map_err(|error| unpinned(error, bytes))?;
+            let copy = |(piece, offset): &(_, u64)| buffer.save(*offset, piece, stream);
             let copied =
-                pieces.iter().try_for_each(|(piece, offset)| buffer.save(*offset, piece, stream));
-            let end = pieces.last().map_or(0, |(piece, _)| piece.end);
-            sleeper.saving.push(Chunk { buffer, pieces });
-            let event = copied.and_then(|()| Event::new(self.context))?;
-            event.record(stream)?;
-            copies.push((event, end));
+                sleeping.finish_copies(relaxed).and_then(|()| pieces.iter().try_for_each(copy));
+            sleeping.heaps[at].saving.push(Chunk { buffer, pieces });
+            copied?;
+            let unsaved = mapped.split_off(&pages.page_at(start).map_or(start, |page| page.start));
+            let saved = std::mem::replace(&mut mapped, unsaved);
+            pages.unmap_together(saved.into_values().flatten().collect())?;
         }
-        Ok(copies)
-    }
-
-    /// Unmaps each page as soon as it is saved, while the later copies go on.
-    fn unmap_behind(
-        &mut self,
-        at: usize,
-        copies: Vec<(Event, u64)>,
-        scope: &DriverScope,
-    ) -> Result<()> {
-        let PageSupply { pages, sleeping, .. } = &mut *self.supply;
-        let (mut copies, mut saved_below) = (copies.into_iter(), 0);
-        for (home, addresses) in pages.addresses_of(sleeping.heaps[at].falling.iter().copied()) {
-            let end = pages.page_at(home).map_or(home, |page| page.end);
-            while saved_below < end
-                && let Some((event, below)) = copies.next()
-            {
-                event.synchronize(scope.guards().1)?;
-                saved_below = below;
-            }
-            addresses.into_iter().try_for_each(|address| pages.unmap_for_sleep(address))?;
+        if bytes > 0 {
+            sleeping.finish_copies(relaxed)?;
         }
-        Ok(())
+        pages.unmap_together(mapped.into_values().flatten().collect())
     }
 
     /// `None` if no page is falling asleep here.
@@ -143,7 +124,12 @@ impl Locked<'_> {
     }
 
     /// A page that the driver will not release stays held until a later sleep or trim.
-    pub(super) fn commit_sleep(&mut self) {
+    pub(super) fn commit_sleep(&mut self, options: SleepOptions) {
+        // A heap that has no memory left may still have buffers.
+        let sleepers = self.supply.sleeping.heaps.iter_mut();
+        for sleeper in sleepers.filter(|each| self.which.include(each.heap)) {
+            sleeper.keeps_buffers = options.keeps_buffers;
+        }
         for at in self.chosen() {
             let PageSupply { pages, sleeping, .. } = &mut *self.supply;
             let sleeper = &mut sleeping.heaps[at];
@@ -158,6 +144,25 @@ impl Locked<'_> {
                 }
                 sleeper.asleep.insert(home);
             }
+            self.enlarge_pages(at);
+        }
+    }
+
+    /// Pages shrink as a device fills, and each costs calls in every sleep and wake. Those inside one
+    /// block strand nothing while it lives, so they come back larger.
+    fn enlarge_pages(&mut self, at: usize) {
+        let Ok(config) = self.device.config() else { return };
+        if config.page_size.is_some() {
+            return;
+        }
+        let most = config.total.min(self.device.limit(config));
+        let PageSupply { pages, sleeping, .. } = &mut *self.supply;
+        let sleeper = &mut sleeping.heaps[at];
+        let state = sleeper.heap.lock();
+        let sizes = PageSizes::woken(most.min(state.limit), config.small_page);
+        let at_home = state.blocks.walk().filter(|node| node.space != IN_VIEW);
+        for block in at_home.filter(|node| node.state == State::Live && node.size > sizes.granule) {
+            pages.cut_again(block.range(), &mut sleeper.asleep, |bytes| sizes.next(bytes));
         }
     }
 

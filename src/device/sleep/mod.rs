@@ -39,6 +39,10 @@ struct Locked<'a> {
 }
 
 impl Sleepers {
+    pub fn named(self) -> Option<HeapId> {
+        if let Self::Heap(id) = self { Some(id) } else { None }
+    }
+
     fn include(self, heap: &Heap) -> bool {
         let Self::Heap(id) = self else { return true };
         let state = heap.lock();
@@ -48,7 +52,7 @@ impl Sleepers {
 
 impl Device {
     /// Those that have memory.
-    fn heaps_among(&self, which: Sleepers) -> Vec<&'static Heap> {
+    pub fn heaps_among(&self, which: Sleepers) -> Vec<&'static Heap> {
         self.heaps_in(Extent::Device).into_iter().filter(|heap| which.include(heap)).collect()
     }
 
@@ -111,7 +115,7 @@ pub fn sleep(devices: &[&Device], which: Sleepers, options: SleepOptions) -> Res
     let has_failed = result.is_err();
     for each in &mut all {
         if !has_failed {
-            each.commit_sleep();
+            each.commit_sleep(options);
         } else if let (Err(error), Err(second)) = (&result, each.undo_sleep()) {
             let message = format!(
                 "{error}. Some blocks are left asleep, with their contents, since {second}"

@@ -68,6 +68,12 @@ impl PageSizes {
         for_views.min(for_runs).min(most * MIB).max(least * MIB)
     }
 
+    /// For the inside of a block that has slept, where its heap may hold `most` bytes.
+    pub fn woken(most: u64, granule: u64) -> Self {
+        let share = (most as f64 / tuning::woken_pages_per_device()) as u64;
+        Self { least: granule, ..Self::all(u64::MAX, granule).at_most(share) }
+    }
+
     pub fn at_most(self, bytes: u64) -> Self {
         let bytes = (bytes / self.granule).max(1) * self.granule;
         let has_small_edge = self.has_small_edge && bytes > tuning::own_pages_mib() as u64 * MIB;
@@ -80,7 +86,7 @@ impl PageSizes {
     }
 
     /// The next page, while a block lacks `bytes`. Those are shared evenly among the fewest pages.
-    pub(super) fn next(self, bytes: u64) -> u64 {
+    pub fn next(self, bytes: u64) -> u64 {
         bytes.div_ceil(bytes.div_ceil(self.most)).max(self.least).next_multiple_of(self.granule)
     }
 }
