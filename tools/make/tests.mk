@@ -13,7 +13,7 @@ test-contract: lib sim
 test-checked: sim
 	CARGO_PROFILE_RELEASE_OVERFLOW_CHECKS=true $(CARGO) build --release --features check --target-dir $(CHECKED)
 	TEST_LIBRARY=$(CHECKED)/release/libvmmpool.so $(CONTRACT) \
-		--include-ignored --skip soak random:: locking:: graphs:: views:: page_policy:: arguments:: limits:: field_reports::sizes heap programs::a_warm_pair
+		--include-ignored --skip soak random:: sleep:: locking:: graphs:: views:: page_policy:: arguments:: limits:: field_reports::sizes heap programs::a_warm_pair
 
 soak: lib sim
 	TEST_TIMEOUT=86400 $(CONTRACT) --ignored --nocapture random::soak

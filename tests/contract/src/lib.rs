@@ -31,6 +31,7 @@ mod registration;
 mod reservations;
 mod resets;
 mod settings;
+mod sleep;
 mod statistics;
 mod stream_bound;
 mod streams;

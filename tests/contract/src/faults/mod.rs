@@ -1,6 +1,7 @@
 //! Fails the Nth call of each driver function that the pool calls, for every N, while it grows,
 //! makes views, waits, captures and trims. The functions and their counts come from a run with no fault.
 
+mod sleep;
 mod workloads;
 
 use std::cell::{Cell, RefCell};
@@ -142,6 +143,11 @@ impl Sweep {
         Self { name: "graph heap", workload: workloads::graph_heap, ..Self::everyday(setup) }
     }
 
+    fn sleeping(setup: Setup) -> Self {
+        let (workload, only) = (sleep::workload, sleep::COPYING);
+        Self { name: "sleeping", workload, only, ..Self::everyday(setup) }
+    }
+
     fn trading() -> Self {
         let setup = Setup::pages().registered().capacity(16 * GIB).bytes();
         Self {
@@ -273,6 +279,7 @@ sweeps! {
     between_heaps: Sweep::heaps(on(Backend::Pages).registered()),
     between_heaps_on_slabs: Sweep::heaps(on(Backend::Managed).ordinary()),
     in_a_graph_heap: Sweep::graph_heap(on(Backend::Pages).registered().even_pages()),
+    while_sleeping: Sweep::sleeping(on(Backend::Pages).ordinary()),
     while_trading: Sweep::trading(),
     on_rare_paths: Sweep::rare(),
     while_cleaning_up: Sweep::cleaning_up(),

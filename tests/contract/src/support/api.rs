@@ -157,6 +157,10 @@ exports! {
     pool_set_oom_callback(Option<Callback>, *mut c_void) -> Status;
     pool_heap_get(i32, *const c_char, *mut u64) -> Status;
     pool_graph_heap_create(i32, *mut u64) -> Status;
+    pool_heap_sleep(u64, u32) -> Status;
+    pool_heap_wake(u64) -> Status;
+    pool_sleep(i32, u32) -> Status;
+    pool_wake(i32) -> Status;
     pool_heap_stats(u64, *mut c_void, usize) -> Status;
     pool_heap_set_limit(u64, u64) -> Status;
     pool_heap_release(u64) -> Status;
@@ -317,6 +321,22 @@ impl Pool {
         let mut stats = Stats::default();
         let (pointer, size) = out(Some(&mut stats));
         self.check(call!(self.pool_heap_stats(heap, pointer, size))).map(|()| stats)
+    }
+
+    pub fn heap_sleep(&self, heap: u64, flags: u32) -> Outcome {
+        self.check(call!(self.pool_heap_sleep(heap, flags)))
+    }
+
+    pub fn heap_wake(&self, heap: u64) -> Outcome {
+        self.check(call!(self.pool_heap_wake(heap)))
+    }
+
+    pub fn sleep(&self, device: i32, flags: u32) -> Outcome {
+        self.check(call!(self.pool_sleep(device, flags)))
+    }
+
+    pub fn wake(&self, device: i32) -> Outcome {
+        self.check(call!(self.pool_wake(device)))
     }
 
     pub fn heap_set_limit(&self, heap: u64, bytes: u64) -> Outcome {
