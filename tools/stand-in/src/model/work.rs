@@ -157,12 +157,31 @@ fn read_kept(actor: &Actor, memory: &mut Memory, address: u64, size: u64) {
     }
 }
 
+/// Whole pages go back to the kernel, so that saving a large model takes none of the host's memory.
+fn clear_pinned(bytes: &mut [u8]) {
+    /// A multiple of any host's page.
+    #[repr(C, align(65536))]
+    struct Pages([u8; 65536]);
+    // SAFETY: any bytes are valid `Pages`.
+    let (before, pages, after) = unsafe { bytes.align_to_mut::<Pages>() };
+    let (start, length) = (pages.as_mut_ptr().cast(), size_of_val(pages));
+    // SAFETY: pinned memory is a private, anonymous mapping, whose dropped pages read as zeros.
+    if unsafe { libc::madvise(start, length, libc::MADV_DONTNEED) } != 0 {
+        pages.iter_mut().for_each(|pages| pages.0.fill(0));
+    }
+    before.fill(0);
+    after.fill(0);
+}
+
 fn copy_bytes(memory: &mut Memory, to: u64, from: u64, size: u64) {
     const CHUNK: u64 = 1 << 16;
     if !memory.has_bytes(to) {
         return;
     }
     let (is_to_pageable, is_from_pageable) = (memory.is_pageable(to), memory.is_pageable(from));
+    if !memory.has_bytes(from) && memory.is_on_host(to) && !is_to_pageable {
+        return memory.visit(to, size, |_, bytes| clear_pinned(bytes));
+    }
     // Stays zero where the source's bytes are not kept.
     let mut buffer = vec![0; size.min(CHUNK) as usize];
     for done in (0..size).step_by(CHUNK as usize) {

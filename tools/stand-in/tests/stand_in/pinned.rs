@@ -67,3 +67,16 @@ fn a_copy_to_the_host_races_with_a_kernel() {
         gpu.copy_to_pinned_async(saved, page, 8, copier).unwrap();
     });
 }
+
+#[test]
+fn without_device_bytes_a_copy_out_gives_zeros_in_its_range_alone() {
+    passes(|gpu| {
+        gpu.sim.set("bytes", 0);
+        let (page, saved) = (gpu.pages(1), gpu.host_alloc(PAGE).unwrap());
+        gpu.memset_async(saved, 7, PAGE, Stream::NULL).unwrap();
+        gpu.copy_to_pinned_async(saved + 1, page, PAGE - 2, Stream::NULL).unwrap();
+        for (offset, size, value) in [(0, 1, 7), (1, PAGE - 2, 0), (PAGE - 1, 1, 7)] {
+            gpu.sim.expect(Stream::NULL, saved + offset as u64, size, value).unwrap();
+        }
+    });
+}
