@@ -49,6 +49,29 @@ class error : public std::runtime_error {
   pool_status status_;
 };
 
+/// How to sleep. By default the contents are kept, in pinned host memory that the wake frees.
+struct sleep_options {
+  bool discard = false;      ///< Save nothing: after the wake, the contents are undefined.
+  bool keep_buffer = false;  ///< Keep the pinned memory for the next sleep.
+
+  std::uint32_t flags() const noexcept {
+    return (discard ? POOL_SLEEP_DISCARD : 0u) | (keep_buffer ? POOL_SLEEP_KEEP_BUFFER : 0u);
+  }
+};
+
+/// Puts all of a device's heaps to sleep, as `pool_sleep` does. -1 is each device. The device is
+/// last, so that under `using namespace vmmpool` a call of `sleep(1)` is still POSIX's.
+inline void sleep(sleep_options options = {}, int device = -1) {
+  const pool_status status = pool_sleep(device, options.flags());
+  if (status != POOL_SUCCESS) throw error(status, pool_last_error());
+}
+
+/// Wakes all of a device's heaps, as `pool_wake` does. -1 is each device.
+inline void wake(int device = -1) {
+  const pool_status status = pool_wake(device);
+  if (status != POOL_SUCCESS) throw error(status, pool_last_error());
+}
+
 /// A named set of blocks on one device, with its own statistics and limit. Failures throw `error`.
 /// This is a handle, free to copy: the heap lasts until `release`, whatever becomes of the object.
 class heap {
@@ -82,6 +105,13 @@ class heap {
 
   /// Sets the most bytes that this heap may hold.
   void set_limit(std::size_t bytes) const { check(pool_heap_set_limit(handle_, bytes)); }
+
+  /// Gives its pages back to the driver and keeps every address, as `pool_heap_sleep` does. Until
+  /// the wake its buffers may be freed, but not used.
+  void sleep(sleep_options options = {}) const { check(pool_heap_sleep(handle_, options.flags())); }
+
+  /// Maps new pages at those addresses, and restores what was saved.
+  void wake() const { check(pool_heap_wake(handle_)); }
 
   /// Ends the heap and frees its name, without waiting. Live blocks stay valid until freed.
   void release() const { check(pool_heap_release(handle_)); }

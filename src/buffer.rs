@@ -5,6 +5,7 @@
 
 mod heap;
 mod process_pool;
+mod sleep;
 
 use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
@@ -22,6 +23,7 @@ use crate::abi::*;
 use crate::error::{Error, Result};
 pub use heap::Heap;
 use process_pool::{POOL, check};
+pub use sleep::{SleepOptions, sleep, wake};
 
 const DEFAULT_HEAP: pool_heap_t = 0;
 const LEGACY_STREAM: pool_stream_t = 1 as pool_stream_t;

@@ -38,4 +38,5 @@ pub use abi::{
     POOL_ERROR_OUT_OF_MEMORY, POOL_ERROR_SHARING, pool_heap_t, pool_stats_t, pool_status,
 };
 pub use buffer::{Buffer, Heap, Kind, enable_peer, set_limit, stats, trim};
+pub use buffer::{SleepOptions, sleep, wake};
 pub use error::Error;

@@ -22,6 +22,14 @@ module VmmPool
     # Gives idle memory back to the driver, down to keep_bytes held. The default is each device.
     def trim(keep_bytes = 0, device: nil) = Native.trim(device || EACH_DEVICE, keep_bytes)
 
+    # Heap#sleep for all of a device's heaps. The default is each device.
+    def sleep(discard: false, keep_buffer: false, device: nil)
+      Native.sleep(device || EACH_DEVICE, 0, discard, keep_buffer)
+    end
+
+    # Heap#wake for the same.
+    def wake(device: nil) = Native.wake(device || EACH_DEVICE, 0)
+
     # The most bytes that the pool may hold on a device, or nil.
     def limit(device: nil) = Limit.of(stats(device:))
 

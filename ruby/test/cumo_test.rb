@@ -45,6 +45,14 @@ class CumoTest < PoolTest
     RUBY
   end
 
+  def test_the_memory_pool_methods_leave_out_what_is_asleep
+    assert_prints [0, 0, 0], <<~RUBY
+      $kept = VmmPool::Buffer.new(1000)
+      VmmPool.sleep
+      p %i[used_bytes free_bytes total_bytes].map { MemoryPool.send(_1) }
+    RUBY
+  end
+
   def test_switching_while_pointers_are_live
     assert_prints [[true, false, false, false, true, true], [2, 1024], %w[on off], [0, 0]], <<~RUBY
       states = []

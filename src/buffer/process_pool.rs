@@ -11,7 +11,11 @@ use std::sync::LazyLock;
 
 use crate::abi::*;
 use crate::error::{Error, Result};
-use crate::ffi::exports;
+
+mod exports {
+    pub use crate::ffi::exports::*;
+    pub use crate::ffi::sleep::*;
+}
 
 macro_rules! functions {
     ($table:ident { $($name:ident: $signature:ty,)* }) => {
@@ -65,10 +69,18 @@ functions!(GraphHeapFunctions {
     pool_graph_heap_create: unsafe extern "C" fn(c_int, *mut pool_heap_t) -> pool_status,
 });
 
+functions!(SleepFunctions {
+    pool_heap_sleep: extern "C" fn(pool_heap_t, u32) -> pool_status,
+    pool_heap_wake: extern "C" fn(pool_heap_t) -> pool_status,
+    pool_sleep: extern "C" fn(c_int, u32) -> pool_status,
+    pool_wake: extern "C" fn(c_int) -> pool_status,
+});
+
 /// The functions of one copy of the pool.
 struct Tables {
     pool: Functions,
     heaps: Option<HeapFunctions>,
+    sleep: Option<SleepFunctions>,
     graph_heaps: Option<GraphHeapFunctions>,
 }
 
@@ -76,6 +88,7 @@ impl Tables {
     const BUILT_IN: Self = Self {
         pool: Functions::BUILT_IN,
         heaps: Some(HeapFunctions::BUILT_IN),
+        sleep: Some(SleepFunctions::BUILT_IN),
         graph_heaps: Some(GraphHeapFunctions::BUILT_IN),
     };
 
@@ -83,6 +96,7 @@ impl Tables {
         Some(Self {
             pool: Functions::of(library)?,
             heaps: HeapFunctions::of(library),
+            sleep: SleepFunctions::of(library),
             graph_heaps: GraphHeapFunctions::of(library),
         })
     }
@@ -102,6 +116,10 @@ pub static POOL: LazyLock<&Functions> = LazyLock::new(|| &TABLES.pool);
 
 pub fn heap_functions() -> Result<&'static HeapFunctions> {
     TABLES.heaps.as_ref().ok_or_else(|| too_old_for("heaps"))
+}
+
+pub fn sleep_functions() -> Result<&'static SleepFunctions> {
+    TABLES.sleep.as_ref().ok_or_else(|| too_old_for("sleep"))
 }
 
 pub fn graph_heap_functions() -> Result<&'static GraphHeapFunctions> {

@@ -167,6 +167,28 @@ CASE(the_graphs_of_a_graph_heap_share_its_memory) {
         POOL_ERROR_NO_DEVICE);
 }
 
+CASE(heaps_and_devices_sleep_and_wake) {
+  const heap weights(0, "weights");
+  const CUstream stream = new_stream();
+  const buffer kept(weights, 4 * MiB, stream), other(2 * MiB, stream), far(heap(1, "far"), MiB);
+  cudasim_transfers_t copied;
+  weights.sleep({/*discard=*/false, /*keep_buffer=*/true});
+  CHECK(weights.stats().held_bytes == 0 && stats().sleeping_bytes == 4 * MiB);
+  weights.wake();
+  vmmpool::sleep({/*discard=*/true, /*keep_buffer=*/true}, 0);
+  CHECK(stats().held_bytes == 0 && stats(1).sleeping_bytes == 0);
+  cudasim_transfers(-1, &copied);
+  CHECK(copied.bytes_to_host == 4 * MiB && copied.pinned_bytes == 4 * MiB);
+  vmmpool::sleep();
+  vmmpool::wake(0);
+  write_on(stream, kept.data(), kept.size());
+  CHECK(stats().sleeping_bytes == 0 && stats(1).sleeping_bytes == MiB);
+  CHECK(pool_set_limit(1, 0) == POOL_SUCCESS);
+  CHECK(thrown_by<vmmpool::error>([] { vmmpool::wake(); }).status() == POOL_ERROR_OUT_OF_MEMORY);
+  weights.release();
+  CHECK(is_refused<vmmpool::error>("heap", [&] { weights.sleep(); }));
+}
+
 CASE(bad_names_are_refused) {
   const std::string names[] = {"", std::string(64, 'x'), "a\nb", std::string("a\0b", 3), "\xff"};
   for (const auto& name : names) CHECK(is_refused<vmmpool::error>("name", [&] { heap(0, name); }));

@@ -41,6 +41,27 @@ fn values_go_in_and_out_and_views_work() {
 }
 
 #[test]
+fn heaps_and_devices_sleep_and_wake() {
+    let [stream, ..] = streams();
+    let (weights, options) = (Heap::get(0, "weights").unwrap(), vmmpool::SleepOptions::default());
+    let kept = Buffer::from_slice_in(&stream, &[1u8, 2, 3], &weights).unwrap();
+    let lost = Buffer::from_slice(&stream, &[4u8]).unwrap();
+    // SAFETY: no buffer is used before the wake, and any byte is a `u8`.
+    unsafe {
+        weights.sleep(options.keep_buffer()).unwrap();
+        assert_eq!(stats(0).unwrap().sleeping_bytes, 512);
+        vmmpool::sleep(Some(0), options.discard()).unwrap();
+    }
+    vmmpool::set_limit(0, Some(0)).unwrap();
+    assert_eq!(weights.wake().unwrap_err().status(), vmmpool::POOL_ERROR_OUT_OF_MEMORY);
+    vmmpool::set_limit(0, None).unwrap();
+    weights.wake().unwrap();
+    assert_eq!(stream.clone_dtoh(&kept).unwrap(), [1, 2, 3]);
+    vmmpool::wake(None).unwrap();
+    assert_ne!(stream.clone_dtoh(&lost).unwrap(), [4]);
+}
+
+#[test]
 fn failures_are_errors_with_the_pools_message() {
     let [stream, ..] = streams();
     let overflow = Buffer::<u64>::zeroed(&stream, usize::MAX / 8 + 2).unwrap_err();

@@ -116,6 +116,52 @@ static VALUE native_heap_release(VALUE self, VALUE heap)
     return Qnil;
 }
 
+/* A sleep or a wake, of a heap or else of a device. Both wait, so they run without the GVL. */
+struct turn {
+    bool wakes;
+    pool_heap_t heap;
+    int device;
+    uint32_t flags;
+    struct outcome outcome;
+};
+
+static void *run_turn(void *argument)
+{
+    struct turn *call = argument;
+    pool_status status;
+    if (call->wakes) status = call->heap ? rbpool.heap_wake(call->heap) : rbpool.wake(call->device);
+    else if (call->heap) status = rbpool.heap_sleep(call->heap, call->flags);
+    else status = rbpool.sleep(call->device, call->flags);
+    rbpool_note(&call->outcome, status);
+    return NULL;
+}
+
+/* Dropped buffers are freed only after the pool has said that memory is short: that waits for the
+ * device, which would invalidate a capture that the call itself refuses to harm. */
+static VALUE turn(struct turn *call)
+{
+    rb_thread_call_without_gvl(run_turn, call, NULL, NULL);
+    if (call->outcome.status == POOL_ERROR_OUT_OF_MEMORY) {
+        rb_funcall(rb_mGC, rb_intern("start"), 0);
+        rbpool_free_abandoned();
+        rb_thread_call_without_gvl(run_turn, call, NULL, NULL);
+    }
+    rbpool_check(&call->outcome);
+    return Qnil;
+}
+
+static VALUE native_sleep(VALUE self, VALUE device, VALUE heap, VALUE discard, VALUE keep_buffer)
+{
+    uint32_t flags = (RTEST(discard) ? POOL_SLEEP_DISCARD : 0) |
+                     (RTEST(keep_buffer) ? POOL_SLEEP_KEEP_BUFFER : 0);
+    return turn(&(struct turn){.device = NUM2INT(device), .heap = NUM2ULL(heap), .flags = flags});
+}
+
+static VALUE native_wake(VALUE self, VALUE device, VALUE heap)
+{
+    return turn(&(struct turn){.wakes = true, .device = NUM2INT(device), .heap = NUM2ULL(heap)});
+}
+
 static VALUE native_snapshot(VALUE self, VALUE device)
 {
     int number = NUM2INT(device);
@@ -141,6 +187,8 @@ SHARED void Init_native(void)
     rb_define_singleton_method(native, "reset_peaks", native_reset_peaks, 1);
     rb_define_singleton_method(native, "trim", native_trim, 2);
     rb_define_singleton_method(native, "set_limit", native_set_limit, 2);
+    rb_define_singleton_method(native, "sleep", native_sleep, 4);
+    rb_define_singleton_method(native, "wake", native_wake, 2);
     rb_define_singleton_method(native, "snapshot", native_snapshot, 1);
     rb_define_singleton_method(native, "heap_get", native_heap_get, 2);
     rb_define_singleton_method(native, "graph_heap_create", native_graph_heap_create, 1);

@@ -12,6 +12,7 @@
 /* library.c: the library's functions, and their failures as exceptions. */
 
 #define POOL_FUNCTIONS(X) \
+    X(sleep) X(wake) X(heap_sleep) X(heap_wake) \
     X(malloc_ex) X(free) X(free_sync) X(record_stream) X(query) X(stats) X(trim) X(set_limit) \
     X(reset_peaks) X(snapshot) X(last_error) X(heap_get) X(heap_stats) X(heap_set_limit) \
     X(heap_release) X(graph_heap_create)

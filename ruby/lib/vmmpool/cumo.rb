@@ -26,8 +26,8 @@ module VmmPool
       # A trim is the whole device's, so naming a stream changes nothing.
       def free_all_blocks(_stream = nil) = VmmPool.trim(device: Native.current_device)
       def n_free_blocks = VmmPool.stats.fetch(:free_blocks)
-      def used_bytes = VmmPool.stats.fetch(:used_bytes)
-      def free_bytes = VmmPool.stats.then { |stats| stats.fetch(:held_bytes) - stats.fetch(:used_bytes) }
+      def used_bytes = VmmPool.stats.then { _1.fetch(:used_bytes) - _1.fetch(:sleeping_bytes) }
+      def free_bytes = VmmPool.stats.then { _1.fetch(:held_bytes) - _1.fetch(:used_bytes) + _1.fetch(:sleeping_bytes) }
       def total_bytes = VmmPool.stats.fetch(:held_bytes)
     end
 

@@ -33,6 +33,14 @@ module VmmPool
     end
     alias set_limit limit=
 
+    # Gives its pages back to the driver and keeps every address. Until #wake its buffers may be
+    # freed, but not used. discard saves nothing, and keep_buffer keeps the pinned host memory for
+    # the next sleep.
+    def sleep(discard: false, keep_buffer: false) = Native.sleep(device, handle, discard, keep_buffer)
+
+    # Maps new pages at those addresses, and restores what was saved.
+    def wake = Native.wake(device, handle)
+
     # Ends the heap and frees its name, without waiting. Live buffers stay valid until they are freed.
     def release = Native.heap_release(handle)
 
