@@ -137,6 +137,29 @@ impl Recorder {
         });
     }
 
+    /// No heap means all of the device's.
+    #[cold]
+    pub fn slept(&self, device: &Device, heap: Option<&Heap>, discards: bool) {
+        self.sleep_line("z", device, heap, if discards { " contents=discard" } else { "" });
+    }
+
+    /// With `available`, the wake has failed for want of memory.
+    #[cold]
+    pub fn woke(&self, device: &Device, heap: Option<&Heap>, available: Option<u64>) {
+        let available = available.map(|bytes| format!(" available={bytes}"));
+        self.sleep_line("w", device, heap, &available.unwrap_or_default());
+    }
+
+    fn sleep_line(&self, letter: &str, device: &Device, heap: Option<&Heap>, end: &str) {
+        self.write(|state| {
+            if !state.devices.contains_key(&device.number) {
+                return Ok(());
+            }
+            let heap = heap.map(|heap| format!(" heap={}", state.heap(device, heap)));
+            writeln!(state.text, "{letter}{}{}{end}", on(device), heap.unwrap_or_default())
+        });
+    }
+
     fn write(&self, event: impl FnOnce(&mut State) -> std::fmt::Result) {
         let state = &mut *self.state.lock();
         if !std::mem::replace(&mut state.started, true) {

@@ -86,7 +86,7 @@ fn device(number: i32, map: &AddressMap) -> String {
         device_free_bytes: or_null(map.device_free_bytes),
         stats: stats(&map.stats),
         heaps: list(map.heaps.iter().map(heap)),
-        regions: list(map.regions.iter().map(|each| region(each, map.now_ns))),
+        regions: list(map.regions.iter().map(|each| region(each, map))),
     }
 }
 
@@ -94,14 +94,21 @@ fn heap(heap: &HeapSummary) -> String {
     object! { name: Text(&heap.name), released: heap.is_released, stats: stats(&heap.stats) }
 }
 
-fn region(region: &Region, now_ns: u64) -> String {
+fn region(region: &Region, map: &AddressMap) -> String {
+    let with_sleep = |node: &Node| {
+        let mut object = range(node, map.now_ns);
+        if let Some(bytes) = map.sleeping.get(&node.address) {
+            object.insert_str(object.len() - 1, &format!(",\"sleeping_bytes\":{bytes}"));
+        }
+        object
+    };
     object! {
         address: region.nodes[0].address,
         bytes: region.nodes.iter().map(|node| node.size).sum::<u64>(),
         heap: region.heap,
         kind: Text(region.kind.name()),
         page_bytes: or_null(region.page_bytes),
-        ranges: list(region.nodes.iter().map(|node| range(node, now_ns))),
+        ranges: list(region.nodes.iter().map(with_sleep)),
     }
 }
 

@@ -5,8 +5,8 @@
 
 use std::ops::Range;
 
-use super::node::{NodeId, State};
-use super::{Blocks, Merge, join_neighbours};
+use super::node::{Node, NodeId, State};
+use super::{Blocks, IN_VIEW, Merge, join_neighbours};
 use crate::fence::{Fence, NOBODY};
 
 #[derive(Default)]
@@ -36,6 +36,20 @@ impl Blocks {
     pub fn asleep_in(&self, id: NodeId) -> u64 {
         let parts = self.homes_of(id).flat_map(|home| overlaps(&self.asleep.ranges, home));
         parts.map(|part| part.end - part.start).sum()
+    }
+
+    /// By address, the same for each node that has any. Bytes on loan count in their view.
+    pub fn asleep_by_address(&self) -> impl Iterator<Item = (u64, u64)> {
+        let bytes = |node: &Node| {
+            let in_view = (node.space == IN_VIEW).then(|| self.homes_in_view(node.range()));
+            let homes =
+                in_view.flatten().unwrap_or_else(|| std::iter::once(node.range()).collect());
+            let parts = homes.into_iter().flat_map(|home| overlaps(&self.asleep.ranges, home));
+            parts.map(|part| part.end - part.start).sum()
+        };
+        let nodes = self.has_asleep().then(|| self.walk()).into_iter().flatten();
+        let own = nodes.filter(|node| node.state != State::Lent);
+        own.map(move |node| (node.address, bytes(node))).filter(|&(_, bytes)| bytes > 0)
     }
 
     /// Whether any of the live block at `address` is.

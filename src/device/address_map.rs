@@ -1,5 +1,6 @@
 //! Copies of a device's address map, for snapshots and for PyTorch. Nothing here changes a block.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::supply::{DriverScope, Mapping};
@@ -21,6 +22,8 @@ pub struct AddressMap {
     pub heaps: Vec<HeapSummary>,
     /// In address order.
     pub regions: Vec<Region>,
+    /// By address, the bytes that are asleep of each node that has any.
+    pub sleeping: BTreeMap<u64, u64>,
     pub now_ns: u64,
 }
 
@@ -50,6 +53,7 @@ impl Device {
         let device_free_bytes = context.and_then(|context| free_bytes(context).ok());
         let state = self.state.lock();
         let (mut regions, mut heaps, mut active) = (Vec::<Region>::new(), Vec::new(), Vec::new());
+        let mut sleeping = BTreeMap::new();
         let all: Vec<_> = state.heaps.all().collect();
         let mut all_locked = state.heaps.lock_together(&all);
         for (heap, locked) in all.into_iter().zip(&mut all_locked) {
@@ -78,6 +82,7 @@ impl Device {
                     }
                 }
             }
+            sleeping.extend(locked.blocks.asleep_by_address());
             active.push(locked.usage());
             let stats = locked.lifetime_usage().stats(&heap.pages, locked.limit);
             heaps.push(HeapSummary {
@@ -105,6 +110,7 @@ impl Device {
             stats,
             heaps,
             regions,
+            sleeping,
             now_ns: now_ns(),
         })
     }

@@ -96,7 +96,8 @@ impl Sleeping {
     /// tried again next time.
     pub fn free_spare_buffers(&mut self, relaxed: &Relaxed) {
         let has_unwanted = |each: &Sleeper| {
-            !each.spare.is_empty() && !(each.keeps_buffers && each.heap.answers_to(each.id))
+            let is_kept = each.keeps_buffers && each.heap.answers_to(each.id);
+            !is_kept && !each.spare.is_empty()
         };
         if self.heaps.iter().any(has_unwanted) && self.finish_copies(relaxed).is_ok() {
             for each in self.heaps.iter_mut().filter(|each| has_unwanted(each)) {

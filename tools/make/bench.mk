@@ -5,7 +5,7 @@ BENCH := $(RELEASE)/vmmpool-bench
 TORCH_PEER := $(BUILD)/bench/libtorch_peer.so
 SWEEP_TARGET := $(CURDIR)/target/sweep
 
-.PHONY: bench microbench sweep record-traces record-bounds test-bounds test-bench bundle-bench bench-tool torch-peer
+.PHONY: bench bench-sleep microbench sweep record-traces record-bounds test-bounds test-bench bundle-bench bench-tool torch-peer
 TESTS += test-bounds test-bench
 BUNDLE_PARTS += bundle-bench
 
@@ -24,6 +24,9 @@ $(TORCH_PEER): tools/bench/torch_peer.cpp
 
 microbench: bench-tool
 	@$(BENCH) micro $(ARGS)
+
+bench-sleep: bench-tool
+	@$(BENCH) sleep $(ARGS)
 
 bench: bench-tool torch-peer
 	@$(BENCH) compare --torch-peer $(TORCH_PEER) --json $(BUILD)/bench/figures.json \

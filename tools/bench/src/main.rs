@@ -7,6 +7,7 @@ mod compare;
 mod direct;
 mod machine;
 mod micro;
+mod sleep;
 mod sweep;
 mod table;
 
@@ -24,6 +25,8 @@ enum Command {
     Sweep(sweep::Args),
     /// Checks or records the pool's figures on a folder of traces, on the stand-in driver
     Bounds(bounds::Args),
+    /// A 7B model's sleep and wake, beside one handle for each tensor, on the stand-in driver
+    Sleep(sleep::Args),
     /// What `micro` runs under callgrind
     #[command(hide = true)]
     Counted(micro::instructions::Args),
@@ -37,6 +40,7 @@ fn main() -> Result<()> {
         Command::Compare(args) => compare::main(&args),
         Command::Sweep(args) => sweep::main(&args),
         Command::Bounds(args) => bounds::main(&args),
+        Command::Sleep(args) => sleep::main(&args),
         Command::Counted(args) => micro::instructions::main(&args),
     }
 }

@@ -211,3 +211,15 @@ fn says_what_is_wrong_with_its_arguments() {
         assert!(error.contains(cause), "{words}: {error}");
     }
 }
+
+#[test]
+fn a_models_sleep_costs_no_more_than_with_one_handle_for_each_tensor() {
+    let text = output(&mut Folder::new("sleep").bench("sleep")).unwrap();
+    for cycle in ["first, total", "later, total"] {
+        assert_eq!(row(&text, cycle)[4], "met", "{text}");
+    }
+    // Llama 2 7B has 6,738,415,616 parameters. Each has two bytes, which go both ways.
+    assert!(row(&text, "later, weights")[2].starts_with("25705 / "), "{text}");
+    // Seven calls for each of 32 tensors.
+    assert!(row(&text, "later, cache")[0].ends_with(" / 224"), "{text}");
+}

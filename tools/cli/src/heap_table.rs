@@ -43,7 +43,13 @@ impl HeapTable {
         let row = |heap: &&Heap| {
             let (requested, held) = requested_and_held(heap);
             let limit = heap.limit_bytes().map_or("none".into(), show);
-            [heap.label(), show(requested), show(held), limit]
+            let requested = match (sizes, heap.stats.sleeping_bytes) {
+                (Sizes::Peak, _) | (_, 0) => show(requested),
+                (_, asleep) => {
+                    format!("{} ({} asleep)", show(requested), show(asleep.min(requested)))
+                }
+            };
+            [heap.label(), requested, show(held), limit]
         };
         Some(Self {
             headings: match sizes {

@@ -19,6 +19,8 @@ type Status = i32;
 type HeapHandle = u64;
 const OUT_OF_MEMORY: Status = 1;
 const FLAG_SYNC: u32 = 1;
+pub const SLEEP_DISCARD: u32 = 1;
+pub const SLEEP_KEEP_BUFFER: u32 = 2;
 pub const FLAG_STREAM_BOUND: u32 = 4;
 
 /// `pool_options_t`.
@@ -159,6 +161,27 @@ impl Pool {
         })
     }
 
+    /// With `POOL_SLEEP_*` flags. No heap means each one.
+    pub fn sleep_with(&self, heap: Option<HeapId>, flags: u32) -> Result<()> {
+        type Call<T> = extern "C" fn(T, u32) -> Status;
+        // SAFETY: the types are the symbols' declarations in vmmpool.h.
+        let (one, all): (Call<HeapHandle>, Call<c_int>) =
+            unsafe { (self.for_sleep("pool_heap_sleep")?, self.for_sleep("pool_sleep")?) };
+        self.check(match heap {
+            Some(heap) => one(self.heaps[heap as usize].handle, flags),
+            None => all(self.device, flags),
+        })
+    }
+
+    /// # Safety
+    /// `F` must be the function's type.
+    unsafe fn for_sleep<F: Copy>(&self, name: &str) -> Result<F> {
+        // SAFETY: the caller vouches for the type.
+        let function = unsafe { self.library.get::<F>(name) };
+        Ok(*function
+            .context("the library beside this command cannot sleep: install vmmpool again")?)
+    }
+
     pub fn snapshot(&self) -> Result<Snapshot> {
         type Call = unsafe extern "C" fn(c_int, *mut c_void, usize, *mut usize) -> Status;
         // SAFETY: the type is the symbol's declaration in vmmpool.h.
@@ -264,6 +287,21 @@ impl Allocator for Pool {
 
     fn set_heap_limit(&mut self, heap: HeapId, bytes: u64) -> Result<()> {
         self.check((self.heap_calls()?.set_limit)(self.heaps[heap as usize].handle, bytes as usize))
+    }
+
+    fn sleep(&mut self, heap: Option<HeapId>, discards: bool) -> Result<()> {
+        self.sleep_with(heap, if discards { SLEEP_DISCARD } else { 0 })
+    }
+
+    fn wake(&mut self, heap: Option<HeapId>) -> Result<bool> {
+        type Call<T> = extern "C" fn(T) -> Status;
+        // SAFETY: the types are the symbols' declarations in vmmpool.h.
+        let (one, all): (Call<HeapHandle>, Call<c_int>) =
+            unsafe { (self.for_sleep("pool_heap_wake")?, self.for_sleep("pool_wake")?) };
+        match heap.map_or_else(|| all(self.device), |heap| one(self.heaps[heap as usize].handle)) {
+            OUT_OF_MEMORY => Ok(false),
+            status => self.check(status).map(|()| true),
+        }
     }
 
     fn release_heap(&mut self, heap: HeapId) -> Result<()> {

@@ -75,6 +75,9 @@ pub struct Range {
     /// A free range whose work the host has not yet seen finish.
     #[serde(default)]
     pub busy: bool,
+    /// The part of it that has no memory until a wake.
+    #[serde(default)]
+    pub sleeping_bytes: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -85,6 +88,14 @@ pub enum State {
     Pending,
     Retiring,
     Unmapped,
+    /// No file has this. It is for drawing the sleeping part of a block.
+    #[serde(skip)]
+    Asleep,
+}
+
+/// The rounded bytes of the live blocks that need memory now.
+pub fn awake_bytes(stats: &Stats) -> u64 {
+    stats.used_bytes.saturating_sub(stats.sleeping_bytes)
 }
 
 impl Snapshot {
@@ -146,14 +157,14 @@ impl Device {
     pub fn limiting_heap(&self, name: &str, request_bytes: u64) -> Option<&Heap> {
         let heap = self.heaps.iter().find(|heap| heap.answers_to(name))?;
         let limit = heap.limit_bytes()?;
-        if heap.stats.used_bytes.saturating_add(request_bytes) > limit {
+        if awake_bytes(&heap.stats).saturating_add(request_bytes) > limit {
             return Some(heap);
         }
         // Holes and whole pages can take a heap to its limit too. The limit is then the cause if
         // the device would have let the heap have more.
         let after_growing =
             heap.stats.held_bytes.saturating_add(request_bytes).saturating_add(self.page_bytes);
-        let in_use = |stats: &Stats| stats.used_bytes.saturating_add(stats.pending_bytes);
+        let in_use = |stats: &Stats| awake_bytes(stats).saturating_add(stats.pending_bytes);
         let others = in_use(&self.stats).saturating_sub(in_use(&heap.stats));
         let room = self.available_bytes().min(self.stats.limit_bytes).saturating_sub(others);
         (after_growing > limit && limit < room).then_some(heap)

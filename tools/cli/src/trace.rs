@@ -43,6 +43,12 @@ pub enum Event {
     LimitHeap(HeapId, u64),
     /// The job releases the heap. Its blocks stay live.
     ReleaseHeap(HeapId),
+    /// The heap, or each one, falls asleep.
+    Sleep { heap: Option<HeapId>, discards: bool },
+    /// It wakes. The block stands for the memory that this asks for, and is never live.
+    Wake(Option<HeapId>, BlockId),
+    /// The same was refused, so it slept on.
+    RefusedWake(Option<HeapId>, BlockId),
     /// A step begins.
     Step,
 }
@@ -54,6 +60,12 @@ pub enum Kind {
     Device = 0,
     Managed = 1,
     Fixed = 2,
+}
+
+impl Kind {
+    fn sleeps(self) -> bool {
+        !matches!(self, Self::Managed | Self::Fixed)
+    }
 }
 
 /// One request.
@@ -95,17 +107,17 @@ pub struct Trace {
 }
 
 impl Trace {
-    /// The index of the first event after the last successful allocation. A request refused from
-    /// there on is one that the job died of; it survived the earlier ones.
+    /// The index of the first event after the last successful allocation or wake. A request refused
+    /// from there on is one that the job died of; it survived the earlier ones.
     pub fn fatal_from(&self) -> usize {
-        let allocates = |event: &Event| matches!(event, Event::Allocate(_));
+        let allocates = |event: &Event| matches!(event, Event::Allocate(_) | Event::Wake(..));
         self.events.iter().rposition(allocates).map_or(0, |at| at + 1)
     }
 
     /// The last request that the job died of, and its event's index.
     pub fn fatal_request(&self) -> Option<(&Block, usize)> {
         (self.fatal_from()..self.events.len()).rev().find_map(|at| match self.events[at] {
-            Event::Refused(block) => Some((self.block(block), at)),
+            Event::Refused(block) | Event::RefusedWake(_, block) => Some((self.block(block), at)),
             _ => None,
         })
     }
@@ -119,7 +131,7 @@ impl Trace {
         for (at, &event) in self.events.iter().enumerate() {
             live.apply(event);
             let needed = match event {
-                Event::Refused(block) if at >= fatal_from => {
+                Event::Refused(block) | Event::RefusedWake(_, block) if at >= fatal_from => {
                     live.bytes.saturating_add(self.block(block).bytes)
                 }
                 _ => live.bytes,
@@ -144,8 +156,22 @@ impl Trace {
     pub fn request_at(&self, at: usize) -> Option<&Block> {
         match self.events[at] {
             Event::Allocate(block) | Event::Refused(block) => Some(self.block(block)),
+            Event::Wake(_, block) | Event::RefusedWake(_, block) => Some(self.block(block)),
             _ => None,
         }
+    }
+
+    /// Gives each wake's block the size of what is then asleep.
+    pub fn size_wakes(&mut self) {
+        let (mut live, mut sizes) = (Live::new(self), Vec::new());
+        for &event in &self.events {
+            if let Event::Wake(heap, block) | Event::RefusedWake(heap, block) = event {
+                let asleep = live.heaps_in(heap).iter().map(|heap| heap.asleep);
+                sizes.push((block, asleep.sum()));
+            }
+            live.apply(event);
+        }
+        sizes.into_iter().for_each(|(block, bytes)| self.blocks[block as usize].bytes = bytes);
     }
 
     pub fn heap_name(&self, heap: HeapId) -> &str {
@@ -157,34 +183,97 @@ impl Trace {
 pub struct Live<'a> {
     trace: &'a Trace,
     released: Vec<bool>,
-    /// Requested bytes.
+    /// By `HeapId`.
+    heaps: Vec<Sleeper>,
+    next_block: BlockId,
+    /// Requested bytes that are awake, and so need memory.
     pub bytes: u64,
     /// Bytes between a `Release` and its `Free`.
     pub pinned: u64,
 }
 
+/// A heap's bytes of the kinds that sleep.
+#[derive(Clone, Default)]
+struct Sleeper {
+    awake: u64,
+    asleep: u64,
+    /// Its earlier blocks are asleep.
+    first_awake: BlockId,
+}
+
 impl<'a> Live<'a> {
     pub fn new(trace: &'a Trace) -> Self {
-        Self { trace, released: vec![false; trace.blocks.len()], bytes: 0, pinned: 0 }
+        Self {
+            trace,
+            released: vec![false; trace.blocks.len()],
+            heaps: vec![Sleeper::default(); trace.heaps.len().max(1)],
+            next_block: 0,
+            bytes: 0,
+            pinned: 0,
+        }
     }
 
     pub fn apply(&mut self, event: Event) {
         match event {
-            Event::Allocate(block) => self.bytes += self.trace.block(block).bytes,
+            Event::Allocate(id) => {
+                let bytes = self.trace.block(id).bytes;
+                (self.bytes, self.next_block) = (self.bytes + bytes, id + 1);
+                self.count_of(id).into_iter().for_each(|count| *count += bytes);
+            }
             Event::Release(block) => {
                 self.released[block as usize] = true;
-                self.bytes -= self.trace.block(block).bytes;
+                self.forget(block);
                 self.pinned += self.trace.block(block).bytes;
             }
             Event::Free(block, _) if self.is_released(block) => {
                 self.pinned -= self.trace.block(block).bytes;
             }
-            Event::Free(block, _) => self.bytes -= self.trace.block(block).bytes,
+            Event::Free(block, _) => self.forget(block),
+            Event::Sleep { heap, .. } => {
+                let first_awake = self.next_block;
+                let fall = |heap: &mut Sleeper| {
+                    let asleep = heap.asleep + heap.awake;
+                    std::mem::replace(heap, Sleeper { awake: 0, asleep, first_awake }).awake
+                };
+                self.bytes -= self.heaps_in(heap).iter_mut().map(fall).sum::<u64>();
+            }
+            Event::Wake(heap, _) => {
+                let wake = |heap: &mut Sleeper| {
+                    let awake = heap.asleep + heap.awake;
+                    std::mem::replace(heap, Sleeper { awake, ..Sleeper::default() }).asleep
+                };
+                self.bytes += self.heaps_in(heap).iter_mut().map(wake).sum::<u64>();
+            }
             _ => {}
         }
     }
 
     pub fn is_released(&self, block: BlockId) -> bool {
         self.released[block as usize]
+    }
+
+    fn forget(&mut self, id: BlockId) {
+        let bytes = self.trace.block(id).bytes;
+        self.bytes -= if self.is_asleep(id) { 0 } else { bytes };
+        self.count_of(id).into_iter().for_each(|count| *count -= bytes);
+    }
+
+    pub fn is_asleep(&self, id: BlockId) -> bool {
+        let block = self.trace.block(id);
+        block.kind.sleeps() && id < self.heaps[block.heap as usize].first_awake
+    }
+
+    /// The figure of its heap that a live block counts in, if it can sleep.
+    fn count_of(&mut self, id: BlockId) -> Option<&mut u64> {
+        let (block, is_asleep) = (self.trace.block(id), self.is_asleep(id));
+        let heap = &mut self.heaps[block.heap as usize];
+        block.kind.sleeps().then_some(if is_asleep { &mut heap.asleep } else { &mut heap.awake })
+    }
+
+    fn heaps_in(&mut self, heap: Option<HeapId>) -> &mut [Sleeper] {
+        match heap {
+            Some(heap) => std::slice::from_mut(&mut self.heaps[heap as usize]),
+            None => &mut self.heaps,
+        }
     }
 }

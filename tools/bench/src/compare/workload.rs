@@ -90,7 +90,7 @@ pub fn read(file: &Path, events: Option<usize>) -> Result<Vec<Workload>> {
     Ok(workloads.filter(|workload| workload.peak_live > 0).collect())
 }
 
-/// PyTorch's allocator frees only on a block's own stream, and has no kinds, heaps, limits or
+/// PyTorch's allocator frees only on a block's own stream, and has no kinds, heaps, limits, sleep or
 /// `_sync` calls. So that all get the same calls, none gets those.
 fn reduce(mut trace: Trace) -> Trace {
     for block in &mut trace.blocks {
@@ -112,6 +112,7 @@ fn reduce(mut trace: Trace) -> Trace {
             }
             Event::Refused(_) | Event::Trim(_) | Event::Limit(_) => {}
             Event::DeclareHeap(_) | Event::LimitHeap(..) | Event::ReleaseHeap(_) => {}
+            Event::Sleep { .. } | Event::Wake(..) | Event::RefusedWake(..) => {}
             _ => events.push(event),
         }
     }

@@ -18,6 +18,7 @@ pub struct Builder {
     pub trace: Trace,
     streams: HashMap<u64, StreamId>,
     live_bytes: u64,
+    has_wakes: bool,
 }
 
 impl Builder {
@@ -26,6 +27,7 @@ impl Builder {
             trace: Trace { device, streams: vec![0], ..Trace::default() },
             streams: HashMap::from([(0, 0)]),
             live_bytes: 0,
+            has_wakes: false,
         }
     }
 
@@ -71,7 +73,15 @@ impl Builder {
         self.request(block, Event::Refused).map(drop)
     }
 
-    fn request(&mut self, block: Block, event: fn(BlockId) -> Event) -> Result<BlockId> {
+    /// No heap means each one.
+    pub fn wake(&mut self, heap: Option<HeapId>, is_refused: bool) -> Result<()> {
+        let event = if is_refused { Event::RefusedWake } else { Event::Wake };
+        let block = Block { heap: heap.unwrap_or(DEFAULT_HEAP), ..Block::default() };
+        self.has_wakes = true;
+        self.request(block, |block| event(heap, block)).map(drop)
+    }
+
+    fn request(&mut self, block: Block, event: impl Fn(BlockId) -> Event) -> Result<BlockId> {
         let id = self.trace.blocks.len() as BlockId;
         self.trace.blocks.push(block);
         self.push(event(id))?;
@@ -88,7 +98,10 @@ impl Builder {
     }
 
     /// The trace, unless the device was never asked for memory.
-    pub fn finish(self) -> Option<Trace> {
+    pub fn finish(mut self) -> Option<Trace> {
+        if self.has_wakes {
+            self.trace.size_wakes();
+        }
         (!self.trace.blocks.is_empty()).then_some(self.trace)
     }
 }

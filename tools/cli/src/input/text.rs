@@ -86,6 +86,8 @@ impl State {
             Some("l") => self.limit(words),
             Some("h") => self.declare_heap(words).map_err(unfinished),
             Some("r") => self.release_heap(words).map_err(unfinished),
+            Some("z") => self.sleep(words),
+            Some("w") => self.wake(words),
             Some("m") if words.0.next() == Some("step") => {
                 self.device(0);
                 let mut busy = self
@@ -107,7 +109,7 @@ impl State {
                 words.options(&[]).map(drop)
             }
             Some(other) => bail!(
-                "{} is no event: a line starts with one of a f u s m x t l h r d v, or with #",
+                "{} is no event: a line starts with one of a f u s m x t l h r z w d v, or with #",
                 quoted(other)
             ),
         }
@@ -148,6 +150,20 @@ impl State {
         self.device(options.device).push(event)
     }
 
+    fn sleep(&mut self, words: Words) -> Result<()> {
+        let options = words.options(&["device", "heap", "contents"])?;
+        let heap = self.heap(options)?;
+        self.device(options.device).push(Event::Sleep { heap, discards: options.discards })
+    }
+
+    fn wake(&mut self, words: Words) -> Result<()> {
+        let options = words.options(&["device", "heap", "available"])?;
+        let (heap, builder) = (self.heap(options)?, self.device(options.device));
+        let recorded = &mut builder.trace.recorded;
+        recorded.available_bytes = options.available.or(recorded.available_bytes);
+        builder.wake(heap, options.available.is_some())
+    }
+
     fn declare_heap(&mut self, mut words: Words) -> Result<()> {
         let (number, name) = (words.number("NUMBER")?, decode_name(words.word("NAME")?)?);
         let device = words.options(&["device"])?.device;
@@ -182,6 +198,7 @@ struct Options {
     tag: u64,
     heap: Option<u64>,
     available: Option<u64>,
+    discards: bool,
 }
 
 impl Options {
@@ -191,6 +208,7 @@ impl Options {
             Some(("kind", "device")) => self.kind = Kind::Device,
             Some(("kind", "managed")) => self.kind = Kind::Managed,
             Some(("kind", "fixed")) => self.kind = Kind::Fixed,
+            Some(("contents", "discard")) => self.discards = true,
             Some(("tag", value)) => self.tag = number(value, "tag")?,
             Some(("heap", value)) => self.heap = Some(number(value, "heap")?),
             Some(("available", value)) => self.available = Some(number(value, "available")?),

@@ -51,6 +51,16 @@ pub trait Allocator {
     fn release_heap(&mut self, _heap: HeapId) -> Result<()> {
         Ok(())
     }
+
+    /// No heap means each one.
+    fn sleep(&mut self, _heap: Option<HeapId>, _discards: bool) -> Result<()> {
+        Ok(())
+    }
+
+    /// False when out of memory.
+    fn wake(&mut self, _heap: Option<HeapId>) -> Result<bool> {
+        Ok(true)
+    }
 }
 
 /// How many allocations later work completes on the stand-in, unless the host waits for it.

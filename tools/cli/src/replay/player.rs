@@ -64,8 +64,13 @@ pub fn play(
     let mut live = Live::new(trace);
     let mut run = Run::default();
     for (at, &event) in trace.events.iter().enumerate() {
-        let served = player.event(event).with_context(|| format!("event {}", at + 1))?;
-        let failed = !served && (at >= fatal_from || matches!(event, Event::Allocate(_)));
+        let served = match event {
+            // The job went on with the heap asleep.
+            Event::RefusedWake(..) if at < fatal_from => false,
+            _ => player.event(event, &live).with_context(|| format!("event {}", at + 1))?,
+        };
+        let was_served = matches!(event, Event::Allocate(_) | Event::Wake(..));
+        let failed = !served && (at >= fatal_from || was_served);
         if served {
             live.apply(event);
         }
@@ -138,9 +143,13 @@ impl<'a, A: Allocator> Player<'a, A> {
     }
 
     /// False if the event is a request that did not fit.
-    fn event(&mut self, event: Event) -> Result<bool> {
+    fn event(&mut self, event: Event, live: &Live) -> Result<bool> {
         match event {
             Event::Allocate(block) | Event::Refused(block) => return self.allocate(block),
+            Event::Use(block, stream) if live.is_asleep(block) => {
+                let (address, stream) = (self.addresses[block as usize], stream as usize);
+                self.allocator.record_stream(address, self.streams[stream])?;
+            }
             Event::Use(block, stream) => self.use_on(block, stream)?,
             Event::Release(_) => {}
             Event::Free(block, order) => self.free(block, order)?,
@@ -156,6 +165,8 @@ impl<'a, A: Allocator> Player<'a, A> {
             Event::DeclareHeap(heap) => self.allocator.declare_heap(self.trace.heap_name(heap))?,
             Event::LimitHeap(heap, bytes) => self.allocator.set_heap_limit(heap, bytes)?,
             Event::ReleaseHeap(heap) => self.allocator.release_heap(heap)?,
+            Event::Sleep { heap, discards } => self.allocator.sleep(heap, discards)?,
+            Event::Wake(heap, _) | Event::RefusedWake(heap, _) => return self.allocator.wake(heap),
             Event::Step => {
                 self.steps += 1;
                 self.calls_before_step = self.cuda.sim().map_or(0, |sim| sim.counts().memory_calls);

@@ -50,6 +50,7 @@ pub struct LiveBlock {
     /// The label of its heap, unless the device has only the default heap.
     pub heap: Option<String>,
     pub age_ns: Option<u64>,
+    pub is_asleep: bool,
     pub frames: Option<Rc<[Rc<str>]>>,
 }
 
@@ -151,6 +152,7 @@ impl Finding {
                 tag: range.tag.unwrap_or(0),
                 heap: pool.has_named_heaps().then(|| pool.heaps[heap].label()),
                 age_ns: range.age_ns,
+                is_asleep: range.sleeping_bytes > 0,
                 frames: None,
             });
             Self {
@@ -192,7 +194,7 @@ impl Finding {
                     _ => 0,
                 };
                 point.requested = point.requested.max(moment.live.bytes + served);
-                point.used = point.used.max(stats.used_bytes);
+                point.used = point.used.max(snapshot::awake_bytes(&stats));
                 point.held = point.held.max(stats.held_bytes);
                 if moment.failed || moment.at == peak_at {
                     still = Some(Still::take(pool.snapshot()?, moment));
@@ -209,6 +211,9 @@ impl Finding {
         let limiting_heap =
             outcome.limiting_heap.clone().filter(|_| search.smallest_device_bytes.is_none());
         let failed = outcome.run.failed_at.and_then(|at| trace.request_at(at));
+        let ranges = still.snapshot.devices.iter().flat_map(snapshot::Device::ranges);
+        let asleep: HashSet<_> =
+            ranges.filter_map(|(it, _)| (it.sleeping_bytes > 0).then_some(it.address)).collect();
         let blocks = still.addresses.iter().map(|&(id, address)| {
             let block = trace.block(id);
             LiveBlock {
@@ -218,6 +223,7 @@ impl Finding {
                 tag: block.tag,
                 heap: (trace.heaps.len() > 1).then(|| heap::printable(trace.heap_name(block.heap))),
                 age_ns: None,
+                is_asleep: asleep.contains(&address),
                 frames: block.frames.clone(),
             }
         });
@@ -262,14 +268,16 @@ impl Finding {
         }
     }
 
-    /// Rounded bytes of the blocks that the job holds.
+    /// Rounded bytes of the blocks that the job holds, and that are awake.
     pub fn live_bytes(&self) -> u64 {
-        self.pool.stats.used_bytes.saturating_sub(self.pinned_bytes)
+        snapshot::awake_bytes(&self.pool.stats).saturating_sub(self.pinned_bytes)
     }
 
     /// Freed bytes that other streams' work, or a graph, keeps out of use.
     pub fn pending_bytes(&self) -> u64 {
-        self.pool.stats.pending_bytes.saturating_add(self.pinned_bytes)
+        let pending = self.pool.ranges().filter(|(range, _)| range.state == State::Pending);
+        let asleep = pending.map(|(range, _)| range.sleeping_bytes.min(range.bytes)).sum();
+        self.pool.stats.pending_bytes.saturating_sub(asleep).saturating_add(self.pinned_bytes)
     }
 
     pub fn outside_bytes(&self) -> u64 {

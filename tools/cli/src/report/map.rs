@@ -15,18 +15,21 @@ const LEAST_WIDTH: f64 = 1.5;
 const LEAST_LABELLED_WIDTH: f64 = 48.0;
 /// The width of an ASCII character in a label. Others may take twice as much.
 const CHARACTER_WIDTH: f64 = 7.5;
-const STATES: [(State, &str); 5] = [
+const STATES: [(State, &str); 6] = [
     (State::Live, "live"),
     (State::Free, "free"),
     (State::Pending, "pending"),
     (State::Retiring, "retiring"),
+    (State::Asleep, "asleep"),
     (State::Unmapped, "unmapped"),
 ];
 
 pub fn render(pool: &Device) -> String {
-    let mut by_heap: Vec<_> = pool.ranges().collect();
+    let parts = |(range, heap)| awake_and_asleep(range).map(move |part| (part, heap));
+    let mut by_heap: Vec<_> = pool.ranges().flat_map(parts).collect();
     by_heap.sort_by_key(|&(_, heap)| heap);
-    let (ranges, heaps): (Vec<&Range>, Vec<usize>) = by_heap.into_iter().unzip();
+    let (ranges, heaps): (Vec<&Range>, Vec<usize>) =
+        by_heap.iter().map(|(range, heap)| (range, heap)).unzip();
     let bytes_in = |state| -> u64 {
         ranges.iter().filter(|range| range.state == state).map(|range| range.bytes).sum()
     };
@@ -70,6 +73,7 @@ pub fn render(pool: &Device) -> String {
     let present = STATES.iter().filter(|(state, _)| bytes_in(*state) > 0);
     out += &legend(present.map(|&(state, name)| match state {
         State::Unmapped => (name, "unmapped (shortened)".into()),
+        State::Asleep => (name, format!("asleep {} (no memory)", show(bytes_in(state)))),
         State::Retiring => {
             (name, "retiring (old addresses of pages that changed heap: no extra memory)".into())
         }
@@ -82,6 +86,15 @@ pub fn render(pool: &Device) -> String {
         show(all / ROWS as u64)
     );
     out
+}
+
+/// A snapshot does not say where in a block the sleeping part lies, so it is drawn last.
+fn awake_and_asleep(range: &Range) -> impl Iterator<Item = Range> {
+    let bytes =
+        if range.state == State::Unmapped { 0 } else { range.sleeping_bytes.min(range.bytes) };
+    let awake = Range { bytes: range.bytes - bytes, ..*range };
+    let asleep = Range { state: State::Asleep, bytes, ..*range };
+    [awake, asleep].into_iter().filter(|part| part.bytes > 0)
 }
 
 /// The tooltip's line, as markup, for a box that runs from one heap to another.

@@ -125,7 +125,9 @@ fn figures(out: &mut String, finding: &Finding) {
         ],
     };
     *out += "<dl class=\"figures\">";
-    for (name, bytes) in figures.into_iter().chain([("Limit", finding.limit_bytes())]) {
+    let asleep = Some(stats.sleeping_bytes).filter(|&bytes| bytes > 0 && finding.history.is_none());
+    let others = [("Asleep", asleep), ("Limit", finding.limit_bytes())];
+    for (name, bytes) in figures.into_iter().chain(others) {
         if let Some(bytes) = bytes {
             put!(out, "<div><dt>{name}</dt><dd title=\"{bytes} bytes\">{}</dd></div>", show(bytes));
         }
@@ -175,6 +177,7 @@ fn largest_blocks(out: &mut String, blocks: &[LiveBlock]) {
         ("Size", |block| Some(show(block.bytes))),
         ("Address", |block| Some(format!("<code>{:#x}</code>", block.address))),
         ("Heap", |block| block.heap.as_deref().map(text)),
+        ("State", |block| block.is_asleep.then(|| "asleep".into())),
         ("Stream", |block| block.stream.map(stream)),
         ("Tag", |block| (block.tag != 0).then(|| block.tag.to_string())),
         ("Age", |block| block.age_ns.map(|age| format!("{:.1?}", Duration::from_nanos(age)))),

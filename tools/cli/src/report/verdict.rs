@@ -2,7 +2,7 @@
 
 use vmmpool_cli::heap::{Heap, quoted};
 use vmmpool_cli::size::{MIB, show};
-use vmmpool_cli::snapshot::State;
+use vmmpool_cli::snapshot::{State, awake_bytes};
 
 use super::finding::{Failure, Finding, History};
 
@@ -13,6 +13,15 @@ pub struct Verdict {
 }
 
 pub fn judge(finding: &Finding) -> Verdict {
+    let (mut verdict, asleep) = (judge_awake(finding), finding.pool.stats.sleeping_bytes);
+    if asleep > 0 {
+        let asleep = show(asleep);
+        verdict.explanation += &format!(" The live bytes leave out {asleep} that was asleep.");
+    }
+    verdict
+}
+
+fn judge_awake(finding: &Finding) -> Verdict {
     match (&finding.failure, &finding.history) {
         (Some(Failure { limiting_heap: Some(heap), bytes, .. }), _) => heap_limit(heap, *bytes),
         (Some(failure), history) => {
@@ -52,7 +61,7 @@ fn larger_device(history: &History) -> Option<String> {
 }
 
 fn heap_limit(heap: &Heap, request: u64) -> Verdict {
-    let (used, limit) = (heap.stats.used_bytes, heap.stats.limit_bytes);
+    let (used, limit) = (awake_bytes(&heap.stats), heap.stats.limit_bytes);
     let needed = used.saturating_add(request);
     let mut explanation = format!(
         "A request for {} failed with {} live in this heap: together {}. The heap is limited to {}",

@@ -10,6 +10,7 @@ mod recording;
 mod released;
 mod replay;
 mod report;
+mod sleep;
 mod snapshots;
 mod support;
 mod traces;
