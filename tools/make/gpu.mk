@@ -26,6 +26,7 @@ bundle-base: lib sim cli
 	echo $$($(RELEASE)/vmmpool --version) $$(git describe --always --dirty 2>/dev/null) > $(GPU_BUNDLE)/VERSION
 	$(GPU_CC) tests/gpu/child.c tests/gpu/conformance/*.c -o $(GPU_BUNDLE)/bin/conformance $(GPU_LIBS)
 	$(GPU_CC) tests/gpu/child.c tests/gpu/contract/*.c -o $(GPU_BUNDLE)/bin/contract $(GPU_LIBS) -lvmmpool
+	$(GPU_CC) tests/gpu/sleep_cycle.c -o $(GPU_BUNDLE)/bin/sleep-cycle $(GPU_LIBS) -lvmmpool
 	$(GPU_CC) tests/gpu/overrun.c -o $(GPU_BUNDLE)/bin/overrun $(GPU_LIBS) -lvmmpool
 
 test-gpu-bundle: gpu-bundle
