@@ -44,6 +44,8 @@ struct Model {
     blocks: Vec<Live>,
     graphs: Vec<Graph>,
     wakes: u64,
+    /// A limit stands for the small device. Each sleep lifts it, so that pages come back larger.
+    is_limited: bool,
 }
 
 impl Model {
@@ -101,6 +103,8 @@ impl Model {
             let function = FALLIBLE[self.random.usize(..FALLIBLE.len())];
             sim.fail(function, self.random.u64(1..4), 1, Error::OUT_OF_MEMORY);
         }
+        let lifts_limit = self.is_limited && flags.is_some();
+        lifts_limit.then(|| pool.set_limit(0, u64::MAX).unwrap());
         let outcome = match (flags, self.heaps.get(heap)) {
             (Some(flags), Some(&heap)) => pool.heap_sleep(heap, flags),
             (Some(flags), None) => pool.sleep(0, flags),
@@ -108,9 +112,13 @@ impl Model {
             (None, None) => pool.wake(0),
         };
         sim.clear_failures();
+        lifts_limit.then(|| pool.set_limit(0, CAPACITY).unwrap());
         if let (Err(failure), 0) = (&outcome, sim.counts().injected_failures) {
             assert_eq!((flags, failure.status), (None, Status::OUT_OF_MEMORY), "{failure:?}");
-            assert_eq!(sim.counts().peak_held_bytes.next_multiple_of(8 * MIB), CAPACITY);
+            match self.is_limited {
+                true => failure.says(&["the limit leaves"]),
+                false => assert_eq!(sim.counts().peak_held_bytes, CAPACITY),
+            }
         }
         if sim.counts().injected_failures > 0 && outcome.is_err() {
             // An idle page that could not be unmapped is in no range of the snapshot.
@@ -182,7 +190,12 @@ impl Model {
 fn random_use_agrees_with_the_model() {
     let first = process::number("TEST_SEED", 1);
     for seed in first..first + process::number("TEST_SEEDS", 2) {
-        setup().capacity(CAPACITY).env("VMMPOOL_REMAP", "always").label(seed).run(|rig| {
+        let is_limited = seed % 2 == 0;
+        let setup = match is_limited {
+            true => Setup::pages().bytes().capacity(4 * GIB).limit(CAPACITY),
+            false => setup().capacity(CAPACITY),
+        };
+        setup.env("VMMPOOL_REMAP", "always").label(seed).run(|rig| {
             let [default, one, other] = rig.heaps(["default", "one", "other"]);
             let mut model = Model {
                 rig,
@@ -193,9 +206,11 @@ fn random_use_agrees_with_the_model() {
                 blocks: Vec::new(),
                 graphs: Vec::new(),
                 wakes: 0,
+                is_limited,
             };
             (0..1000).for_each(|_| model.step());
-            assert!(model.wakes > 5 && rig.stats().moves > 0);
+            // The default seeds must reach these. Another may happen not to.
+            assert!(seed > 2 || (model.wakes > 5 && rig.stats().moves > 0));
             while !model.blocks.is_empty() {
                 model.free();
             }
