@@ -11,7 +11,7 @@ use std::sync::LazyLock;
 
 use crate::abi::*;
 use crate::error::{Error, Result};
-use crate::ffi::{exports, sharing};
+use crate::ffi::{exports, sharing, sleep};
 
 macro_rules! functions {
     ($table:ident { $($functions:tt)* }) => { functions!($table in exports { $($functions)* }); };
@@ -74,11 +74,19 @@ functions!(GraphHeapFunctions {
     pool_graph_heap_create: unsafe extern "C" fn(c_int, *mut pool_heap_t) -> pool_status,
 });
 
+functions!(SleepFunctions in sleep {
+    pool_heap_sleep: extern "C" fn(pool_heap_t, u32) -> pool_status,
+    pool_heap_wake: extern "C" fn(pool_heap_t) -> pool_status,
+    pool_sleep: extern "C" fn(c_int, u32) -> pool_status,
+    pool_wake: extern "C" fn(c_int) -> pool_status,
+});
+
 /// The functions of one copy of the pool.
 struct Tables {
     pool: Functions,
     sharing: Option<SharingFunctions>,
     heaps: Option<HeapFunctions>,
+    sleep: Option<SleepFunctions>,
     graph_heaps: Option<GraphHeapFunctions>,
 }
 
@@ -87,6 +95,7 @@ impl Tables {
         pool: Functions::BUILT_IN,
         sharing: Some(SharingFunctions::BUILT_IN),
         heaps: Some(HeapFunctions::BUILT_IN),
+        sleep: Some(SleepFunctions::BUILT_IN),
         graph_heaps: Some(GraphHeapFunctions::BUILT_IN),
     };
 
@@ -95,6 +104,7 @@ impl Tables {
             pool: Functions::of(library)?,
             sharing: SharingFunctions::of(library),
             heaps: HeapFunctions::of(library),
+            sleep: SleepFunctions::of(library),
             graph_heaps: GraphHeapFunctions::of(library),
         })
     }
@@ -118,6 +128,10 @@ pub fn sharing_functions() -> Result<&'static SharingFunctions> {
 
 pub fn heap_functions() -> Result<&'static HeapFunctions> {
     TABLES.heaps.as_ref().ok_or_else(|| too_old_for("heaps"))
+}
+
+pub fn sleep_functions() -> Result<&'static SleepFunctions> {
+    TABLES.sleep.as_ref().ok_or_else(|| too_old_for("sleep"))
 }
 
 pub fn graph_heap_functions() -> Result<&'static GraphHeapFunctions> {

@@ -33,6 +33,7 @@ mod reservations;
 mod resets;
 mod settings;
 mod sharing;
+mod sleep;
 mod statistics;
 mod stream_bound;
 mod streams;

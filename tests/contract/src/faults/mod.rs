@@ -2,6 +2,7 @@
 //! makes views, waits, captures and trims. The functions and their counts come from a run with no fault.
 
 mod sharing;
+mod sleep;
 mod workloads;
 
 use std::cell::{Cell, RefCell};
@@ -147,6 +148,11 @@ impl Sweep {
         Self { name, workload, ..Self::everyday(on(backend).ordinary().even_pages()) }
     }
 
+    fn sleeping(setup: Setup) -> Self {
+        let (workload, only) = (sleep::workload, sleep::COPYING);
+        Self { name: "sleeping", workload, only, ..Self::everyday(setup) }
+    }
+
     fn trading() -> Self {
         let setup = Setup::pages().registered().capacity(16 * GIB).bytes();
         Self {
@@ -283,6 +289,7 @@ sweeps! {
     while_importing_pages: Sweep::sharing("importing", Backend::Pages, sharing::importing),
     while_importing_a_slab: Sweep::sharing("importing", Backend::Fixed, sharing::importing),
     on_the_network_kind: Sweep::sharing("network", Backend::Network, sharing::network),
+    while_sleeping: Sweep::sleeping(on(Backend::Pages).ordinary()),
     while_trading: Sweep::trading(),
     on_rare_paths: Sweep::rare(),
     while_cleaning_up: Sweep::cleaning_up(),
