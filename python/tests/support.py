@@ -138,6 +138,12 @@ def in_pool(tensor):
     return vmmpool.owns(tensor.data_ptr())
 
 
+def kind_at(address):
+    info = (ctypes.c_uint32 * 16)()  # pool_block_info_t, as far as its kind.
+    assert ctypes.CDLL(vmmpool.library_path()).pool_query(c_void_p(address), info, c_size_t(ctypes.sizeof(info))) == 0
+    return ("device", "managed", "fixed", "network")[info[15]]
+
+
 def overlap(address, tensor):
     return abs(address - tensor.data_ptr()) < tensor.nbytes
 

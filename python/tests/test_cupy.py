@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import cupy
 import pytest
-from support import FOREVER, GIB, MIB, ForeignGraph, ForeignStream, runtime, sim
+from support import FOREVER, GIB, MIB, ForeignGraph, ForeignStream, kind_at, runtime, sim
 
 import vmmpool
 
@@ -33,6 +33,13 @@ def test_arrays_come_from_the_current_devices_pool(current):
     del view
     assert vmmpool.stats(1)["requested_bytes"] == 0
     assert vmmpool.cupy.allocator(0).ptr == 0
+
+
+def test_arrays_follow_a_heaps_kind():
+    with vmmpool.Heap("kv", kind="network"):
+        inside = cupy.empty(1000, "uint8")
+    outside = cupy.empty(1000, "uint8")
+    assert (kind_at(inside.data.ptr), kind_at(outside.data.ptr)) == ("network", "device")
 
 
 def written(size):

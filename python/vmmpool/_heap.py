@@ -4,13 +4,26 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
 
-from ._library import ERROR_INVALID_ARGUMENT, check, graph_heap_library, heap_library, last_error
+from ._library import (
+    ERROR_INVALID_ARGUMENT,
+    KINDS,
+    check,
+    graph_heap_library,
+    heap_library,
+    last_error,
+    network_heap_library,
+)
 from ._pool import _device_or_current, _limit, _read_stats
 from ._stats import StatsAttributes
 
 _Self = TypeVar("_Self", bound="Heap")
+
+Kind = Literal["device", "network"]
+
+# By handle, for the heaps that have been given one. To the library, a kind belongs to each request.
+_kinds: dict[int, Kind] = {}
 
 
 class HeapStats(dict[str, int], StatsAttributes):
@@ -37,17 +50,22 @@ class Heap:
     __module__ = "vmmpool"
     _is_for_graphs = False
 
-    def __init__(self, name: str, device: int | None = None) -> None:
+    def __init__(self, name: str, device: int | None = None, kind: Kind | None = None) -> None:
         """Finds or makes the heap of that name on a device, by default the current one.
 
         A name is 1 to 63 bytes of UTF-8 with no control character. "default" is the heap that is used outside `with`.
+        With `kind="network"`, each new array or tensor is memory that a network card can register. The heap keeps a
+        kind once it is given one.
         """
+        _check_kind(name, kind)
         encoded, number, handle = _encoded(name), _device_or_current(device), ctypes.c_uint64()
         status = heap_library().pool_heap_get(number, encoded, handle)
         if status == ERROR_INVALID_ARGUMENT:
             raise ValueError(last_error())
         check(status)
         self._name, self._device, self._handle = name, number, handle.value
+        if kind is not None and _kinds.setdefault(self._handle, kind) != kind:
+            raise ValueError(f"heap {name!r} is of kind {self.kind!r}, and cannot become {kind!r}")
 
     @staticmethod
     def for_graphs(device: int | None = None) -> Heap:
@@ -72,6 +90,10 @@ class Heap:
         return self._device
 
     @property
+    def kind(self) -> Kind:
+        return _kinds.get(self._handle, "device")
+
+    @property
     def handle(self) -> int:
         """The `pool_heap_t`, for C code in this process."""
         return self._handle
@@ -87,10 +109,11 @@ class Heap:
     def release(self) -> None:
         """Ends the heap and frees its name, without waiting. Live blocks stay valid until they are freed."""
         check(heap_library().pool_heap_release(self._handle))
+        _kinds.pop(self._handle, None)
 
     def __enter__(self: _Self) -> _Self:
         try:
-            check(heap_library().pool_private_set_thread_heap(self._device, self._handle))
+            check(_set_thread_heap(self._device, self))
         except BaseException:
             # The library keeps even a handle that it refuses.
             _restore_thread_heap(self._device)
@@ -112,16 +135,17 @@ class Heap:
     def __hash__(self) -> int:
         return hash(self._handle)
 
-    def __reduce__(self) -> tuple[type[Heap], tuple[str, int]]:
+    def __reduce__(self) -> tuple[type[Heap], tuple[str, int, Kind | None]]:
         """By name, since the handle may mean another heap in another process."""
         if self._is_for_graphs:
             raise TypeError(f"cannot pickle or copy {self!r}: no name finds a graph heap")
-        return type(self), (self._name, self._device)
+        return type(self), (self._name, self._device, _kinds.get(self._handle))
 
     def __repr__(self) -> str:
         if self._is_for_graphs:
             return f"<{self._name} on device {self._device}>"
-        return f"{type(self).__name__}({self._name!r}, device={self._device})"
+        kind = "" if self.kind == "device" else f", kind={self.kind!r}"
+        return f"{type(self).__name__}({self._name!r}, device={self._device}{kind})"
 
 
 class _Thread(threading.local):
@@ -142,8 +166,22 @@ def current_heap(device: int) -> Heap | None:
 
 def _restore_thread_heap(device: int) -> None:
     """If that heap has been released meanwhile, the next allocation says so, and this does not."""
-    heap = current_heap(device)
-    heap_library().pool_private_set_thread_heap(device, heap._handle if heap else 0)
+    _set_thread_heap(device, current_heap(device))
+
+
+def _set_thread_heap(device: int, heap: Heap | None) -> int:
+    if heap and heap.kind == "network":
+        return int(network_heap_library().pool_private_set_thread_network_heap(device, heap._handle))
+    return int(heap_library().pool_private_set_thread_heap(device, heap._handle if heap else 0))
+
+
+def _check_kind(name: str, kind: Kind | None) -> None:
+    if kind not in (None, *KINDS):
+        raise ValueError(f"a heap's kind must be 'device' or 'network', not {kind!r}")
+    if kind == "network":
+        if name == "default":
+            raise ValueError("the default heap cannot be of kind 'network': give the heap another name")
+        network_heap_library()
 
 
 def _encoded(name: str) -> bytes:

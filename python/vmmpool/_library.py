@@ -16,6 +16,7 @@ ERROR_INVALID_POINTER = 2
 ERROR_INVALID_ARGUMENT = 3
 FLAG_DEVICE = 2
 FLAG_STREAM_BOUND = 4
+KINDS = {"device": 0, "network": 3}
 
 
 class Error(RuntimeError):
@@ -93,6 +94,16 @@ def graph_heap_library() -> ctypes.CDLL:
     if not hasattr(loaded, "pool_graph_heap_create"):
         raise Error(f"this process uses {library_path()}, which is too old to have graph heaps: update it")
     loaded.pool_graph_heap_create.argtypes = (c_int, POINTER(c_uint64))
+    return loaded
+
+
+@functools.cache
+def network_heap_library() -> ctypes.CDLL:
+    """The same with heaps of the network kind."""
+    loaded = heap_library()
+    if not hasattr(loaded, "pool_private_set_thread_network_heap"):
+        raise Error(f"this process uses {library_path()}, which is too old to have network memory: update it")
+    loaded.pool_private_set_thread_network_heap.argtypes = (c_int, c_uint64)
     return loaded
 
 

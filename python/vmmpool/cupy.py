@@ -15,6 +15,7 @@ from ._library import (
     ERROR_OUT_OF_MEMORY,
     FLAG_DEVICE,
     FLAG_STREAM_BOUND,
+    KINDS,
     SIZE_MAX,
     Error,
     Options,
@@ -137,7 +138,8 @@ def allocator(size: int) -> MemoryPointer:
     if not is_bound and stream.ptr == _PER_THREAD_STREAM:
         raise Error(f"{heap!r} serves no array on the per-thread stream, since any thread may drop it: use a Stream")
     flags = FLAG_DEVICE | (FLAG_STREAM_BOUND if is_bound else 0)
-    options = Options(flags=flags, device=device, heap=heap.handle if heap else 0)
+    kind = KINDS[heap.kind if heap else "device"]
+    options = Options(kind=kind, flags=flags, device=device, heap=heap.handle if heap else 0)
     block, allowance = ctypes.c_void_p(), _allowance(device)
 
     def ask() -> int | None:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from . import _captures, _heap
+from . import _captures, _heap, _receiving
 from ._library import Error, address_of, library, library_path
 
 if TYPE_CHECKING:
@@ -46,7 +46,15 @@ def install() -> None:
 
     The first call for a version of PyTorch compiles a small adapter. Raises `vmmpool.Error` if there is no C++
     compiler, if the adapter does not know this PyTorch, or if CUDA has started; PyTorch is then as it was.
+
+    Processes that this one starts keep their own allocator, and can open the tensors that it sends them.
     """
+    _install()
+    if _backend() == "vmmpool":
+        _receiving.pass_on_to_children()
+
+
+def _install() -> None:
     import torch  # noqa: F401
 
     from . import _adapter
@@ -68,7 +76,7 @@ def install() -> None:
     if outcome == _STARTED:
         raise Error(_TOO_LATE)
     if outcome == _NEVER_CACHES:
-        warnings.warn("vmmpool is not in use, because PYTORCH_NO_CUDA_MEMORY_CACHING is set", RuntimeWarning, 2)
+        warnings.warn("vmmpool is not in use, because PYTORCH_NO_CUDA_MEMORY_CACHING is set", RuntimeWarning, 3)
     elif outcome != _INSTALLED:
         raise Error(os.fsdecode(reason.value or b""))
     else:
@@ -107,7 +115,7 @@ def install_pluggable() -> None:
 
 @contextlib.contextmanager
 def fixed() -> Iterator[None]:
-    """Tensors that this thread makes inside are ordinary CUDA memory: fit to send to a process, or for RDMA.
+    """Tensors that this thread makes inside are ordinary CUDA memory: for code that calls `cudaIpcGetMemHandle` itself.
 
     Where vmmpool is not PyTorch's allocator it does nothing.
     """
@@ -125,9 +133,14 @@ class Heap(_heap.Heap):
     such as autograd's, and those of a capture do not.
     """
 
-    def __init__(self, name: str, device: torch.device | str | int | None = None) -> None:
-        """Finds or makes the heap of that name on a device, by default PyTorch's current one."""
-        super().__init__(name, _device_number(device))
+    def __init__(
+        self, name: str, device: torch.device | str | int | None = None, kind: _heap.Kind | None = None
+    ) -> None:
+        """Finds or makes the heap of that name on a device, by default PyTorch's current one.
+
+        With `kind="network"`, each new tensor is memory that a network card can register.
+        """
+        super().__init__(name, _device_number(device), kind)
 
     def __enter__(self: _Self) -> _Self:
         if not _is_installed():
@@ -258,13 +271,14 @@ def _check_replaceable() -> None:
 
 def _autoload() -> None:
     """Called at the end of every `import torch`, which an exception here would break."""
+    _receiving.start_if_inherited()
     value = os.environ.get("VMMPOOL", "").strip()
     if value.lower() in ("", "0", "false", "no", "off"):
         return
     try:
         if value.lower() not in ("1", "true", "yes", "on"):
             raise Error("the value must be 1 or 0.")
-        install()
+        _install()
     except Exception as error:
         _fail_at_first_use(f"VMMPOOL={value} cannot be honoured: {error}", error)
 

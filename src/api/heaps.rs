@@ -7,7 +7,7 @@ use std::cell::Cell;
 use crate::abi::{pool_heap_t, pool_stats_t};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::heap::{Heap, HeapId};
+use crate::heap::{Heap, HeapId, Kind};
 use crate::process;
 
 /// PyTorch has at most this many devices.
@@ -16,6 +16,7 @@ const DEVICES: usize = 64;
 // No destructor, so it works inside other thread-local destructors.
 thread_local! {
     static THREAD_HEAPS: [Cell<Option<HeapId>>; DEVICES] = const { [const { Cell::new(None) }; DEVICES] };
+    static THREAD_KINDS: [Cell<Kind>; DEVICES] = const { [const { Cell::new(Kind::Device) }; DEVICES] };
 }
 
 pub fn heap_get(device: i32, name: &str) -> Result<pool_heap_t> {
@@ -59,12 +60,18 @@ pub fn thread_heap(device: i32) -> Option<HeapId> {
     THREAD_HEAPS.with(|heaps| heaps.get(device as usize)?.get())
 }
 
+/// The kind of memory that this thread takes from that heap.
+pub fn thread_kind(device: i32) -> Kind {
+    THREAD_KINDS.with(|kinds| kinds.get(device as usize).map_or(Kind::Device, Cell::get))
+}
+
 /// A stale handle is an error, but is kept all the same: the end of a `with` restores the outer heap,
 /// which may have been released meanwhile.
-pub fn set_thread_heap(device: i32, handle: pool_heap_t) -> Result<()> {
+pub fn set_thread_heap(device: i32, handle: pool_heap_t, kind: Kind) -> Result<()> {
     let id = HeapId::from_number(handle);
     let kept = THREAD_HEAPS.with(|heaps| heaps.get(device as usize).map(|heap| heap.set(id)));
     let refusal = || format!("a thread can choose a heap on devices 0 to {} only", DEVICES - 1);
     kept.ok_or_else(|| Error::invalid_argument(refusal()))?;
+    THREAD_KINDS.with(|kinds| kinds[device as usize].set(kind));
     id.map_or(Ok(()), |_| find(handle).map(drop))
 }

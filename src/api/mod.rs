@@ -17,7 +17,7 @@ pub use free::{
 };
 pub use heaps::{
     graph_heap_create, heap_get, heap_release, heap_set_limit, heap_stats, set_thread_heap,
-    thread_heap,
+    thread_heap, thread_kind,
 };
 pub use oom_callback::set_oom_callback;
 

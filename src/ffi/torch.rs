@@ -179,6 +179,16 @@ pub extern "C" fn pool_private_torch_largest_request(
     status(|| torch::largest_request(device, device_free as u64).map(|bytes| *out = bytes as usize))
 }
 
+/// `pool_import` for a tensor that another process has sent.
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_private_torch_import_tensor(
+    handle: &pool_ipc_handle_t,
+    device: c_int,
+    out: &mut *mut c_void,
+) -> pool_status {
+    status(|| torch::import(handle, device).map(|address| *out = address as *mut c_void))
+}
+
 // Graph pools and `MemPool`s.
 
 #[unsafe(no_mangle)]

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use super::graph_pools::GraphPool;
-use crate::abi::POOL_ERROR_NOT_SUPPORTED;
+use crate::abi::{POOL_ERROR_NOT_SUPPORTED, pool_ipc_handle_t};
 use crate::driver::{Capture, Context, CurrentContext, Stream};
 use crate::error::Result;
 use crate::heap::{HeapId, Kind, Options};
@@ -45,11 +45,13 @@ fn is_capturing(stream: Stream) -> Result<bool> {
 
 #[inline(always)]
 fn options(device: i32, stream: Stream, is_tensor: bool) -> Result<Options> {
+    let heap = heap(device, stream)?;
     Ok(Options {
+        kind: heap.map_or(Kind::Device, |_| api::thread_kind(device)),
         bound: true,
         reuses_in_capture: true,
         device: Some(device),
-        heap: heap(device, stream)?,
+        heap,
         is_tensor,
         ..Options::DEFAULT
     })
@@ -88,8 +90,15 @@ pub fn allocate_pluggable(size: usize, device: i32, stream: Stream) -> Result<u6
         return Ok(0);
     }
     prepare(device)?;
-    let kind = if is_in_fixed() { Kind::Fixed } else { Kind::Device };
-    api::allocate(size, stream, &Options { kind, ..options(device, stream, false)? })
+    let options = options(device, stream, false)?;
+    let kind = if is_in_fixed() { Kind::Fixed } else { options.kind };
+    api::allocate(size, stream, &Options { kind, ..options })
+}
+
+/// A tensor that was received puts its device in use, as one that was made there does.
+pub fn import(handle: &pool_ipc_handle_t, device: i32) -> Result<u64> {
+    prepare(device)?;
+    api::import(handle, device).map(|(address, _)| address)
 }
 
 /// The pluggable hook is told no device, so a default stream may be any device's.

@@ -9,6 +9,7 @@
 #include "history.h"
 #include "out_of_memory.h"
 #include "pools.h"
+#include "sharing.h"
 #include "statistics.h"
 #include "tensors.h"
 
@@ -237,14 +238,8 @@ class Allocator final : public caching::CUDAAllocator {
 
   void copy_data(void* to, const void* from, size_t size) const override { native.copy_data(to, from, size); }
 
-  caching::ShareableHandle shareIpcHandle(void* pointer) override {
-    TORCH_CHECK(!find_in_pool(pointer),
-                "This tensor is in vmmpool's memory, which cannot be sent to another process. Make it, or a"
-                " clone() of it, under `with vmmpool.torch.fixed():`.");
-    return native.shareIpcHandle(pointer);
-  }
-
-  std::shared_ptr<void> getIpcDevPtr(std::string handle) override { return native.getIpcDevPtr(std::move(handle)); }
+  caching::ShareableHandle shareIpcHandle(void* pointer) override { return share(pointer); }
+  std::shared_ptr<void> getIpcDevPtr(std::string handle) override { return open_shared(std::move(handle)); }
 
   // Added after PyTorch 2.11.
 

@@ -85,6 +85,7 @@ pool_status pool_private_torch_refresh(int device, ffi::Refresh refresh, ffi::St
 pool_status pool_private_torch_segments(int device, ffi::SegmentVisitor visit, void* user, const ffi::Observer*);
 pool_status pool_private_torch_trim(int device, const ffi::Observer*);
 pool_status pool_private_torch_largest_request(int device, size_t device_free, size_t& out);
+pool_status pool_private_torch_import_tensor(const pool_ipc_handle_t&, int device, void*& out);
 pool_status pool_private_torch_note_pool_event(int device, const ffi::PoolId&, ffi::PoolEvent);
 void* pool_private_torch_allocate_in_pool(size_t size, int device, pool_stream_t, ffi::Route, const ffi::PoolId&,
                                           const ffi::Observer*);
@@ -132,6 +133,7 @@ class Library {
 #define FUNCTION(prefix, name) \
   decltype(&prefix##name) name = reinterpret_cast<decltype(&prefix##name)>(find(#prefix #name))
   FUNCTION(pool_, enable_peer);
+  FUNCTION(pool_, close_import);
   FUNCTION(pool_, last_status);
   FUNCTION(pool_, last_error);
   FUNCTION(pool_torch_, set_fraction);
@@ -146,6 +148,7 @@ class Library {
   FUNCTION(pool_private_torch_, segments);
   FUNCTION(pool_private_torch_, trim);
   FUNCTION(pool_private_torch_, largest_request);
+  FUNCTION(pool_private_torch_, import_tensor);
   FUNCTION(pool_private_torch_, note_pool_event);
   FUNCTION(pool_private_torch_, allocate_in_pool);
   FUNCTION(pool_private_torch_, allocate_at);
@@ -157,6 +160,8 @@ class Library {
   FUNCTION(pool_private_, fence_before_capture);
   FUNCTION(pool_private_, watch_capture);
 #undef FUNCTION
+  // `export` is a keyword.
+  decltype(&pool_export) export_block = reinterpret_cast<decltype(&pool_export)>(find("pool_export"));
 
   void check(pool_status status) const {
     if (status == POOL_SUCCESS) return;
