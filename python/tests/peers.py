@@ -7,6 +7,7 @@ from multiprocessing.reduction import ForkingPickler
 
 # What a peer holds between calls.
 kept = []
+started = []
 
 
 class Peer:
@@ -16,6 +17,7 @@ class Peer:
         self.pipe, theirs = multiprocessing.Pipe()
         self.process = multiprocessing.get_context("fork").Process(target=serve, args=(theirs, start), daemon=True)
         self.process.start()
+        started.append(self.process.pid)
         theirs.close()
 
     def __call__(self, function, *arguments):

@@ -6,10 +6,11 @@ import gc
 import os
 import resource
 import time
+from pathlib import Path
 
 import pytest
 import torch
-from peers import Peer, descriptors, kept
+from peers import Peer, descriptors, kept, started
 from support import FOREVER, GIB, MIB, block, filled, holds, in_pool, python, runtime, sim
 from torch.multiprocessing.reductions import reduce_tensor
 
@@ -39,6 +40,15 @@ def test_fixed_overrides_expandable_segments(full):
     assert settings["expandable_segments"] and settings["max_split_size"] == 100 * MIB
 
 
+@pytest.fixture(autouse=True)
+def no_counter_files_left():
+    """PyTorch removes a sender's file in an exit handler, which a forked or killed process does not run."""
+    yield
+    for process in os.getpid(), *started:
+        for file in Path("/dev/shm").glob(f"torch_{process}_*"):
+            file.unlink(missing_ok=True)
+
+
 def inherit():
     """What `import torch` does in a child of a process that has called install()."""
     os.environ["_VMMPOOL_RECEIVE"] = "1"
@@ -48,16 +58,9 @@ def inherit():
 @pytest.fixture(params=[vmmpool.torch.install, inherit])
 def peer(request):
     """A consumer on the pool, or one that has kept PyTorch's allocator. This process is on the pool."""
-    started = Peer(request.param)
+    consumer = Peer(request.param)
     request.getfixturevalue("full")
-    return started
-
-
-@pytest.fixture
-def pool_peer(request):
-    started = Peer(vmmpool.torch.install)
-    request.getfixturevalue("full")
-    return started
+    return consumer
 
 
 def keep(*tensors):
@@ -235,6 +238,16 @@ def test_a_damaged_handle_is_refused_with_its_cause(peer, damage):
     assert peer(kept_hold, 1) == [True]
 
 
+def test_slabs_are_shared_too(request):
+    consumer = Peer(vmmpool.torch.install)
+    sim.set(vmm=0)
+    request.getfixturevalue("full")
+    first, second = filled(1000, 1), filled(1000, 2)
+    assert in_pool(second) and sim.calls("cuMemMap") == 0
+    consumer(keep, first, second)
+    assert consumer(kept_hold, 2) == [False, True]
+
+
 def test_a_driver_without_descriptors_names_the_way_out(request):
     sim.set(posix_fd=0)
     request.getfixturevalue("full")
@@ -274,8 +287,6 @@ def test_a_tensor_outlives_its_killed_producer(start):
     before = descriptors()
     del tensor
     assert descriptors() == before - 1
-    # PyTorch's file of counters, which its owner can no longer remove.
-    os.unlink(b"/dev/shm" + late[1][11])
 
 
 def limit_files():
@@ -301,7 +312,7 @@ def test_many_tensors_in_turn_keep_memory_and_descriptors_flat(peer):
         assert peer(replace_oldest, tensor, number % 251)
         if number % 100 == 99:
             seen.append((descriptors(), sim.held()[0], torch.cuda.memory_allocated(), *peer(footprint)))
-    assert set(seen) == {seen[0]}
+    assert len(seen) > 1 and set(seen) == {seen[0]}
     peer(drop)
     del tensor
     assert held_after_collecting() == (0, 0, 0)
@@ -310,7 +321,8 @@ def test_many_tensors_in_turn_keep_memory_and_descriptors_flat(peer):
 def test_memory_that_waits_for_a_consumer_is_collected_before_running_out(request):
     """PyTorch frees a sent tensor that the producer dropped first only in its free-memory callback."""
     sim.set(bytes=0)
-    consumer = request.getfixturevalue("pool_peer")
+    consumer = Peer(vmmpool.torch.install)
+    request.getfixturevalue("full")
     for scope in contextlib.nullcontext(), vmmpool.torch.fixed():
         consumer(keep, made_in(scope, 3 * GIB))
         with pytest.raises(torch.OutOfMemoryError):
