@@ -177,26 +177,55 @@ def cudnn_search() -> Tensor:
         return nn.functional.conv2d(image, weight).round().int()
 
 
-def answer(pipe: Connection) -> None:
-    tensor = pipe.recv()
-    copy = tensor.tolist()
-    del tensor
-    pipe.send(copy)
+def double(pipe: Connection, installs: bool) -> None:
+    """Doubles what it is sent in place, and answers with a tensor of its own."""
+    if installs:
+        vmmpool.torch.install()
+    tensors = pipe.recv()
+    if isinstance(tensors[-1], bytes):
+        tensors[-1] = torch.as_tensor(vmmpool.Import(tensors[-1]), device="cuda")
+    seen = torch.cat([tensor[-1000:].cpu() for tensor in tensors]).cuda()
+    torch._foreach_mul_(tensors, 2)
+    torch.cuda.synchronize()
+    del tensors
+    pipe.send(seen)
+    pipe.recv()
+
+
+def share(installs: bool) -> Tensor:
+    """Sends small, large, network and fixed memory while their kernels are pending, and a block by its plain handle."""
+    context = torch.multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    child = context.Process(target=double, args=(theirs, installs))
+    child.start()
+    theirs.close()
+    on_pool = torch.cuda.get_allocator_backend() == "vmmpool"
+
+    def numbers(size: int) -> Tensor:
+        return torch.randint(50, (size,), dtype=torch.uint8).cuda()
+
+    tensors = [numbers(1000), numbers(70 * MIB)]
+    with vmmpool.torch.Heap("network", kind="network") if on_pool else contextlib.nullcontext():
+        tensors.append(numbers(5 * MIB))
+    with vmmpool.torch.fixed():
+        tensors.append(numbers(MIB))
+    tensors.append(numbers(3 * MIB))
+    torch.cuda._sleep(300_000_000)
+    torch._foreach_add_(tensors, 1)
+    ours.send([*tensors[:-1], vmmpool.export(tensors[-1].data_ptr()) if on_pool else tensors[-1]])
+    seen = ours.recv().cpu()
+    ours.send(None)
+    child.join()
+    assert child.exitcode == 0 and seen.any()
+    return torch.cat([seen, *(tensor.cpu() for tensor in tensors)])
 
 
 def sharing() -> Tensor:
-    context = torch.multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    child = context.Process(target=answer, args=(theirs,))
-    child.start()
-    theirs.close()
-    with vmmpool.torch.fixed():
-        tensor = torch.arange(1000).cuda()
-    ours.send(tensor)
-    seen = ours.recv()
-    child.join()
-    assert seen == list(range(1000))
-    return torch.tensor(seen)
+    return share(installs=torch.cuda.get_allocator_backend() == "vmmpool")
+
+
+def sharing_with_a_plain_child() -> Tensor:
+    return share(installs=False)
 
 
 def peer() -> Tensor:
@@ -217,6 +246,7 @@ def features() -> list[Feature]:
         cudnn_search,
         *([peer] if torch.cuda.device_count() > 1 else []),
         sharing,
+        sharing_with_a_plain_child,
         reduce_overhead,
     ]
 

@@ -39,7 +39,7 @@ def test_the_transformer_reserves_far_less_than_by_default():
 
 def test_the_bundles_feature_checks_run():
     report = check("61-pytorch-features", CUDASIM_BYTES=1, CUDASIM_DEVICES=2)
-    assert [row.split()[-1] for row in report.splitlines()[2:]] == ["ran"] * 11, report
+    assert [row.split()[-1] for row in report.splitlines()[2:]] == ["ran"] * 12, report
 
     def rows_with_crashes(*arguments):
         command = (sys.executable, ROOT / "python/gpu/crashes.py", *arguments)
