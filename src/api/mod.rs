@@ -21,7 +21,7 @@ pub use heaps::{
 };
 pub use oom_callback::set_oom_callback;
 
-pub use sleep::{heap_sleep, heap_wake, sleep, wake};
+pub use sleep::{heap_sleep, heap_sleep_except, heap_wake, read_saved, sleep, wake};
 
 pub use crate::sharing::{close_import, export, import};
 

@@ -7,7 +7,7 @@ use crate::device::{self, Device, SleepOptions, Sleepers};
 use crate::error::{Error, Result};
 use crate::process;
 
-fn options(flags: u32) -> Result<SleepOptions> {
+fn options(flags: u32) -> Result<SleepOptions<'static>> {
     if flags & !(POOL_SLEEP_DISCARD | POOL_SLEEP_KEEP_BUFFER) != 0 {
         let message = format!("flags {flags:#x} has a bit that this version does not know");
         return Err(Error::invalid_argument(message));
@@ -16,6 +16,7 @@ fn options(flags: u32) -> Result<SleepOptions> {
     Ok(SleepOptions {
         discards: has(POOL_SLEEP_DISCARD),
         keeps_buffers: has(POOL_SLEEP_KEEP_BUFFER),
+        unsaved: &[],
     })
 }
 
@@ -30,8 +31,19 @@ pub fn sleep(number: i32, flags: u32) -> Result<()> {
 }
 
 pub fn heap_sleep(handle: pool_heap_t, flags: u32) -> Result<()> {
+    heap_sleep_except(handle, flags, &[])
+}
+
+/// It does not save the blocks at `unsaved`, which is in order.
+pub fn heap_sleep_except(handle: pool_heap_t, flags: u32, unsaved: &[u64]) -> Result<()> {
     let (device, _, id) = heaps::find(handle)?;
-    device::sleep(&[device], Sleepers::Heap(id), options(flags)?)
+    device::sleep(&[device], Sleepers::Heap(id), SleepOptions { unsaved, ..options(flags)? })
+}
+
+/// False if the block at `address` is awake.
+pub fn read_saved(address: u64, out: &mut [u8]) -> Result<bool> {
+    let heap = device::heap_of(address).ok_or_else(|| Error::invalid_pointer(address))?;
+    process::get()?.device_of(heap).read_saved(heap, address, out)
 }
 
 pub fn wake(number: i32) -> Result<()> {

@@ -43,6 +43,12 @@ impl Blocks {
         self.find(address).is_some_and(|id| self.asleep_in(id) > 0)
     }
 
+    /// The sleeping addresses at home, and the blocks in views that have any.
+    pub fn asleep_runs(&self) -> Vec<Range<u64>> {
+        let in_views = self.blocks_in_views().filter(|&id| self.asleep_in(id) > 0);
+        self.asleep.ranges.iter().cloned().chain(in_views.map(|id| self[id].range())).collect()
+    }
+
     /// Takes the free memory on `pages`, which are in order, out of the bins. Nothing is asleep before.
     pub fn set_asleep(&mut self, pages: Vec<Range<u64>>) {
         assert!(!self.has_asleep());

@@ -7,8 +7,7 @@ use super::table::call;
 use super::{Relaxed, Stream};
 use crate::error::Result;
 
-/// Dropping one does not free it: a copy may be pending, or a reset may have freed it already. The host
-/// never reads it.
+/// Dropping one does not free it: a copy may be pending, or a reset may have freed it already.
 pub struct HostBuffer {
     address: usize,
     pub size: u64,
@@ -40,6 +39,13 @@ impl HostBuffer {
         let (host, size) = self.part(offset, from);
         // SAFETY: the part lies in the buffer, which is not freed under a copy.
         unsafe { call!(cuMemcpyDtoHAsync_v2(host, from.start, size, stream.raw())) }
+    }
+
+    /// No copy into it may be pending.
+    pub fn read(&self, offset: u64, out: &mut [u8]) {
+        let (host, size) = self.part(offset, &(0..out.len() as u64));
+        // SAFETY: the part lies in the buffer, which `out` cannot overlap.
+        unsafe { std::ptr::copy_nonoverlapping(host.cast(), out.as_mut_ptr(), size) };
     }
 
     pub fn restore(&self, offset: u64, to: &Range<u64>, stream: Stream) -> Result<()> {

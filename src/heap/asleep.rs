@@ -44,6 +44,11 @@ impl HeapState {
     /// The bytes at home, in order, that may still be read: those of live blocks, and of freed ones that
     /// wait for a graph, since each replay reads them again.
     pub fn contents(&self) -> Vec<Range<u64>> {
+        self.contents_except(&[])
+    }
+
+    /// The same without the blocks at these addresses, which are in order.
+    pub fn contents_except(&self, unwanted: &[u64]) -> Vec<Range<u64>> {
         let homes = |node: &Node| {
             let end = match node.state {
                 State::Live => node.address + node.label().requested.next_multiple_of(ALIGNMENT),
@@ -55,6 +60,7 @@ impl HeapState {
         };
         let blocks =
             self.blocks.walk().filter(|node| matches!(node.state, State::Live | State::Pending));
+        let blocks = blocks.filter(|node| unwanted.binary_search(&node.address).is_err());
         let mut contents: Vec<_> = blocks.flat_map(homes).collect();
         contents.sort_unstable_by_key(|range| range.start);
         join_neighbours(contents)

@@ -56,7 +56,7 @@ impl Locked<'_> {
             self.drop_spare_views(heap)?;
             let at = self.supply.sleeping.find_or_add(heap);
             self.supply.sleeping.heaps[at].keeps_buffers = options.keeps_buffers;
-            let contents = self.mark_falling(at);
+            let contents = self.mark_falling(at, options.unsaved);
             let copies =
                 self.save(at, if options.discards { Vec::new() } else { contents }, scope)?;
             self.unmap_behind(at, copies, scope)?;
@@ -74,7 +74,7 @@ impl Locked<'_> {
     }
 
     /// Takes the heap's pages that are awake out of use, and gives the contents on them.
-    fn mark_falling(&mut self, at: usize) -> Vec<Range<u64>> {
+    fn mark_falling(&mut self, at: usize, unsaved: &[u64]) -> Vec<Range<u64>> {
         let heap = self.supply.sleeping.heaps[at].heap;
         let state = &mut *heap.lock();
         let homes = pages_of(&self.supply, heap, state);
@@ -84,7 +84,7 @@ impl Locked<'_> {
         state.set_asleep(sleeper.ranges(pages));
         let falling = sleeper.falling.iter().filter_map(|&home| pages.page_at(home));
         // One copy may not cross from a reservation into the next.
-        let (falling, contents) = (pages.runs(falling), state.contents());
+        let (falling, contents) = (pages.runs(falling), state.contents_except(unsaved));
         falling.into_iter().flat_map(|run| overlaps(&contents, run)).collect()
     }
 

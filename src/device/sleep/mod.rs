@@ -4,6 +4,7 @@
 //! stay locked meanwhile. Invariant: a page's memory is released only after its contents are on the host.
 
 mod falling;
+mod reading;
 mod tidy;
 mod waking;
 
@@ -25,9 +26,11 @@ pub enum Sleepers {
 }
 
 #[derive(Clone, Copy)]
-pub struct SleepOptions {
+pub struct SleepOptions<'a> {
     pub discards: bool,
     pub keeps_buffers: bool,
+    /// The addresses, in order, of blocks that are discarded even if the others are not.
+    pub unsaved: &'a [u64],
 }
 
 /// A device during a sleep or a wake.
