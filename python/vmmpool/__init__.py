@@ -5,7 +5,21 @@ from . import torch as torch
 from ._heap import Heap, HeapStats
 from ._library import Error, library_path
 from ._pool import owns, set_limit, snapshot, stats, trim
+from ._sleep import sleep, wake
 from ._stats import Stats
 
 # Without `torch` and `cupy`, which `import *` would put over the real ones.
-__all__ = ["Error", "Heap", "HeapStats", "Stats", "library_path", "owns", "set_limit", "snapshot", "stats", "trim"]
+__all__ = [
+    "Error",
+    "Heap",
+    "HeapStats",
+    "Stats",
+    "library_path",
+    "owns",
+    "set_limit",
+    "sleep",
+    "snapshot",
+    "stats",
+    "trim",
+    "wake",
+]

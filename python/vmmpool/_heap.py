@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from ._library import ERROR_INVALID_ARGUMENT, check, graph_heap_library, heap_library, last_error
 from ._pool import _device_or_current, _limit, _read_stats
+from ._sleep import sleep_heaps, wake_heaps
 from ._stats import StatsAttributes
 
 _Self = TypeVar("_Self", bound="Heap")
@@ -83,6 +84,14 @@ class Heap:
     def set_limit(self, limit_bytes: int | None) -> None:
         """Sets the most bytes that this heap may hold. None removes the limit."""
         check(heap_library().pool_heap_set_limit(self._handle, _limit(limit_bytes)))
+
+    def sleep(self, discard: bool = False, keep_buffer: bool = False) -> None:
+        """`vmmpool.sleep()` for this heap, with the pools of the PyTorch graphs that were captured in its `with`."""
+        sleep_heaps(self._device, self._handle, discard, keep_buffer)
+
+    def wake(self) -> None:
+        """Maps new pages at its addresses, and restores what was saved. After a failure it sleeps on."""
+        wake_heaps(self._device, self._handle)
 
     def release(self) -> None:
         """Ends the heap and frees its name, without waiting. Live blocks stay valid until they are freed."""

@@ -14,7 +14,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from . import _captures, _heap
+from . import _captures, _heap, _sleep
+from ._hosts import memory_saver
 from ._library import Error, address_of, library, library_path
 
 if TYPE_CHECKING:
@@ -73,6 +74,7 @@ def install() -> None:
         raise Error(os.fsdecode(reason.value or b""))
     else:
         _announce_captures(adapter)
+        _prepare_sleep(adapter)
         _keep_nccl_off_the_pool()
 
 
@@ -102,6 +104,7 @@ def install_pluggable() -> None:
     if fraction < 1:
         torch.cuda._lazy_call(lambda: _set_fraction_of_each_device(fraction))
     _announce_captures(None)
+    _prepare_sleep(None)
     _keep_nccl_off_the_pool()
 
 
@@ -170,9 +173,18 @@ def _announce_captures(adapter: ctypes.CDLL | None) -> None:
         # The adapter asks PyTorch's own streams itself. Their ids are odd.
         is_asked = adapter is not None and stream.stream_id % 2 == 1
         with _captures.beginning(stream.device_index, None if is_asked else stream.cuda_stream):
-            return begin(*args, **kwargs)
+            library().pool_private_torch_beginning_capture(True)
+            try:
+                return begin(*args, **kwargs)
+            finally:
+                library().pool_private_torch_beginning_capture(False)
 
     graph.capture_begin = capture_begin
+
+
+def _prepare_sleep(adapter: ctypes.CDLL | None) -> None:
+    _sleep.serve_pytorch(adapter)
+    memory_saver.register()
 
 
 def _followed_by(after: Callable[[], object], method: Callable[..., Any]) -> Callable[..., Any]:

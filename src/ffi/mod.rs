@@ -11,3 +11,4 @@ pub mod sleep;
 mod structs;
 mod thread_heap;
 mod torch;
+mod torch_sleep;

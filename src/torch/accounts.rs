@@ -7,6 +7,7 @@
 //! tensor lies in it, and a free completes before its address is reused or unmapped.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use super::counts::{Counts, Measure};
 use super::per_device::PerDevice;
@@ -14,7 +15,7 @@ use super::segments::{self, Run};
 use super::types::{
     Action, Block, Observer, PoolId, Refresh, SIZE_CLASSES, SegmentPart, Stat, State, Stats, Usage,
 };
-use crate::blocks::{ALIGNMENT, Label};
+use crate::blocks::{ALIGNMENT, Label, overlaps};
 use crate::device::{Device, heap_of};
 use crate::driver::Stream;
 use crate::error::{Error, Result};
@@ -244,13 +245,19 @@ impl<'a> Accounts<'a> {
             self.record(Action::Map, &Block::of_range(self.device.number, added));
             state.counts.stats.maps += 1;
         }
+        // A sleeping run stays a segment, since tensors lie in it, but its bytes are not reserved.
+        let sleeping = self.device.sleeping_runs();
+        let awake = |run: &Range<u64>| {
+            let asleep = overlaps(&sleeping, run.clone()).map(|part| part.end - part.start);
+            (run.end - run.start).saturating_sub(asleep.sum())
+        };
         let small = || runs.iter().filter(|(_, is_small)| *is_small);
         let (held, small_runs) = (self.device.held_bytes(), small().count() as u64);
-        let small_bytes = small().map(|(run, _)| run.end - run.start).sum::<u64>().min(held);
+        let small_bytes = small().map(|(run, _)| awake(run)).sum::<u64>().min(held);
         state.counts.set(Measure::Segments, small_runs, runs.len() as u64 - small_runs);
         state.counts.set(Measure::ReservedBytes, small_bytes, held - small_bytes);
         state.counts.set_pools(runs.iter().filter_map(|(run, is_small)| {
-            Some((heap_of(run.start)?.pool()?, run.end - run.start, *is_small))
+            Some((heap_of(run.start)?.pool()?, awake(run), *is_small))
         }));
         (state.runs, state.layout_version) = (runs, version);
     }

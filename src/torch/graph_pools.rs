@@ -62,6 +62,10 @@ pub fn note_pool_event(device: i32, id: PoolId, event: PoolEvent) -> Result<()> 
     if matches!(event, PoolEvent::Used | PoolEvent::UsedWithAllocator) && !pools.contains_key(&id) {
         let heap =
             (event == PoolEvent::Used).then(|| device.new_graph_heap(Some(id))).transpose()?;
+        if heap.is_some() {
+            let default = HeapId::from_number(api::heap_get(device.number, "default")?);
+            device.heap(heap)?.lock().graphs().sleeps_with = default;
+        }
         pools.insert(id, GraphPool { heap, ..GraphPool::default() });
     }
     let Some(pool) = pools.get_mut(&id) else { return Ok(()) };

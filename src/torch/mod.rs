@@ -16,6 +16,7 @@ mod host;
 mod per_device;
 mod pool;
 mod segments;
+mod sleep;
 mod streams;
 pub mod types;
 mod whole_device;
@@ -27,6 +28,9 @@ pub use graph_pools::{
     allocate_at, note_pool_event, pool_at, restore_pool, tensors_of_pool, trim_pool,
 };
 pub use host::{attach, warn_not_freed};
-pub use pool::{allocate_pluggable, change_fixed_depth, record_stream_pluggable};
+pub use pool::{
+    allocate_pluggable, change_fixed_depth, record_stream_pluggable, set_beginning_capture,
+};
+pub use sleep::{Sleepers, sleep, wake};
 pub use streams::record_stream;
 pub use whole_device::{refresh, reserved_by_pools, segments, trim};

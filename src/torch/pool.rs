@@ -18,6 +18,13 @@ use crate::{api, process};
 thread_local! {
     /// How many `vmmpool.torch.fixed()` blocks this thread is in.
     static FIXED_DEPTH: Cell<i32> = const { Cell::new(0) };
+    static IS_BEGINNING_CAPTURE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// A capture's beginning may make the random generator's state, which all graphs share. It must not
+/// sleep with one heap.
+pub fn set_beginning_capture(is_inside: bool) {
+    IS_BEGINNING_CAPTURE.set(is_inside);
 }
 
 /// Returns the new depth.
@@ -35,7 +42,7 @@ pub fn is_in_fixed() -> bool {
 #[inline(always)]
 fn heap(device: i32, stream: Stream) -> Result<Option<HeapId>> {
     let Some(heap) = api::thread_heap(device) else { return Ok(None) };
-    Ok((!is_capturing(stream)?).then_some(heap))
+    Ok((!IS_BEGINNING_CAPTURE.get() && !is_capturing(stream)?).then_some(heap))
 }
 
 #[inline(always)]

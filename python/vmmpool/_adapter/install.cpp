@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include "allocator.h"
+#include "sleep.h"
 
 namespace vmmpool {
 namespace {

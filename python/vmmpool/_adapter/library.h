@@ -71,7 +71,7 @@ struct Host {
 
 namespace vmmpool {
 
-// Defined in src/ffi/torch.rs and host_captures.rs, and not part of the public header.
+// Defined in src/ffi/torch.rs, torch_sleep.rs and host_captures.rs, and not part of the public header.
 extern "C" {
 void pool_torch_set_fraction(double fraction, int device);
 void pool_private_torch_set_threshold(double threshold);
@@ -97,6 +97,9 @@ pool_status pool_private_torch_tensors_of_pool(int device, const ffi::PoolId&, b
 pool_status pool_private_torch_restore_pool(int device, const ffi::PoolId&, const ffi::Block* tensors, size_t count,
                                             const ffi::Observer*);
 pool_status pool_private_torch_trim_pool(int device, const ffi::PoolId&, const ffi::Observer*);
+pool_status pool_private_torch_sleep(int device, pool_heap_t, uint32_t flags, const uint64_t* unsaved, size_t count,
+                                     const ffi::Observer*);
+pool_status pool_private_torch_wake(int device, pool_heap_t, const ffi::Observer*);
 pool_status pool_private_fence_before_capture(int device);
 pool_status pool_private_watch_capture(int device, pool_stream_t stream);
 }
@@ -134,6 +137,7 @@ class Library {
   FUNCTION(pool_, enable_peer);
   FUNCTION(pool_, last_status);
   FUNCTION(pool_, last_error);
+  FUNCTION(pool_, stats);
   FUNCTION(pool_torch_, set_fraction);
   FUNCTION(pool_private_torch_, set_threshold);
   FUNCTION(pool_private_torch_, attach_host);
@@ -154,6 +158,8 @@ class Library {
   FUNCTION(pool_private_torch_, tensors_of_pool);
   FUNCTION(pool_private_torch_, restore_pool);
   FUNCTION(pool_private_torch_, trim_pool);
+  FUNCTION(pool_private_torch_, sleep);
+  FUNCTION(pool_private_torch_, wake);
   FUNCTION(pool_private_, fence_before_capture);
   FUNCTION(pool_private_, watch_capture);
 #undef FUNCTION

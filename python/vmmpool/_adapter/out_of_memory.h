@@ -1,6 +1,7 @@
 // Turns a request that the library has refused into PyTorch's error, and tells those who listen for one.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <mutex>
@@ -34,6 +35,10 @@ class Refusals {
     const DeviceStats stats = statistics(device);
     const auto [free, total] = native->getMemoryInfo(device);
     const size_t allocated = stats.allocated_bytes[0].current, reserved = stats.reserved_bytes[0].current;
+    pool_stats_t pool{};
+    library->stats(device, &pool, sizeof pool);
+    // A sleeping tensor is allocated and not reserved.
+    const size_t asleep = std::min<size_t>(pool.sleeping_bytes, allocated), awake = allocated - asleep;
     const auto allowed = static_cast<size_t>(fractions[device] * static_cast<double>(total));
     // In this one event, PyTorch keeps the free bytes where the address would be.
     history.record(Action::OOM, {0, free, size, size, stream, device}, history.origin(caching::RecordContext::STATE));
@@ -45,8 +50,9 @@ class Refusals {
     TORCH_CHECK_WITH(OutOfMemoryError, false, "CUDA out of memory. Tried to allocate ", format_size(size), ". GPU ",
                      int{device}, " has a total capacity of ", format_size(total), " of which ", format_size(free),
                      " is free. ", allowed < total ? format_size(allowed) + " allowed; " : "",
-                     "Of the allocated memory ", format_size(allocated), " is allocated by PyTorch, and ",
-                     format_size(reserved - allocated), " is reserved by PyTorch but unallocated.\nvmmpool: ", reason);
+                     "Of the allocated memory ", format_size(awake), " is allocated by PyTorch, and ",
+                     format_size(reserved - std::min(awake, reserved)), " is reserved by PyTorch but unallocated.",
+                     asleep ? " Another " + format_size(asleep) + " is asleep." : "", "\nvmmpool: ", reason);
   }
 
   std::mutex mutex_;
