@@ -164,6 +164,26 @@ def shared_graph_pool() -> Tensor:
     return torch.cat(results)
 
 
+def whole_process_sleep() -> Tensor:
+    """Training and a graph go on after each wake, though other memory was written meanwhile."""
+    model = network()
+    optimizer, source = torch.optim.AdamW(model.parameters()), torch.randn(4096, 512).cuda()
+    replayable, results = torch.cuda.CUDAGraph(), []
+    with torch.no_grad():
+        model(source)
+        with torch.cuda.graph(replayable):
+            output = model(source)
+    for _ in range(3):
+        results.append(train(model, optimizer, [1000]))
+        vmmpool.sleep()
+        assert vmmpool.stats()["held_bytes"] == 0
+        filled(200 * MIB, 255)
+        vmmpool.wake()
+        replayable.replay()
+        results.append(output.cpu().double().flatten())
+    return torch.cat(results)
+
+
 def reduce_overhead() -> Tensor:
     # Elementwise only: a compiled reduction's bits depend on which configuration won its timing.
     compiled = torch.compile(lambda x: (x.sin() * 2).relu(), mode="reduce-overhead")
@@ -214,6 +234,7 @@ def features() -> list[Feature]:
         record_stream,
         graph,
         shared_graph_pool,
+        whole_process_sleep,
         cudnn_search,
         *([peer] if torch.cuda.device_count() > 1 else []),
         sharing,

@@ -37,9 +37,15 @@ def test_the_transformer_reserves_far_less_than_by_default():
     assert table.count("not computed") == 3
 
 
+def test_the_trainer_and_the_generator_take_turns_in_less_than_they_need_together():
+    lines = check("62-pytorch-take_turns", "--rounds=2").splitlines()
+    room, reserved = int(lines[2].split()[4]), int(lines[2].split()[-2])
+    assert reserved <= room < int(lines[3].split()[-4]) and lines[4].endswith("not computed"), lines
+
+
 def test_the_bundles_feature_checks_run():
     report = check("61-pytorch-features", CUDASIM_BYTES=1, CUDASIM_DEVICES=2)
-    assert [row.split()[-1] for row in report.splitlines()[2:]] == ["ran"] * 11, report
+    assert [row.split()[-1] for row in report.splitlines()[2:]] == ["ran"] * 13, report
 
     def rows_with_crashes(*arguments):
         command = (sys.executable, ROOT / "python/gpu/crashes.py", *arguments)

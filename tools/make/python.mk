@@ -12,7 +12,7 @@ TEXT_TRACES := $(patsubst tests/%.gz,$(BUILD)/%,$(wildcard tests/traces/*.trace.
 WITH_PACKAGE = PYTHONPATH=$(PYTHON_SITE):$(PYTEST_SITE) PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX=$(BUILD)/pycache \
   TORCH_EXTENSIONS_DIR=$(BUILD)/adapters CXX="$(CXX) -Werror" $(ON_SIM)
 
-.PHONY: wheel lint-python test-python test-python-newest example-torch bench-torch bench-graphs pytorch-checks bundle-pytorch
+.PHONY: wheel lint-python test-python test-python-newest example-torch example-turns bench-torch bench-graphs pytorch-checks bundle-pytorch
 LINTS += lint-python
 TESTS += test-python
 BUNDLE_PARTS += bundle-pytorch
@@ -52,6 +52,9 @@ test-python-newest:
 example-torch: wheel sim-runtime torch-venv
 	@$(WITH_PACKAGE) $(TORCH_PYTHON) python/examples/transformer.py
 
+example-turns: wheel sim-runtime torch-venv
+	@$(WITH_PACKAGE) $(TORCH_PYTHON) python/examples/take_turns.py
+
 $(TORCH_PAIR): python/benchmark/pair.cpp | sim-runtime torch-venv
 	torch=$$($(TORCH_PYTHON) -c 'import importlib.util as u; print(*u.find_spec("torch").submodule_search_locations)') && \
 	$(CXX) -std=c++20 -O2 -Wall -Wextra -Werror -isystem "$$torch/include" -isystem $(RUNTIME_INCLUDE) -Itools/stand-in/include \
@@ -72,9 +75,10 @@ bench-graphs: wheel sim-runtime torch-venv
 pytorch-checks: wheel
 	rm -rf $(PYTORCH_CHECKS)
 	mkdir -p $(PYTORCH_CHECKS)/checks $(PYTORCH_CHECKS)/share/pytorch
-	cp -r $(PYTHON_SITE)/vmmpool* python/examples/transformer.py python/gpu/features.py $(PYTORCH_CHECKS)/share/pytorch
+	cp -r $(PYTHON_SITE)/vmmpool* python/examples/transformer.py python/examples/take_turns.py python/gpu/features.py $(PYTORCH_CHECKS)/share/pytorch
 	cp python/gpu/check $(PYTORCH_CHECKS)/checks/60-pytorch-transformer
 	cp python/gpu/check $(PYTORCH_CHECKS)/checks/61-pytorch-features
+	cp python/gpu/check $(PYTORCH_CHECKS)/checks/62-pytorch-take_turns
 
 bundle-pytorch: pytorch-checks
 	cp -r $(PYTORCH_CHECKS)/. $(GPU_BUNDLE)
