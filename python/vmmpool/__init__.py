@@ -6,6 +6,7 @@ from ._heap import Heap, HeapStats
 from ._library import Error, library_path
 from ._pool import owns, set_limit, snapshot, stats, trim
 from ._sharing import Import, export
+from ._sleep import sleep, wake
 from ._stats import Stats
 
 # Without `torch` and `cupy`, which `import *` would put over the real ones.
@@ -19,7 +20,9 @@ __all__ = [
     "library_path",
     "owns",
     "set_limit",
+    "sleep",
     "snapshot",
     "stats",
     "trim",
+    "wake",
 ]

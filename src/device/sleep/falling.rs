@@ -56,7 +56,7 @@ impl Locked<'_> {
         for heap in self.device.heaps_among(self.which) {
             self.drop_spare_views(heap)?;
             let at = self.supply.sleeping.find_or_add(heap);
-            let contents = self.mark_falling(at);
+            let contents = self.mark_falling(at, options.unsaved);
             self.empty_pages(at, if options.discards { Vec::new() } else { contents }, scope)?;
         }
         Ok(())
@@ -72,7 +72,7 @@ impl Locked<'_> {
     }
 
     /// Takes the heap's pages that are awake out of use, and gives the contents on them.
-    fn mark_falling(&mut self, at: usize) -> Vec<Range<u64>> {
+    fn mark_falling(&mut self, at: usize, unsaved: &[u64]) -> Vec<Range<u64>> {
         let heap = self.supply.sleeping.heaps[at].heap;
         let state = &mut *heap.lock();
         let homes = pages_of(&self.supply, heap, state);
@@ -82,7 +82,7 @@ impl Locked<'_> {
         state.set_asleep(sleeper.ranges(pages));
         let falling = sleeper.falling.iter().filter_map(|&home| pages.page_at(home));
         // One copy may not cross from a reservation into the next.
-        let (falling, contents) = (pages.runs(falling), state.contents());
+        let (falling, contents) = (pages.runs(falling), state.contents_except(unsaved));
         falling.into_iter().flat_map(|run| overlaps(&contents, run)).collect()
     }
 
