@@ -4,6 +4,7 @@
 
 use std::io;
 use std::panic::catch_unwind;
+use std::sync::Once;
 
 use crate::process;
 use crate::sync::Lock;
@@ -11,8 +12,14 @@ use crate::sync::Lock;
 /// Held while such a thread works. False once the process is exiting.
 static RUNNING: Lock<bool> = Lock::new(true);
 
-/// Driver calls made while the driver shuts down can crash. This handler is added after the
-/// driver's own, and so runs before them.
+/// Driver calls made while the driver shuts down can crash. A handler that is added after the driver's
+/// own runs before them, and the sooner it is added, the more of the program's run before it.
+pub fn watch_for_exit() {
+    static WATCHING: Once = Once::new();
+    // SAFETY: the library is never unloaded.
+    WATCHING.call_once(|| _ = unsafe { libc::atexit(stop) });
+}
+
 extern "C" fn stop() {
     if !process::is_forked() {
         let _ = catch_unwind(|| *RUNNING.lock() = false);
@@ -31,9 +38,8 @@ pub fn repeat(name: &str, mut round: impl FnMut() -> bool + Send + 'static) -> i
         while round() {}
         std::mem::forget(round);
     };
-    // SAFETY: the library is never unloaded, and both sets are written before they are read.
+    // SAFETY: both sets are written before they are read.
     unsafe {
-        libc::atexit(stop);
         let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
         libc::sigfillset(&mut all);
         libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);

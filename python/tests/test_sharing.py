@@ -5,6 +5,7 @@ import ctypes
 import gc
 import os
 import resource
+import threading
 import time
 from pathlib import Path
 
@@ -183,6 +184,47 @@ def read_late_and_drop():
 def test_a_drop_waits_for_the_consumers_work_on_any_stream(peer):
     peer(keep, filled(MIB, 1))
     assert peer(read_late_and_drop) == (True, True)
+
+
+def drop_one_beside_other_work():
+    sim.set(latency=FOREVER)
+    side, other = torch.cuda.Stream(), block(MIB)
+    sim.write(other, side.cuda_stream)
+    kept.pop()
+    return side.query()
+
+
+def test_a_drop_that_unmaps_nothing_waits_for_no_other_stream(request):
+    consumer = Peer(vmmpool.torch.install)
+    request.getfixturevalue("full")
+    consumer(keep, filled(100, 1), filled(100, 2))
+    assert not consumer(drop_one_beside_other_work)
+    assert consumer(kept_hold, 1) == [True]
+
+
+def drop_on_another_thread_in_a_capture():
+    graph, scratch = torch.cuda.CUDAGraph(), block(MIB)
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        dropping = threading.Thread(target=drop)
+        dropping.start()
+        dropping.join()
+        sim.write(scratch)
+    graph.replay()
+    torch.cuda.synchronize()
+
+
+def test_a_drop_spares_another_threads_capture(peer):
+    peer(keep, filled(MIB, 1))
+    peer(drop_on_another_thread_in_a_capture)
+
+
+def test_a_sent_tensor_that_both_sides_have_dropped_serves_before_the_pool_grows(peer):
+    heap = Heap("bucket")
+    heap.set_limit(GIB)
+    for _ in range(3):
+        peer(keep, made_in(heap, 600 * MIB))
+        peer(drop)
+    assert torch.cuda.max_memory_reserved() < 700 * MIB
 
 
 def read_from_the_other_device():

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 from ._library import library
@@ -21,8 +22,8 @@ def pass_on_to_children() -> None:
     os.environ[_MARKER] = "1"
 
 
-def start_if_inherited() -> None:
-    """It loads no library and starts no CUDA."""
+def start_if_inherited(announce_captures: Callable[[], None]) -> None:
+    """It loads no library and starts no CUDA. From the first tensor on, the library must know of captures."""
     import torch
 
     if os.environ.get(_MARKER) != "1":
@@ -34,8 +35,10 @@ def start_if_inherited() -> None:
     def new_shared_cuda(*arguments: Any) -> Any:
         is_pools = len(arguments) == 8 and isinstance(arguments[1], bytes) and arguments[1].startswith(HANDLE_START)
         # The child may have called install() since.
-        is_needed = is_pools and torch.cuda.get_allocator_backend() != "vmmpool"
-        return (_receive if is_needed else original)(*arguments)
+        if not is_pools or torch.cuda.get_allocator_backend() == "vmmpool":
+            return original(*arguments)
+        announce_captures()
+        return _receive(*arguments)
 
     storage._new_shared_cuda = staticmethod(new_shared_cuda)
 

@@ -283,7 +283,7 @@ def _check_replaceable() -> None:
 
 def _autoload() -> None:
     """Called at the end of every `import torch`, which an exception here would break."""
-    _receiving.start_if_inherited()
+    _receiving.start_if_inherited(lambda: _announce_captures(None))
     value = os.environ.get("VMMPOOL", "").strip()
     if value.lower() in ("", "0", "false", "no", "off"):
         return

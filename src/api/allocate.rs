@@ -79,6 +79,7 @@ fn allocate_resolving(
     arg: StreamArg,
     options: &Options,
 ) -> Result<u64> {
+    crate::background::watch_for_exit();
     trim_thread::start(process);
     let mut callbacks = Callbacks::default();
     loop {

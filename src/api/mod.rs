@@ -23,7 +23,7 @@ pub use oom_callback::set_oom_callback;
 
 pub use sleep::{heap_sleep, heap_sleep_except, heap_wake, read_saved, sleep, wake};
 
-pub use crate::sharing::{close_import, export, import};
+pub use crate::sharing::{Wait, close_import, export, has_exported, import};
 
 use crate::abi::{pool_block_info_t, pool_stats_t};
 use crate::device::{Budget, Device, heap_of};

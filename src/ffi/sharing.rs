@@ -66,5 +66,5 @@ pub unsafe extern "C" fn pool_import(
 /// same. NULL is accepted. Fails with `POOL_ERROR_INVALID_POINTER` unless `ptr` is an open import.
 #[unsafe(no_mangle)]
 pub extern "C" fn pool_close_import(ptr: *mut c_void) -> pool_status {
-    status(|| api::close_import(ptr as u64))
+    status(|| api::close_import(ptr as u64, api::Wait::Always))
 }

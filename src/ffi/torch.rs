@@ -189,6 +189,12 @@ pub extern "C" fn pool_private_torch_import_tensor(
     status(|| torch::import(handle, device).map(|address| *out = address as *mut c_void))
 }
 
+/// `pool_close_import` for such a tensor. As under PyTorch's allocator, it waits only to unmap something.
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_private_torch_close_tensor(tensor: *mut c_void) -> pool_status {
+    status(|| crate::api::close_import(tensor as u64, crate::api::Wait::BeforeUnmapping))
+}
+
 // Graph pools and `MemPool`s.
 
 #[unsafe(no_mangle)]

@@ -60,9 +60,13 @@ impl Connection {
         self.answer(PATIENCE, PATIENCE)
     }
 
-    /// If the exporter cannot be told now, it is told at a later close, or by the connection's end.
+    /// If the exporter cannot be told now, it is told by a later `send_closes`, or by the connection's end.
     pub fn close(&mut self, lease: u64) {
         self.unsent_closes.push(lease);
+        self.send_closes();
+    }
+
+    pub fn send_closes(&mut self) {
         while let Some(&lease) = self.unsent_closes.last()
             && self.send(Request::Close { lease }).is_ok()
         {

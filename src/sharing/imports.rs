@@ -35,6 +35,21 @@ struct Import {
     is_user: bool,
 }
 
+impl Import {
+    /// Says whether open imports keep all of its pages mapped.
+    fn begin_leaving(&self) -> bool {
+        self.exporter.lock().windows(self.context).begin_leaving(self.range.clone())
+    }
+}
+
+/// When a close waits for the device.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Wait {
+    Always,
+    /// For PyTorch, which itself orders a tensor's work before the sender's free.
+    BeforeUnmapping,
+}
+
 struct Imports {
     exporters: BTreeMap<ExporterName, Weak<Lock<Exporter>>>,
     /// By the block's address, once for each time that it was imported. The oldest is closed first,
@@ -81,7 +96,10 @@ pub fn import(handle: &pool_ipc_handle_t, device: i32) -> Result<(u64, u64)> {
     let import = Import { exporter, lease, context, range, is_user: true };
     match opened {
         Ok((address, _)) => IMPORTS.lock().open.entry(address).or_default().push_back(import),
-        Err(_) => drop(end_or_keep(import)),
+        Err(_) => {
+            import.begin_leaving();
+            let _ = end_or_keep(import);
+        }
     }
     opened
 }
@@ -153,7 +171,7 @@ impl Exporter {
     }
 }
 
-/// Ends an import that has no work pending. After a failure it is among those that are closing.
+/// Ends an import that need not wait any more. After a failure it is among those that are closing.
 fn end_or_keep(mut import: Import) -> Result<()> {
     let mut exporter = import.exporter.lock();
     if std::mem::take(&mut import.is_user) {
@@ -167,7 +185,7 @@ fn end_or_keep(mut import: Import) -> Result<()> {
     ended.inspect_err(|_| IMPORTS.lock().closing.push(import))
 }
 
-pub fn close_import(address: u64) -> Result<()> {
+pub fn close_import(address: u64, wait: Wait) -> Result<()> {
     if address == 0 {
         return Ok(());
     }
@@ -183,13 +201,25 @@ pub fn close_import(address: u64) -> Result<()> {
         imports.open.remove(&address);
     }
     drop(imports);
-    let ended = end_after_work(vec![import]);
+    let ended = match import.begin_leaving() && wait == Wait::BeforeUnmapping {
+        true => end_or_keep(import),
+        false => end_after_work(vec![import]),
+    };
     let _ = finish_closes();
     ended.or_else(|error| if error.is(code::DEINITIALIZED) { Ok(()) } else { Err(error) })
 }
 
-/// Tries again to end the imports that are closing.
+fn exporters() -> Vec<Arc<Lock<Exporter>>> {
+    IMPORTS.lock().exporters.values().filter_map(Weak::upgrade).collect()
+}
+
+/// Tries again to end the imports that are closing, and to tell exporters that were not listening.
 pub fn finish_closes() -> Result<()> {
+    for exporter in exporters() {
+        if let Some(mut exporter) = exporter.try_lock() {
+            exporter.connection.send_closes();
+        }
+    }
     let closing = std::mem::take(&mut IMPORTS.lock().closing);
     end_after_work(closing)
 }
@@ -217,9 +247,8 @@ fn wait_for(device: i32) -> Result<bool> {
 
 /// For `pool_enable_peer`.
 pub fn open_imports_to(device: i32, peer: i32) -> Result<()> {
-    let exporters: Vec<_> = IMPORTS.lock().exporters.values().filter_map(Weak::upgrade).collect();
     let open = |windows: &mut Windows| windows.open_to(0..u64::MAX, device, peer);
-    exporters
+    exporters()
         .iter()
         .try_for_each(|exporter| exporter.lock().windows.values_mut().try_for_each(open))
 }

@@ -15,8 +15,8 @@ mod server;
 mod socket;
 mod windows;
 
-pub use imports::{close_import, finish_closes, import, open_imports_to};
-pub use server::export;
+pub use imports::{Wait, close_import, finish_closes, import, open_imports_to};
+pub use server::{export, has_exported};
 
 use crate::abi::POOL_ERROR_SHARING;
 use crate::error::Error;

@@ -36,6 +36,10 @@ pub fn export(address: u64) -> Result<pool_ipc_handle_t> {
     Ok(Handle { exporter: *NAME.get_or_try_init(start)?, token, address }.to_bytes())
 }
 
+pub fn has_exported() -> bool {
+    NAME.get().is_some()
+}
+
 fn block_at(address: u64) -> Option<Block> {
     heap_of(address)?.block(address)
 }

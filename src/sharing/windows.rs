@@ -28,6 +28,8 @@ struct Mapped {
     /// Until it is released, which is right after it is mapped. The mapping keeps the memory.
     handle: Option<Handle>,
     users: usize,
+    /// Those of them that have been closed, and so may have waited for the device already.
+    leaving: usize,
     /// The other devices that have been given access.
     peers: Vec<i32>,
 }
@@ -70,7 +72,8 @@ impl Windows {
     }
 
     fn add_page(&mut self, address: u64, (id, size): Page, handle: Option<Handle>) {
-        self.pages.insert(address, Mapped { id, size, handle, users: 1, peers: Vec::new() });
+        self.pages
+            .insert(address, Mapped { id, size, handle, users: 1, leaving: 0, peers: Vec::new() });
     }
 
     /// A slab counts as one page of one byte, since only its start matters.
@@ -125,7 +128,8 @@ impl Windows {
             let is_slab = self.window_at(address).1.is_slab;
             let page = self.pages.get_mut(&address).expect("it was just found");
             if is_slab {
-                Context::primary(peer)?.reach(self.context)?;
+                // Starting a context only for this would cost that device's memory.
+                Context::if_active(peer)?.map_or(Ok(()), |peer| peer.reach(self.context))?;
             } else if !page.peers.contains(&peer) {
                 match memory::grant(address, page.size, &[peer]) {
                     // The page may be on a third device, which the peer cannot reach.
@@ -137,9 +141,17 @@ impl Windows {
         Ok(())
     }
 
-    /// Takes a user from the pages of a range. No work of that user may be pending.
+    /// Notes that a user of a range has been closed. Says whether each page has another that is open.
+    pub fn begin_leaving(&mut self, range: Range<u64>) -> bool {
+        self.pages.range_mut(range.clone()).for_each(|(_, page)| page.leaving += 1);
+        self.pages.range(range).all(|(_, page)| page.users > page.leaving)
+    }
+
+    /// Takes such a user from the pages. The last one of each must have waited for the device.
     pub fn leave(&mut self, range: Range<u64>) {
-        self.pages.range_mut(range).for_each(|(_, page)| page.users -= 1);
+        for (_, page) in self.pages.range_mut(range) {
+            (page.users, page.leaving) = (page.users - 1, page.leaving - 1);
+        }
     }
 
     /// Unmaps the pages of a range that have no user, and gives back their window if it is then empty.

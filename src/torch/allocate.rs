@@ -83,6 +83,10 @@ impl Request<'_> {
     }
 
     fn serve_from_pool(&self) -> Result<u64> {
+        // Tensors that were sent and then dropped on both sides come back only here, as at PyTorch's misses.
+        if api::has_exported() {
+            host::free_leftovers()?;
+        }
         let mut result = self.try_pool();
         if is_device_short(&result) && host::free_leftovers()? {
             result = self.try_pool();

@@ -86,6 +86,7 @@ pool_status pool_private_torch_segments(int device, ffi::SegmentVisitor visit, v
 pool_status pool_private_torch_trim(int device, const ffi::Observer*);
 pool_status pool_private_torch_largest_request(int device, size_t device_free, size_t& out);
 pool_status pool_private_torch_import_tensor(const pool_ipc_handle_t&, int device, void*& out);
+pool_status pool_private_torch_close_tensor(void* tensor);
 pool_status pool_private_torch_note_pool_event(int device, const ffi::PoolId&, ffi::PoolEvent);
 void* pool_private_torch_allocate_in_pool(size_t size, int device, pool_stream_t, ffi::Route, const ffi::PoolId&,
                                           const ffi::Observer*);
@@ -136,7 +137,6 @@ class Library {
 #define FUNCTION(prefix, name) \
   decltype(&prefix##name) name = reinterpret_cast<decltype(&prefix##name)>(find(#prefix #name))
   FUNCTION(pool_, enable_peer);
-  FUNCTION(pool_, close_import);
   FUNCTION(pool_, last_status);
   FUNCTION(pool_, last_error);
   FUNCTION(pool_, stats);
@@ -153,6 +153,7 @@ class Library {
   FUNCTION(pool_private_torch_, trim);
   FUNCTION(pool_private_torch_, largest_request);
   FUNCTION(pool_private_torch_, import_tensor);
+  FUNCTION(pool_private_torch_, close_tensor);
   FUNCTION(pool_private_torch_, note_pool_event);
   FUNCTION(pool_private_torch_, allocate_in_pool);
   FUNCTION(pool_private_torch_, allocate_at);

@@ -21,7 +21,7 @@ inline caching::ShareableHandle share(void* pointer) {
 
 // It runs in a storage's destructor. A forked child has no import to close.
 inline void close_shared(void* pointer) noexcept {
-  if (!forked && library->close_import(pointer) != POOL_SUCCESS) warn_not_freed(library->last_error());
+  if (!forked && library->close_tensor(pointer) != POOL_SUCCESS) warn_not_freed(library->last_error());
 }
 
 // On the current device.

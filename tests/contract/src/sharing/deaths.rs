@@ -145,8 +145,8 @@ fn a_stopped_exporter_is_an_error_in_the_stated_time_and_loses_no_close() {
         offers.iter().for_each(|&(block, _)| peer.run(move |rig| rig.free(block, Stream::NULL)));
         let imported = rig.import(late).unwrap();
         rig.expect(imported, 3, Stream::NULL);
-        rig.close(imported);
         assert_eq!(peer.run(|rig| rig.stats().pending_bytes), 0);
+        rig.close(imported);
         rig.expect(lasting, 2, Stream::NULL);
     });
 }
