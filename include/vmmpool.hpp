@@ -1,4 +1,4 @@
-// vmmpool for C++17: heaps, a buffer, and what the allocators share. It needs no CUDA header.
+// vmmpool for C++17: the pool's controls, heaps and a buffer. It needs no CUDA header.
 // See also <vmmpool/sharing.hpp>, <vmmpool/thrust.hpp> and <vmmpool/resource.hpp>.
 #ifndef VMMPOOL_HPP
 #define VMMPOOL_HPP
@@ -7,7 +7,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <new>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -38,7 +41,7 @@ class out_of_memory : public bad_alloc {
   explicit out_of_memory(const char* message) : bad_alloc(POOL_ERROR_OUT_OF_MEMORY, message) {}
 };
 
-/// A failed operation on a heap, export or import. `what()` is the pool's message.
+/// Any other failed operation. `what()` is the pool's message.
 class error : public std::runtime_error {
  public:
   error(pool_status status, const char* message) : std::runtime_error(message), status_(status) {}
@@ -48,6 +51,87 @@ class error : public std::runtime_error {
  private:
   pool_status status_;
 };
+
+namespace detail {
+
+inline void check(pool_status status) {
+  if (status != POOL_SUCCESS) throw error(status, pool_last_error());
+}
+
+}  // namespace detail
+
+/// The limit that is none.
+inline constexpr std::size_t no_limit = SIZE_MAX;
+
+/// The library's version, such as "0.1.0".
+inline const char* version() noexcept { return pool_version(); }
+
+/// A device's statistics, over all of its heaps.
+inline pool_stats_t stats(int device) {
+  pool_stats_t out;
+  detail::check(pool_stats(device, &out, sizeof out));
+  return out;
+}
+
+/// Sets each `peak_*` statistic of a device and of its heaps to its present value.
+inline void reset_peaks(int device) { detail::check(pool_reset_peaks(device)); }
+
+/// Sets the most bytes that the pool may hold on a device, and trims down to it.
+inline void set_limit(int device, std::size_t bytes) {
+  detail::check(pool_set_limit(device, bytes));
+}
+
+/// Gives idle memory back to the driver, until at most `keep_bytes` are held. -1 is each device.
+inline void trim(int device = -1, std::size_t keep_bytes = 0) {
+  detail::check(pool_trim(device, keep_bytes));
+}
+
+/// Lets `peer` use all of `device`'s blocks, present and future.
+inline void enable_peer(int device, int peer) { detail::check(pool_enable_peer(device, peer)); }
+
+/// The pool's blocks and pages, as JSON. -1 is each device.
+inline std::string snapshot(int device = -1) {
+  // Other threads can make the text longer between two calls, hence the loop and the slack.
+  for (std::size_t needed = 16384;;) {
+    std::string json(needed + needed / 4, '\0');
+    detail::check(pool_snapshot(device, json.data(), json.size(), &needed));
+    if (needed > json.size()) continue;
+    json.resize(needed - 1);
+    return json;
+  }
+}
+
+/// Describes the live block that contains an address, if one does. It never starts CUDA.
+inline std::optional<pool_block_info_t> query(const void* address) {
+  pool_block_info_t block;
+  const pool_status status = pool_query(address, &block, sizeof block);
+  if (!address || status == POOL_ERROR_INVALID_POINTER) return std::nullopt;
+  detail::check(status);
+  return block;
+}
+
+/// Whether an address lies in a live block.
+inline bool owns(const void* address) { return query(address).has_value(); }
+
+/// Frees what it can, and returns whether to try the allocation again.
+using oom_callback = std::function<bool(int device, std::size_t bytes)>;
+
+/// Sets the process's one out-of-memory callback, as `pool_set_oom_callback` does; an empty one
+/// removes it. If it throws, the allocation fails. It is never destroyed, since another thread may
+/// still be running one that has been replaced.
+inline void set_oom_callback(oom_callback callback) {
+  if (!callback) return detail::check(pool_set_oom_callback(nullptr, nullptr));
+  const pool_oom_callback_t call = [](int device, std::size_t bytes, void* user) -> int {
+    try {
+      return (*static_cast<oom_callback*>(user))(device, bytes);
+    } catch (...) {
+      return 0;
+    }
+  };
+  auto kept = std::make_unique<oom_callback>(std::move(callback));
+  detail::check(pool_set_oom_callback(call, kept.get()));
+  static_cast<void>(kept.release());
+}
 
 /// How to sleep. By default the contents are kept, in pinned host memory that the wake frees.
 struct sleep_options {
@@ -62,26 +146,22 @@ struct sleep_options {
 /// Puts all of a device's heaps to sleep, as `pool_sleep` does. -1 is each device. The device is
 /// last, so that under `using namespace vmmpool` a call of `sleep(1)` is still POSIX's.
 inline void sleep(sleep_options options = {}, int device = -1) {
-  const pool_status status = pool_sleep(device, options.flags());
-  if (status != POOL_SUCCESS) throw error(status, pool_last_error());
+  detail::check(pool_sleep(device, options.flags()));
 }
 
 /// Wakes all of a device's heaps, as `pool_wake` does. -1 is each device.
-inline void wake(int device = -1) {
-  const pool_status status = pool_wake(device);
-  if (status != POOL_SUCCESS) throw error(status, pool_last_error());
-}
+inline void wake(int device = -1) { detail::check(pool_wake(device)); }
 
 /// A named set of blocks on one device, with its own statistics and limit. Failures throw `error`.
 /// This is a handle, free to copy: the heap lasts until `release`, whatever becomes of the object.
 class heap {
  public:
   /// The limit that is none.
-  static constexpr std::size_t no_limit = SIZE_MAX;
+  static constexpr std::size_t no_limit = vmmpool::no_limit;
 
   /// Finds or makes the device's heap of that name, as `pool_heap_get` does.
   heap(int device, const char* name) : device_(device) {
-    check(pool_heap_get(device, name, &handle_));
+    detail::check(pool_heap_get(device, name, &handle_));
   }
   heap(int device, std::string_view name) : heap(device, without_nul(name).c_str()) {}
 
@@ -89,7 +169,7 @@ class heap {
   [[nodiscard]] static heap for_graphs(int device) {
     heap made;
     made.device_ = device;
-    check(pool_graph_heap_create(device, &made.handle_));
+    detail::check(pool_graph_heap_create(device, &made.handle_));
     return made;
   }
 
@@ -99,32 +179,30 @@ class heap {
   /// The statistics of this heap alone.
   pool_stats_t stats() const {
     pool_stats_t out;
-    check(pool_heap_stats(handle_, &out, sizeof out));
+    detail::check(pool_heap_stats(handle_, &out, sizeof out));
     return out;
   }
 
   /// Sets the most bytes that this heap may hold.
-  void set_limit(std::size_t bytes) const { check(pool_heap_set_limit(handle_, bytes)); }
+  void set_limit(std::size_t bytes) const { detail::check(pool_heap_set_limit(handle_, bytes)); }
 
   /// Gives its pages back to the driver and keeps every address, as `pool_heap_sleep` does. Until
   /// the wake its buffers may be freed, but not used.
-  void sleep(sleep_options options = {}) const { check(pool_heap_sleep(handle_, options.flags())); }
+  void sleep(sleep_options options = {}) const {
+    detail::check(pool_heap_sleep(handle_, options.flags()));
+  }
 
   /// Maps new pages at those addresses, and restores what was saved.
-  void wake() const { check(pool_heap_wake(handle_)); }
+  void wake() const { detail::check(pool_heap_wake(handle_)); }
 
   /// Ends the heap and frees its name, without waiting. Live blocks stay valid until freed.
-  void release() const { check(pool_heap_release(handle_)); }
+  void release() const { detail::check(pool_heap_release(handle_)); }
 
   bool operator==(const heap& other) const noexcept { return handle_ == other.handle_; }
   bool operator!=(const heap& other) const noexcept { return handle_ != other.handle_; }
 
  private:
   heap() = default;
-
-  static void check(pool_status status) {
-    if (status != POOL_SUCCESS) throw error(status, pool_last_error());
-  }
 
   // C would read only up to a NUL, and find another heap.
   static std::string without_nul(std::string_view name) {
@@ -181,6 +259,17 @@ VMMPOOL_LAYOUT_TAG void* allocate(std::size_t bytes, pool_stream_t stream,
 
 }  // namespace detail
 
+/// Promises that the stream lives and is not captured until it is unregistered, which makes warm
+/// calls on it cheaper. `pool_register_stream` has the rules.
+inline void register_stream(detail::stream_arg stream) {
+  detail::check(pool_register_stream(stream.handle));
+}
+
+/// Takes back one `register_stream`.
+inline void unregister_stream(detail::stream_arg stream) {
+  detail::check(pool_unregister_stream(stream.handle));
+}
+
 /// Owns one block, and frees it in the order of its stream, which must outlive it.
 class buffer {
  public:
@@ -224,8 +313,17 @@ class buffer {
   /// Moves the free to another stream. Order every use of the block before the free there.
   void set_stream(detail::stream_arg stream) noexcept { stream_ = stream.handle; }
 
+  /// Names one more stream whose work, up to the free, must finish before the block is reused. That
+  /// stream must outlive the block. Throws `error`.
+  void record_stream(detail::stream_arg stream) const {
+    detail::check(pool_record_stream(data_, stream.handle));
+  }
+
   /// Frees now, and gives the status that a destructor has to drop. The buffer ends up empty.
-  pool_status reset() noexcept { return data_ ? pool_free(release(), stream_) : POOL_SUCCESS; }
+  pool_status free() noexcept { return data_ ? pool_free(release(), stream_) : POOL_SUCCESS; }
+
+  /// `free`, under the name that `std::unique_ptr` has for it.
+  pool_status reset() noexcept { return free(); }
 
   /// Gives up the block, for the caller to free.
   [[nodiscard]] void* release() noexcept {

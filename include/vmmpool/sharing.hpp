@@ -9,8 +9,7 @@ namespace vmmpool {
 /// Names a live block to this user's other processes, as `pool_export` does. Throws `error`.
 [[nodiscard]] inline pool_ipc_handle_t export_block(const void* block) {
   pool_ipc_handle_t handle;
-  const pool_status status = pool_export(const_cast<void*>(block), &handle);
-  if (status != POOL_SUCCESS) throw error(status, pool_last_error());
+  detail::check(pool_export(const_cast<void*>(block), &handle));
   return handle;
 }
 
@@ -25,8 +24,7 @@ class imported_buffer {
 
   /// Opens the block for a device, as `pool_import` does. Throws `error`.
   imported_buffer(const pool_ipc_handle_t& handle, int device) {
-    const pool_status status = pool_import(&data_, &size_, &handle, device);
-    if (status != POOL_SUCCESS) throw error(status, pool_last_error());
+    detail::check(pool_import(&data_, &size_, &handle, device));
   }
 
   imported_buffer(imported_buffer&& other) noexcept

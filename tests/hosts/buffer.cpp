@@ -1,5 +1,6 @@
 #include <cstring>
 #include <type_traits>
+#include <vector>
 #include <vmmpool.hpp>
 
 #include "streams.h"
@@ -187,6 +188,64 @@ CASE(heaps_and_devices_sleep_and_wake) {
   CHECK(thrown_by<vmmpool::error>([] { vmmpool::wake(); }).status() == POOL_ERROR_OUT_OF_MEMORY);
   weights.release();
   CHECK(is_refused<vmmpool::error>("heap", [&] { weights.sleep(); }));
+}
+
+CASE(the_controls_act_on_the_device_that_they_name) {
+  buffer(heap(1, "default"), 480 * MiB).free();
+  CHECK(vmmpool::stats(1).peak_used_bytes == 480 * MiB && vmmpool::stats(0).held_bytes == 0);
+  vmmpool::reset_peaks(1);
+  vmmpool::trim(1, 240 * MiB);
+  CHECK(stats(1).peak_used_bytes == 0 && stats(1).held_bytes && stats(1).held_bytes <= 240 * MiB);
+  vmmpool::trim();
+  vmmpool::set_limit(1, MiB);
+  CHECK(stats(1).held_bytes == 0 && stats(1).limit_bytes == MiB);
+  vmmpool::set_limit(1, vmmpool::no_limit);
+  vmmpool::enable_peer(1, 0);
+  write_on(new_stream(), buffer(heap(1, "default"), MiB).release(), MiB);
+  CHECK(thrown_by<vmmpool::error>([] { vmmpool::stats(7); }).status() == POOL_ERROR_NO_DEVICE);
+  CHECK(std::strcmp(vmmpool::version(), pool_version()) == 0);
+}
+
+CASE(queries_and_a_large_snapshot_find_live_blocks) {
+  std::vector<buffer> blocks;
+  while (blocks.size() < 1000) blocks.emplace_back(1000);
+  const char* last = static_cast<char*>(blocks.back().data());
+  const auto block = vmmpool::query(last + 999);
+  CHECK(block && block->requested_bytes == 1000 && vmmpool::owns(last));
+  const std::string json = vmmpool::snapshot(), address = std::to_string(block->address);
+  CHECK(json.find(address) != json.npos && json.size() == std::strlen(json.c_str()));
+  CHECK(vmmpool::snapshot(1).find(address) == json.npos);
+  blocks.clear();
+  CHECK(!vmmpool::query(last) && !vmmpool::owns(nullptr) && !vmmpool::owns(&blocks));
+}
+
+CASE(recorded_and_registered_streams) {
+  const CUstream own = new_stream(), other = new_stream();
+  vmmpool::set_limit(0, 64 * MiB);
+  vmmpool::register_stream(own);
+  for (const CUstream user : {other, own}) {
+    const buffer whole(64 * MiB, own);
+    CHECK(cuStreamSynchronize(own) == 0);
+    write_on(user, whole.data(), whole.size());
+    whole.record_stream(user);
+  }
+  vmmpool::unregister_stream(own);
+  CHECK(is_refused<vmmpool::error>("registered", [&] { vmmpool::unregister_stream(own); }));
+}
+
+CASE(the_callback_makes_room_and_may_throw) {
+  vmmpool::set_limit(0, 64 * MiB);
+  buffer spare(64 * MiB);
+  int calls = 0;
+  vmmpool::set_oom_callback([&](int device, std::size_t bytes) {
+    if (++calls > 1) throw calls;
+    return device == 0 && bytes == 48 * MiB && spare.free() == POOL_SUCCESS;
+  });
+  const buffer kept(48 * MiB);
+  thrown_by<vmmpool::out_of_memory>([] { buffer(48 * MiB); });
+  vmmpool::set_oom_callback(nullptr);
+  thrown_by<vmmpool::out_of_memory>([] { buffer(48 * MiB); });
+  CHECK(calls == 2);
 }
 
 CASE(bad_names_are_refused) {
