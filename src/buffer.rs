@@ -3,6 +3,7 @@
 //! It calls only the C functions, of whichever copy of the pool the process uses. Invariant: safe
 //! code cannot use a block after its free.
 
+mod controls;
 mod heap;
 mod process_pool;
 mod sharing;
@@ -22,9 +23,10 @@ use cudarc::driver::{
 
 use crate::abi::*;
 use crate::error::{Error, Result};
+pub use controls::*;
 pub use heap::Heap;
 use process_pool::{POOL, check};
-pub use sharing::ImportedBuffer;
+pub use sharing::{Import, export};
 pub use sleep::{SleepOptions, sleep, wake};
 
 const DEFAULT_HEAP: pool_heap_t = 0;
@@ -197,11 +199,14 @@ impl<T> Buffer<T> {
         Ok(())
     }
 
-    /// Names the buffer to this user's other processes, for [`ImportedBuffer::import`], as
+    /// Names the buffer to this user's other processes, for [`Import::new`], as
     /// `pool_export` does. They can reach the whole of each page that it touches.
     pub fn export(&self) -> Result<[u8; 128]> {
-        sharing::export(self.block())
+        export(self.address)
     }
+
+    /// Frees the block in the order of its stream, as a drop does. It does not wait.
+    pub fn free(self) {}
 
     fn block(&self) -> *mut c_void {
         self.address as *mut c_void
@@ -289,28 +294,4 @@ unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b mut Buffer<T>> for LaunchArgs<'a> {
 /// A device's number as cudarc has it. One too large for C is still no device.
 fn ordinal(device: usize) -> c_int {
     device.try_into().unwrap_or(c_int::MAX)
-}
-
-/// A device's statistics, as `pool_stats` gives them.
-pub fn stats(device: usize) -> Result<pool_stats_t> {
-    let mut stats = pool_stats_t::default();
-    let size = size_of_val(&stats);
-    // SAFETY: `stats` has that many writable bytes.
-    check(unsafe { (POOL.pool_stats)(ordinal(device), &mut stats, size) })?;
-    Ok(stats)
-}
-
-/// Gives idle memory back to the driver until at most `keep_bytes` are held, as `pool_trim` does.
-pub fn trim(device: usize, keep_bytes: usize) -> Result<()> {
-    check((POOL.pool_trim)(ordinal(device), keep_bytes))
-}
-
-/// Sets or lifts the most bytes that the pool may hold on a device, as `pool_set_limit` does.
-pub fn set_limit(device: usize, bytes: Option<usize>) -> Result<()> {
-    check((POOL.pool_set_limit)(ordinal(device), bytes.unwrap_or(usize::MAX)))
-}
-
-/// Lets `peer` use all of `device`'s blocks, as `pool_enable_peer` does.
-pub fn enable_peer(device: usize, peer: usize) -> Result<()> {
-    check((POOL.pool_enable_peer)(ordinal(device), ordinal(peer)))
 }

@@ -35,8 +35,12 @@ pub use abi::{
     POOL_ERROR_DRIVER, POOL_ERROR_FORKED, POOL_ERROR_INTERNAL, POOL_ERROR_INVALID_ARGUMENT,
     POOL_ERROR_INVALID_CONTEXT, POOL_ERROR_INVALID_POINTER, POOL_ERROR_INVALID_SETTING,
     POOL_ERROR_NO_DEVICE, POOL_ERROR_NO_DRIVER, POOL_ERROR_NOT_NOW, POOL_ERROR_NOT_SUPPORTED,
-    POOL_ERROR_OUT_OF_MEMORY, POOL_ERROR_SHARING, pool_heap_t, pool_stats_t, pool_status,
+    POOL_ERROR_OUT_OF_MEMORY, POOL_ERROR_SHARING, pool_block_info_t, pool_heap_t, pool_stats_t,
+    pool_status,
 };
-pub use buffer::{Buffer, Heap, ImportedBuffer, Kind, enable_peer, set_limit, stats, trim};
-pub use buffer::{SleepOptions, sleep, wake};
+pub use buffer::{
+    Buffer, Heap, Import, Kind, OomCallback, SleepOptions, enable_peer, export, owns, query,
+    register_stream, reset_peaks, set_limit, set_oom_callback, sleep, snapshot, stats, trim,
+    unregister_stream, version, wake,
+};
 pub use error::Error;

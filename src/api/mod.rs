@@ -29,7 +29,7 @@ use crate::abi::{pool_block_info_t, pool_stats_t};
 use crate::device::{Budget, Device, heap_of};
 use crate::driver::Stream;
 use crate::error::Result;
-use crate::{order, process, sharing, snapshot};
+use crate::{order, process, sharing};
 
 pub fn stats(device: i32) -> Result<pool_stats_t> {
     process::get()?.device(device)?.stats()
@@ -55,10 +55,10 @@ pub fn query(address: u64) -> Result<pool_block_info_t> {
 pub fn snapshot(device: i32) -> Result<String> {
     let process = process::get()?;
     let devices = match device {
-        -1 => snapshot::devices_in_use(&process.devices),
+        -1 => crate::snapshot::devices_in_use(&process.devices),
         _ => vec![process.device(device)?],
     };
-    snapshot::of_devices(process.settings, &devices)
+    crate::snapshot::of_devices(process.settings, &devices)
 }
 
 pub fn register_stream(stream: Stream) -> Result<()> {

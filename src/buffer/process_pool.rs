@@ -51,6 +51,13 @@ functions!(Functions {
     pool_trim: extern "C" fn(c_int, usize) -> pool_status,
     pool_set_limit: extern "C" fn(c_int, usize) -> pool_status,
     pool_enable_peer: extern "C" fn(c_int, c_int) -> pool_status,
+    pool_reset_peaks: extern "C" fn(c_int) -> pool_status,
+    pool_snapshot: unsafe extern "C" fn(c_int, *mut c_char, usize, *mut usize) -> pool_status,
+    pool_query: unsafe extern "C" fn(*const c_void, *mut pool_block_info_t, usize) -> pool_status,
+    pool_register_stream: unsafe extern "C" fn(pool_stream_t) -> pool_status,
+    pool_unregister_stream: unsafe extern "C" fn(pool_stream_t) -> pool_status,
+    pool_set_oom_callback: unsafe extern "C" fn(pool_oom_callback_t, *mut c_void) -> pool_status,
+    pool_version: extern "C" fn() -> *const c_char,
     pool_last_error: extern "C" fn() -> *const c_char,
 });
 

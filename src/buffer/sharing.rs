@@ -19,7 +19,9 @@ use super::{driver_error, ordinal};
 use crate::abi::pool_ipc_handle_t;
 use crate::error::{Error, Result};
 
-pub(super) fn export(block: *mut c_void) -> Result<[u8; 128]> {
+/// Names the live block that starts at an address to this user's other processes, as `pool_export` does.
+pub fn export(address: CUdeviceptr) -> Result<[u8; 128]> {
+    let block = address as *mut c_void;
     let mut handle = pool_ipc_handle_t { bytes: [0; 128] };
     // SAFETY: the handle is writable.
     check(unsafe { (sharing_functions()?.pool_export)(block, &mut handle) })?;
@@ -30,7 +32,7 @@ pub(super) fn export(block: *mut c_void) -> Result<[u8; 128]> {
 ///
 /// cudarc takes it wherever it takes a [`Buffer`](super::Buffer).
 #[derive(Debug)]
-pub struct ImportedBuffer<T> {
+pub struct Import<T> {
     slice: ManuallyDrop<CudaSlice<T>>,
     /// It is dropped after the slice, and keeps the context alive for the close.
     open: Open,
@@ -55,13 +57,13 @@ impl Drop for Open {
     }
 }
 
-impl<T: DeviceRepr> ImportedBuffer<T> {
+impl<T: DeviceRepr> Import<T> {
     /// Opens the block that `handle` names for the stream's device, as `pool_import` does.
     ///
     /// # Safety
     /// What is read must be valid values of `T`. Nothing orders this buffer's uses with the exporter's
     /// or another importer's: none may write while another reads or writes.
-    pub unsafe fn import(stream: &Arc<CudaStream>, handle: &[u8]) -> Result<Self> {
+    pub unsafe fn new(stream: &Arc<CudaStream>, handle: &[u8]) -> Result<Self> {
         let bytes = handle.try_into().map_err(|_| {
             Error::invalid_argument(format!("the handle has {} bytes, not 128", handle.len()))
         })?;
@@ -87,7 +89,7 @@ impl<T: DeviceRepr> ImportedBuffer<T> {
     }
 }
 
-impl<T> ImportedBuffer<T> {
+impl<T> Import<T> {
     /// A mutable view, which can be sliced and split.
     pub fn as_view_mut(&mut self) -> CudaViewMut<'_, T> {
         self.slice.as_view_mut()
@@ -100,14 +102,14 @@ impl<T> ImportedBuffer<T> {
     }
 }
 
-impl<T> Drop for ImportedBuffer<T> {
+impl<T> Drop for Import<T> {
     fn drop(&mut self) {
         // SAFETY: the slice is not used again.
         unsafe { ManuallyDrop::take(&mut self.slice) }.leak();
     }
 }
 
-impl<T> Deref for ImportedBuffer<T> {
+impl<T> Deref for Import<T> {
     type Target = CudaSlice<T>;
 
     fn deref(&self) -> &CudaSlice<T> {
@@ -115,7 +117,7 @@ impl<T> Deref for ImportedBuffer<T> {
     }
 }
 
-impl<T> DeviceSlice<T> for ImportedBuffer<T> {
+impl<T> DeviceSlice<T> for Import<T> {
     fn len(&self) -> usize {
         self.slice.len()
     }
@@ -125,28 +127,28 @@ impl<T> DeviceSlice<T> for ImportedBuffer<T> {
     }
 }
 
-impl<T> DevicePtr<T> for ImportedBuffer<T> {
+impl<T> DevicePtr<T> for Import<T> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
         self.slice.device_ptr(stream)
     }
 }
 
-impl<T> DevicePtrMut<T> for ImportedBuffer<T> {
+impl<T> DevicePtrMut<T> for Import<T> {
     fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
         self.slice.device_ptr_mut(stream)
     }
 }
 
 // SAFETY: the slice's own implementation does the work.
-unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b ImportedBuffer<T>> for LaunchArgs<'a> {
-    fn arg(&mut self, buffer: &'b ImportedBuffer<T>) -> &mut Self {
+unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b Import<T>> for LaunchArgs<'a> {
+    fn arg(&mut self, buffer: &'b Import<T>) -> &mut Self {
         self.arg(&*buffer.slice)
     }
 }
 
 // SAFETY: the slice's own implementation does the work, and leaves the slice in its place.
-unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b mut ImportedBuffer<T>> for LaunchArgs<'a> {
-    fn arg(&mut self, buffer: &'b mut ImportedBuffer<T>) -> &mut Self {
+unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b mut Import<T>> for LaunchArgs<'a> {
+    fn arg(&mut self, buffer: &'b mut Import<T>) -> &mut Self {
         self.arg(&mut *buffer.slice)
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, CudaStream, DevicePtr, LaunchArgs, PushKernelArg};
-use vmmpool::{Buffer, Heap, ImportedBuffer, Kind, stats};
+use vmmpool::{Buffer, Heap, Import, Kind, stats};
 
 const MIB: usize = 1 << 20;
 
@@ -49,7 +49,7 @@ fn another_process_imports_each_kind_that_can_be_exported() {
         let mut handle = Vec::new();
         std::io::stdin().read_to_end(&mut handle).unwrap();
         // SAFETY: the exporter has written the values, and waits for this process.
-        let mut imported = unsafe { ImportedBuffer::<u32>::import(&stream, &handle) }.unwrap();
+        let mut imported = unsafe { Import::<u32>::new(&stream, &handle) }.unwrap();
         assert_eq!(stream.clone_dtoh(&imported).unwrap(), [1, 2, 3]);
         stream.memset_zeros(&mut imported.as_view_mut().slice_mut(1..2)).unwrap();
         return imported.close().unwrap();
@@ -74,9 +74,9 @@ fn an_import_keeps_a_dropped_buffers_memory_until_it_is_dropped_and_a_refused_on
     let buffer = Buffer::from_slice(&stream, &[7u8; 3]).unwrap();
     let handle = buffer.export().unwrap();
     // SAFETY: all work is on one stream.
-    let import = |handle: &[u8]| unsafe { ImportedBuffer::<u8>::import(&stream, handle) };
+    let import = |handle: &[u8]| unsafe { Import::<u8>::new(&stream, handle) };
     // SAFETY: as above.
-    let ragged = unsafe { ImportedBuffer::<u16>::import(&stream, &handle) };
+    let ragged = unsafe { Import::<u16>::new(&stream, &handle) };
     assert!(ragged.unwrap_err().to_string().contains("3 bytes"));
     assert!(import(&handle[..100]).unwrap_err().to_string().contains("100 bytes"));
     let imported = import(&handle).unwrap();
@@ -287,4 +287,53 @@ fn the_graphs_of_a_graph_heap_share_its_memory() {
     assert!(refusal.contains(shared.name()), "{refusal}");
     vmmpool::trim(0, 0).unwrap();
     graphs.iter().for_each(|graph| graph.launch().unwrap());
+}
+
+#[test]
+fn queries_peaks_and_a_large_snapshot_follow_the_buffers() {
+    let [stream, ..] = streams();
+    let buffers: Vec<_> = (0..300).map(|_| Buffer::<u8>::zeroed(&stream, 1000).unwrap()).collect();
+    let address = buffers[299].device_ptr(&stream).0;
+    let block = vmmpool::query(address + 999).unwrap().unwrap();
+    assert_eq!((block.address, block.requested_bytes), (address, 1000));
+    assert!(vmmpool::owns(address).unwrap() && !vmmpool::owns(0).unwrap());
+    let json = vmmpool::snapshot(None).unwrap();
+    assert!(json.len() > 1 << 15 && json.trim_end().ends_with('}'));
+    assert!(json.contains(&address.to_string()) && json.contains(vmmpool::version()));
+    assert!(!vmmpool::snapshot(Some(1)).unwrap().contains(&address.to_string()));
+
+    buffers.into_iter().for_each(Buffer::free);
+    vmmpool::reset_peaks(0).unwrap();
+    assert!(vmmpool::query(address).unwrap().is_none());
+    assert_eq!(stats(0).unwrap().peak_used_bytes, 0);
+}
+
+#[test]
+fn a_registration_is_taken_back_once() {
+    let [stream, ..] = streams();
+    // SAFETY: the stream outlives the registration, and is not captured.
+    unsafe { vmmpool::register_stream(&stream) }.unwrap();
+    vmmpool::unregister_stream(&stream).unwrap();
+    let refusal = vmmpool::unregister_stream(&stream).unwrap_err();
+    assert_eq!(refusal.status(), vmmpool::POOL_ERROR_INVALID_ARGUMENT);
+}
+
+#[test]
+fn the_callback_makes_room_and_may_panic() {
+    use std::sync::Mutex;
+    static CALLS: Mutex<Vec<(usize, usize)>> = Mutex::new(Vec::new());
+    let [stream, ..] = streams();
+    let spare = Mutex::new(Some(only_block(&stream)));
+    vmmpool::set_oom_callback(Some(Box::new(move |device, bytes| {
+        CALLS.lock().unwrap().push((device, bytes));
+        spare.lock().unwrap().take().expect("nothing is left to free").free();
+        true
+    })))
+    .unwrap();
+    let _kept = only_block(&stream);
+    let refusal = || Buffer::<u8>::zeroed(&stream, 4 * MIB).unwrap_err().status();
+    assert_eq!(refusal(), vmmpool::POOL_ERROR_OUT_OF_MEMORY);
+    vmmpool::set_oom_callback(None).unwrap();
+    assert_eq!(refusal(), vmmpool::POOL_ERROR_OUT_OF_MEMORY);
+    assert_eq!(*CALLS.lock().unwrap(), [(0, 8 * MIB), (0, 4 * MIB)]);
 }
