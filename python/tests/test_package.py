@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import GIB, MIB, ROOT, python, run
+from support import GIB, MIB, ROOT, ForeignStream, python, run, sim
 
 import vmmpool
 
@@ -91,6 +91,50 @@ def test_owns_trim_and_limit():
     assert allocate(2 * GIB)
 
 
+def test_query_peaks_and_version():
+    address = allocate(1000)
+    block = vmmpool.query(address + 999)
+    header = (ROOT / "include/vmmpool.h").read_text()
+    struct = re.search(r"struct pool_block_info_t {.*?} pool_block_info_t", header, re.S)[0]
+    assert list(block) == re.findall(r"_t (\w+);", struct)
+    default = vmmpool.Heap("default").handle
+    expected = {"address": address, "requested_bytes": 1000, "device": 0, "kind": "device", "heap": default}
+    assert expected.items() <= block.items()
+    free(address)
+    assert vmmpool.query(address) is None and vmmpool.stats().peak_used_bytes == 1024
+    vmmpool.reset_peaks()
+    assert vmmpool.stats().peak_used_bytes == 0
+    assert f'\nversion = "{vmmpool.version()}"' in (ROOT / "Cargo.toml").read_text()
+
+
+def test_an_enabled_peer_uses_a_block_and_a_registration_is_taken_back_once():
+    address = allocate(MIB)
+    vmmpool.enable_peer(0, 1)
+    torch.cuda.set_device(1)
+    stream = ForeignStream()
+    assert sim.driver.cudasim_write(stream.ptr, address, MIB) == 0
+    vmmpool.register_stream(stream.ptr)
+    vmmpool.unregister_stream(stream.ptr)
+    with pytest.raises(vmmpool.Error, match="not registered"):
+        vmmpool.unregister_stream(stream.ptr)
+
+
+def test_the_callback_makes_room_and_may_raise(either_route, capsys):
+    vmmpool.set_limit(64 * MIB)
+    spare, calls = [torch.empty(48 * MIB, dtype=torch.uint8, device="cuda")], []
+
+    def spill(device, size):
+        calls.append((device, size))
+        return spare.pop() is not None
+
+    vmmpool.set_oom_callback(spill)
+    kept = torch.empty(40 * MIB, dtype=torch.uint8, device="cuda")
+    assert allocate(32 * MIB) is None and "IndexError" in capsys.readouterr().err
+    vmmpool.set_oom_callback(None)
+    assert allocate(32 * MIB) is None and vmmpool.owns(kept.data_ptr())
+    assert calls == [(0, 40 * MIB), (0, 32 * MIB)]
+
+
 def test_a_snapshot_larger_than_the_first_buffer():
     addresses = [allocate(1000) for _ in range(3000)]
     text = json.dumps(vmmpool.snapshot())
@@ -105,6 +149,8 @@ def test_a_snapshot_larger_than_the_first_buffer():
         (lambda: vmmpool.trim(-1), ValueError, "device"),
         (lambda: vmmpool.set_limit(-1), ValueError, "negative"),
         (lambda: vmmpool.set_limit(0.5), TypeError, "limit_bytes must be an integer"),
+        (lambda: vmmpool.register_stream(-1), ValueError, "handle"),
+        (lambda: vmmpool.set_oom_callback(1), TypeError, "callable"),
         (lambda: vmmpool.owns("0x10"), TypeError, "address must be an integer"),
         (lambda: vmmpool.owns(torch.tensor(1)), TypeError, "data_ptr"),
     ],

@@ -4,22 +4,44 @@ from . import cupy as cupy
 from . import torch as torch
 from ._heap import Heap, HeapStats
 from ._library import Error, library_path
-from ._pool import owns, set_limit, snapshot, stats, trim
+from ._pool import (
+    BlockInfo,
+    enable_peer,
+    owns,
+    query,
+    register_stream,
+    reset_peaks,
+    set_limit,
+    set_oom_callback,
+    snapshot,
+    stats,
+    trim,
+    unregister_stream,
+    version,
+)
 from ._sharing import Import, export
 from ._stats import Stats
 
 # Without `torch` and `cupy`, which `import *` would put over the real ones.
 __all__ = [
+    "BlockInfo",
     "Error",
     "Heap",
     "HeapStats",
     "Import",
     "Stats",
+    "enable_peer",
     "export",
     "library_path",
     "owns",
+    "query",
+    "register_stream",
+    "reset_peaks",
     "set_limit",
+    "set_oom_callback",
     "snapshot",
     "stats",
     "trim",
+    "unregister_stream",
+    "version",
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import Literal, TypeVar
 
 from ._library import (
     ERROR_INVALID_ARGUMENT,
@@ -16,7 +16,7 @@ from ._library import (
     network_heap_library,
 )
 from ._pool import _device_or_current, _limit, _read_stats
-from ._stats import StatsAttributes
+from ._stats import Stats
 
 _Self = TypeVar("_Self", bound="Heap")
 
@@ -26,18 +26,10 @@ Kind = Literal["device", "network"]
 _kinds: dict[int, Kind] = {}
 
 
-class HeapStats(dict[str, int], StatsAttributes):
-    """A heap's statistics: the fields of `pool_stats_t`, by attribute and by key."""
+class HeapStats(Stats):
+    """The statistics of one heap."""
 
     __module__ = "vmmpool"
-
-    # A type checker that saw this would let a misspelt field pass.
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> int:
-            if name not in self:
-                raise AttributeError(f"a heap has no statistic {name!r}")
-            return self[name]
 
 
 class Heap:

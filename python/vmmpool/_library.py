@@ -23,6 +23,7 @@ class Error(RuntimeError):
     """A failure in vmmpool. `status` is the C library's `POOL_ERROR_*` number, or None for the package's own."""
 
     __module__ = "vmmpool"
+    status: int | None = None
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
@@ -48,6 +49,11 @@ _PARAMETERS = {
     "pool_free": (c_void_p, c_void_p),
     "pool_stats": (c_int, c_void_p, c_size_t),
     "pool_trim": (c_int, c_size_t),
+    "pool_reset_peaks": (c_int,),
+    "pool_enable_peer": (c_int, c_int),
+    "pool_register_stream": (c_void_p,),
+    "pool_unregister_stream": (c_void_p,),
+    "pool_set_oom_callback": (c_void_p, c_void_p),
     "pool_set_limit": (c_int, c_size_t),
     "pool_query": (c_void_p, c_void_p, c_size_t),
     "pool_private_watch_capture": (c_int, c_void_p),
@@ -72,7 +78,7 @@ def library() -> ctypes.CDLL:
         loaded = ctypes.CDLL(str(Path(__file__).with_name(SONAME)), os.RTLD_LOCAL)
     for name, parameters in _PARAMETERS.items():
         getattr(loaded, name).argtypes = parameters
-    loaded.pool_last_error.restype = c_char_p
+    loaded.pool_last_error.restype = loaded.pool_version.restype = c_char_p
     return loaded
 
 

@@ -79,19 +79,23 @@ fn python(fields: &[&str]) -> String {
     format!(
         r#""""{NOTICE}"""
 
-from typing import TypedDict
+from typing import TYPE_CHECKING
 
 
-class Stats(TypedDict):
-    """One device's statistics: the fields of `pool_stats_t`, which vmmpool.h explains."""
+class Stats(dict[str, int]):
+    """The fields of `pool_stats_t`, which vmmpool.h explains, by attribute and by key."""
 
-{members}
-
-
-class StatsAttributes:
-    """The same fields as attributes, for type checkers."""
+    __module__ = "vmmpool"
 
 {members}
+
+    # A type checker that saw this would let a misspelt field pass.
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> int:
+            if name not in self:
+                raise AttributeError(f"there is no statistic {{name!r}}")
+            return self[name]
 "#
     )
 }
