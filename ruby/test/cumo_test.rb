@@ -202,6 +202,24 @@ class CumoTest < PoolTest
     RUBY
   end
 
+  # cumo's Stream#destroy and its finalizer both call free_all_blocks with the stream.
+  def test_destroying_a_stream_trims_nothing_and_strands_nothing
+    assert_prints [[true, 0], true], <<~RUBY, build: "streams"
+      use_and_destroy_a_stream = lambda do
+        Runtime.current_stream = stream = StandIn.slow_stream
+        array(64 * MIB).launch.free
+        Runtime.current_stream = 0
+        Runtime.cudaStreamSynchronize(stream)
+        Runtime.cudaStreamDestroy(stream)
+        held, calls = MemoryPool.total_bytes, StandIn.cudasim_calls("*")
+        MemoryPool.free_all_blocks(stream)
+        calls = StandIn.cudasim_calls("*") - calls
+        [MemoryPool.total_bytes == held, calls]
+      end
+      p [*Array.new(200) { use_and_destroy_a_stream.call }.uniq, VmmPool.stats[:peak_held_bytes] <= 2048 * MIB]
+    RUBY
+  end
+
   def test_the_user_is_told_when_cumo_was_loaded_first
     assert_match(/did not take hold: cumo is loaded already.*\n1\n/, refused("context", 'require "cumo"'))
   end

@@ -23,12 +23,17 @@ module VmmPool
       def enable = CumoHook.switch(true)
       def disable = CumoHook.switch(false)
       def enabled? = CumoHook.enabled?
-      # A trim is the whole device's, so naming a stream changes nothing.
-      def free_all_blocks(_stream = nil) = VmmPool.trim(device: Native.current_device)
       def n_free_blocks = VmmPool.stats.fetch(:free_blocks)
       def used_bytes = VmmPool.stats.then { _1.fetch(:used_bytes) - _1.fetch(:sleeping_bytes) }
       def free_bytes = VmmPool.stats.then { _1.fetch(:held_bytes) - _1.fetch(:used_bytes) + _1.fetch(:sleeping_bytes) }
       def total_bytes = VmmPool.stats.fetch(:held_bytes)
+
+      # cumo names a stream as it destroys or collects it, since its own pool would strand that stream's
+      # blocks. Here they pass to other streams, and a trim would wait for the device and empty its cache.
+      # The null stream is never destroyed, so only a program that wants the memory back names it.
+      def free_all_blocks(stream = 0)
+        VmmPool.trim(device: Native.current_device) if Integer(stream || 0).zero?
+      end
     end
 
     class << self
