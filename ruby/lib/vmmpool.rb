@@ -4,15 +4,21 @@ require "json"
 require "vmmpool/native"
 require_relative "vmmpool/buffer"
 require_relative "vmmpool/heap"
+require_relative "vmmpool/import"
 require_relative "vmmpool/limit"
 require_relative "vmmpool/version"
 
 # The process's stream-aware CUDA memory pool.
 module VmmPool
   EACH_DEVICE = -1
-  private_constant :EACH_DEVICE, :Native
+  # The numbers are those of POOL_KIND_*.
+  KINDS = { device: 0, managed: 1, fixed: 2, network: 3 }.freeze
+  private_constant :EACH_DEVICE, :KINDS, :Native
 
   class << self
+    # The version of the C library that this process uses. VERSION is the gem's.
+    def version = Native.version
+
     # A device's statistics, named as in pool_stats_t. The default is the current device.
     def stats(device: nil) = Native.stats(device || Native.current_device)
 
@@ -20,7 +26,35 @@ module VmmPool
     def reset_peaks(device: nil) = Native.reset_peaks(device || Native.current_device)
 
     # Gives idle memory back to the driver, down to keep_bytes held. The default is each device.
-    def trim(keep_bytes = 0, device: nil) = Native.trim(device || EACH_DEVICE, keep_bytes)
+    # The bytes may also come first, with no keyword.
+    def trim(bytes = nil, device: nil, keep_bytes: nil)
+      raise ArgumentError, "trim got the bytes twice: name a device with device:" if bytes && keep_bytes
+
+      Native.trim(device || EACH_DEVICE, [bytes, keep_bytes, 0].compact.first)
+    end
+
+    # Lets peer use all of device's blocks, present and future.
+    def enable_peer(device, peer) = Native.enable_peer(device, peer)
+
+    # The live block that contains an address, named as in pool_block_info_t; or nil.
+    def query(address)
+      block = Native.query(address)
+      block&.merge(kind: KINDS.key(block[:kind]) || block[:kind])
+    end
+
+    # Whether an address lies in a live block.
+    def owns?(address) = !Native.query(address).nil?
+
+    # Promises that the stream lives, and is not captured, until it is unregistered. Warm calls on it
+    # then need no driver call. nil is the legacy default stream.
+    def register_stream(stream) = Native.register_stream(stream || 0)
+
+    # Takes back one register_stream.
+    def unregister_stream(stream) = Native.unregister_stream(stream || 0)
+
+    # Names the live block that starts at an address to this user's other processes, which pass the
+    # String to Import.new.
+    def export(address) = Native.export(address)
 
     # Heap#sleep for all of a device's heaps. The default is each device.
     def sleep(discard: false, keep_buffer: false, device: nil)

@@ -33,6 +33,23 @@ class BufferTest < PoolTest
     assert_equal 0, stat(:live_allocations)
   end
 
+  # Each buffer gets the last one's memory, and the stand-in stops the program if that is too early.
+  def test_a_recorded_stream_is_waited_for_and_may_be_gone_before_a_collection
+    VmmPool.limit = 64 * MIB
+    stream = StandIn.slow_stream
+    use = lambda do |buffer|
+      StandIn.check(StandIn.cuCtxSynchronize)
+      buffer.record_stream(stream)
+      StandIn.write(buffer, stream)
+    end
+    Buffer.new(64 * MIB, &use)
+    Buffer.new(64 * MIB) { StandIn.write(_1) }
+    drop { use.call(Buffer.new(64 * MIB)) }
+    StandIn.check(StandIn.cuStreamDestroy_v2(stream))
+    freed = Buffer.new(64 * MIB) { _1.tap { |buffer| StandIn.write(buffer) } }
+    assert_raises(VmmPool::Error) { freed.record_stream(nil) }
+  end
+
   def test_no_bytes
     Buffer.new(0) { |buffer| assert_equal [0, 0, nil, false], %i[address size device freed?].map { buffer.send(_1) } }
   end

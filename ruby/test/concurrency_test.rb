@@ -55,6 +55,38 @@ class ConcurrencyTest < PoolTest
     RUBY
   end
 
+  def test_every_operation_works_in_a_ractor
+    assert_equal "[true, 1000, 1, 1]\n", ruby("-W:no-experimental", "-rvmmpool", "-e", <<~RUBY)
+      ractor = Ractor.new(VmmPool::Heap.new("shared")) do |heap|
+        %i[version stats reset_peaks limit trim snapshot].each { VmmPool.public_send(_1) }
+        [VmmPool, heap, VmmPool::Heap.for_graphs].each { _1.set_limit(1 << 30) || _1.sleep || _1.wake }
+        VmmPool.enable_peer(0, 1) || VmmPool.register_stream(nil) || VmmPool.unregister_stream(nil)
+        VmmPool::Buffer.new(1000, heap:) do |buffer|
+          buffer.record_stream(nil)
+          VmmPool::Buffer.new(2 << 30)
+        rescue VmmPool::OutOfMemoryError => e
+          [VmmPool.query(buffer.address)[:heap] == heap.handle, VmmPool::Import.new(buffer.export, &:size),
+           heap.stats[:live_allocations], e.status].tap { heap.release }
+        end
+      end
+      p ractor.take
+    RUBY
+  end
+
+  def test_a_buffer_or_an_import_stays_in_its_ractor_and_its_handle_crosses
+    assert_equal "[6, 1000]\n", ruby("-W:no-experimental", "-rvmmpool", "-e", <<~RUBY)
+      buffer = VmmPool::Buffer.new(1000)
+      ractor = Ractor.new { VmmPool::Import.new(receive, &:size) }
+      ways = [-> { ractor.send(_1) }, -> { ractor.send(_1, move: true) }, -> { Ractor.make_shareable(_1) }]
+      refused = [buffer, VmmPool::Import.new(buffer.export)].product(ways).count do |owner, way|
+        way.call(owner) && false
+      rescue TypeError, Ractor::Error
+        owner.address.positive?
+      end
+      p [refused, ractor.send(buffer.export).take]
+    RUBY
+  end
+
   def test_a_forked_child_fails_cleanly_and_harms_nothing
     kept = Buffer.new(MIB)
     abandon_a_buffer

@@ -26,5 +26,8 @@ class GraphHeapTest < PoolTest
     heap.release
     VmmPool.trim
     graphs.each { StandIn.check(StandIn.cuGraphLaunch(_1, stream)) }
+  ensure
+    # Their memory would stay held in later tests.
+    graphs&.each { StandIn.check(StandIn.cuGraphExecDestroy(_1)) }
   end
 end

@@ -26,6 +26,46 @@ class ModuleTest < PoolTest
     assert_equal 0, stat(:held_bytes)
   end
 
+  def test_trim_takes_keywords
+    VmmPool::Buffer.new(480 * MIB).free
+    assert_raises(ArgumentError) { VmmPool.trim(0, keep_bytes: MIB) }
+    VmmPool.trim(device: 0, keep_bytes: 240 * MIB)
+    assert_includes 1..(240 * MIB), stat(:held_bytes)
+  end
+
+  def test_query_has_every_field_of_the_header_and_finds_only_live_blocks
+    struct = File.read("#{WORK}/prefix/include/vmmpool.h")[/struct pool_block_info_t \{.*?\} pool_block_info_t/m]
+    buffer = VmmPool::Buffer.new(1000, kind: :fixed, device: 1)
+    address = buffer.address
+    block = VmmPool.query(address + 999)
+    assert_equal struct.scan(/_t (\w+);/).flatten.map(&:to_sym), block.keys
+    assert_equal [address, 1000, :fixed, 1], block.values_at(:address, :requested_bytes, :kind, :device)
+    assert VmmPool.owns?(address)
+    buffer.free
+    assert_equal [nil, false, false], [VmmPool.query(address), VmmPool.owns?(address), VmmPool.owns?(0)]
+  end
+
+  def test_version
+    assert_equal VmmPool::VERSION, VmmPool.version
+  end
+
+  def test_a_registration_is_taken_back_once
+    stream = StandIn.slow_stream
+    VmmPool.register_stream(stream)
+    VmmPool.unregister_stream(stream)
+    assert_raises(ArgumentError) { VmmPool.unregister_stream(stream) }
+  end
+
+  # A peer stays enabled, so this has a process of its own. Without it the stand-in stops the program.
+  def test_an_enabled_peer_uses_a_block
+    assert_equal "0\n", ruby("-rvmmpool", "-r./test/stand_in", "-e", <<~RUBY)
+      buffer = VmmPool::Buffer.new(MIB, device: 1)
+      VmmPool.enable_peer(1, 0)
+      StandIn.use_device(0)
+      p StandIn.cudasim_write(StandIn.slow_stream, buffer.address, MIB)
+    RUBY
+  end
+
   def test_limit
     assert_nil VmmPool.limit
     VmmPool.limit = 64 * MIB

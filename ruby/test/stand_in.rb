@@ -16,6 +16,8 @@ module StandIn
    "int cuStreamCreate(void*, int)", "int cuStreamDestroy_v2(size_t)",
    "int cuStreamBeginCapture_v2(size_t, int)", "int cuStreamEndCapture(size_t, void*)", "int cuGraphDestroy(size_t)",
    "int cuGraphInstantiateWithFlags(void*, size_t, size_t)", "int cuGraphLaunch(size_t, size_t)",
+   "int cuGraphExecDestroy(size_t)",
+   "int cuMemcpyHtoD_v2(size_t, void*, size_t)", "int cuMemcpyDtoH_v2(void*, size_t, size_t)",
    "int cudasim_write(size_t, size_t, size_t)", "int cudasim_stream_latency(size_t, size_t)",
    "size_t cudasim_calls(char*)", "void cudasim_fail(char*, size_t, size_t, int)", "void cudasim_clear_failures()",
    "void cudasim_hold(char*, size_t)", "int cudasim_wait_held(char*, size_t)",
@@ -48,8 +50,16 @@ module StandIn
       check(cuStreamBeginCapture_v2(stream, 0))
       yield
       graph = handle { |out| cuStreamEndCapture(stream, out) }
-      handle { |out| cuGraphInstantiateWithFlags(out, graph, 0) }
+      handle { |out| cuGraphInstantiateWithFlags(out, graph, 0) }.tap { check(cuGraphDestroy(graph)) }
     end
+
+    # These two carry bytes only under CUDASIM_BYTES.
+    def fill(buffer, text)
+      check(cuMemcpyHtoD_v2(buffer.address, text, text.bytesize))
+      check(cuCtxSynchronize)
+    end
+
+    def read(buffer) = ("\0" * buffer.size).tap { |text| check(cuMemcpyDtoH_v2(text, buffer.address, buffer.size)) }
 
     def write(buffer, stream = buffer.stream) = check(cudasim_write(stream, buffer.address, buffer.size))
   end

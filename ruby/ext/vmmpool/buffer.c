@@ -11,6 +11,8 @@ struct buffer {
     pool_stream_t stream;
     int device;
     bool live;
+    /* Whether it was used on a stream that the pool has not been told of. */
+    bool used_elsewhere;
 };
 
 static bool is_legacy(pool_stream_t stream)
@@ -22,10 +24,11 @@ static void collect(void *data)
 {
     struct buffer *buffer = data;
     pool_block_info_t info;
-
     /* Any other stream may have been destroyed by now, or mean something else on this thread. */
+    bool is_ordered = is_legacy(buffer->stream) && !buffer->used_elsewhere;
+
     if (rbpool_is_live(buffer->address, buffer->id, &info) &&
-        (!is_legacy(buffer->stream) || rbpool_free(buffer->address, NULL) != POOL_SUCCESS)) {
+        (!is_ordered || rbpool_free(buffer->address, NULL) != POOL_SUCCESS)) {
         rbpool_abandon(buffer->address, info.id);
     }
     rb_gc_adjust_memory_usage(-(ssize_t)buffer->counted);
@@ -110,6 +113,27 @@ static VALUE buffer_release(VALUE self, VALUE handle)
     return Qnil;
 }
 
+static VALUE buffer_record(VALUE self, VALUE handle)
+{
+    struct buffer *buffer = unwrap(self);
+    pool_stream_t stream = to_stream(handle);
+    pool_block_info_t info;
+
+    if (rbpool_is_live(buffer->address, buffer->id, &info)) {
+        rbpool_check_status(rbpool.record_stream(buffer->address, stream));
+    }
+    return Qnil;
+}
+
+/* Returns the handle as an Integer. */
+static VALUE buffer_note_use(VALUE self, VALUE handle)
+{
+    pool_stream_t stream = to_stream(handle);
+    if (!unwrap(self)->live) rb_raise(rb_path2class("VmmPool::Error"), "the buffer has been freed");
+    unwrap(self)->used_elsewhere = true;
+    return SIZET2NUM((size_t)stream);
+}
+
 static VALUE buffer_address(VALUE self)
 {
     struct buffer *buffer = unwrap(self);
@@ -144,6 +168,8 @@ void rbpool_init_buffer(VALUE module)
     rb_define_alloc_func(class, buffer_alloc);
     rb_define_private_method(class, "acquire", buffer_acquire, 5);
     rb_define_private_method(class, "release", buffer_release, 1);
+    rb_define_private_method(class, "record", buffer_record, 1);
+    rb_define_private_method(class, "note_use", buffer_note_use, 1);
     rb_define_method(class, "address", buffer_address, 0);
     rb_define_method(class, "size", buffer_size, 0);
     rb_define_method(class, "stream", buffer_stream, 0);

@@ -20,11 +20,13 @@ bool rbpool_note(struct outcome *outcome, pool_status status)
 
 void rbpool_check(const struct outcome *outcome)
 {
-    VALUE class = error_class;
+    VALUE class = error_class, error;
     if (outcome->status == POOL_SUCCESS) return;
     if (outcome->status == POOL_ERROR_OUT_OF_MEMORY) class = out_of_memory_class;
     if (outcome->status == POOL_ERROR_INVALID_ARGUMENT) class = rb_eArgError;
-    rb_exc_raise(rb_exc_new_str(class, rb_utf8_str_new_cstr(outcome->message)));
+    error = rb_exc_new_str(class, rb_utf8_str_new_cstr(outcome->message));
+    rb_iv_set(error, "@status", INT2NUM(outcome->status));
+    rb_exc_raise(error);
 }
 
 void rbpool_check_status(pool_status status)
@@ -56,5 +58,6 @@ void rbpool_init_library(VALUE module)
 #undef X
 
     error_class = rb_define_class_under(module, "Error", rb_eStandardError);
+    rb_define_attr(error_class, "status", 1, 0);
     out_of_memory_class = rb_define_class_under(module, "OutOfMemoryError", error_class);
 }

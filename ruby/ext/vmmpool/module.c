@@ -40,6 +40,61 @@ static VALUE native_reset_peaks(VALUE self, VALUE device)
     return Qnil;
 }
 
+static VALUE native_version(VALUE self)
+{
+    return rb_obj_freeze(rb_usascii_str_new_cstr(rbpool.version()));
+}
+
+static VALUE native_query(VALUE self, VALUE address)
+{
+    void *pointer = (void *)rbpool_unsigned(address, "address");
+    pool_block_info_t block;
+    pool_status status = rbpool.query(pointer, &block, sizeof block);
+    VALUE hash;
+
+    if (!pointer || status == POOL_ERROR_INVALID_POINTER) return Qnil;
+    rbpool_check_status(status);
+    hash = rb_hash_new();
+#define X(name) rb_hash_aset(hash, ID2SYM(rb_intern(#name)), ULL2NUM(block.name));
+    X(id) X(address) X(requested_bytes) X(used_bytes) X(stream) X(age_ns) X(tag) X(device) X(kind)
+    X(heap)
+#undef X
+    return hash;
+}
+
+static VALUE native_register_stream(VALUE self, VALUE stream)
+{
+    rbpool_check_status(rbpool.register_stream((pool_stream_t)rbpool_unsigned(stream, "stream")));
+    return Qnil;
+}
+
+static VALUE native_unregister_stream(VALUE self, VALUE stream)
+{
+    rbpool_check_status(rbpool.unregister_stream((pool_stream_t)rbpool_unsigned(stream, "stream")));
+    return Qnil;
+}
+
+/* A driver may stall while it opens pages to a peer, so this runs without the GVL. */
+struct peering {
+    int device, peer;
+    struct outcome outcome;
+};
+
+static void *run_enable_peer(void *argument)
+{
+    struct peering *call = argument;
+    rbpool_note(&call->outcome, rbpool.enable_peer(call->device, call->peer));
+    return NULL;
+}
+
+static VALUE native_enable_peer(VALUE self, VALUE device, VALUE peer)
+{
+    struct peering call = {.device = NUM2INT(device), .peer = NUM2INT(peer)};
+    rb_thread_call_without_gvl(run_enable_peer, &call, NULL, NULL);
+    rbpool_check(&call.outcome);
+    return Qnil;
+}
+
 /* A call that gives memory back. It may wait for the device, so it runs without the GVL. */
 struct shrink {
     enum { TRIM, SET_LIMIT, SET_HEAP_LIMIT } operation;
@@ -182,6 +237,12 @@ SHARED void Init_native(void)
     rbpool_init_library(module);
     rbpool_init_reclaim();
     rbpool_init_buffer(module);
+    rbpool_init_sharing(module, native);
+    rb_define_singleton_method(native, "version", native_version, 0);
+    rb_define_singleton_method(native, "query", native_query, 1);
+    rb_define_singleton_method(native, "register_stream", native_register_stream, 1);
+    rb_define_singleton_method(native, "unregister_stream", native_unregister_stream, 1);
+    rb_define_singleton_method(native, "enable_peer", native_enable_peer, 2);
     rb_define_singleton_method(native, "current_device", native_current_device, 0);
     rb_define_singleton_method(native, "stats", native_stats, 1);
     rb_define_singleton_method(native, "reset_peaks", native_reset_peaks, 1);

@@ -15,7 +15,8 @@
     X(sleep) X(wake) X(heap_sleep) X(heap_wake) \
     X(malloc_ex) X(free) X(free_sync) X(record_stream) X(query) X(stats) X(trim) X(set_limit) \
     X(reset_peaks) X(snapshot) X(last_error) X(heap_get) X(heap_stats) X(heap_set_limit) \
-    X(heap_release) X(graph_heap_create)
+    X(heap_release) X(graph_heap_create) X(enable_peer) X(register_stream) X(unregister_stream) \
+    X(version) X(export) X(import) X(close_import)
 
 struct library {
 #define X(name) __typeof__(pool_##name) *name;
@@ -56,12 +57,15 @@ SHARED void rbpool_allocate(struct request *request);
 SHARED pool_status rbpool_free(void *address, pool_stream_t stream);
 bool rbpool_is_live(void *address, uint64_t id, pool_block_info_t *info);
 void rbpool_abandon(void *address, uint64_t id);
+void rbpool_abandon_import(void *address);
 void rbpool_free_abandoned(void);
+void rbpool_free_abandoned_unless_capturing(pool_stream_t stream);
 void rbpool_init_reclaim(void);
 
-/* buffer.c and module.c: the Ruby classes. */
+/* buffer.c, sharing.c and module.c: the Ruby classes. */
 
 size_t rbpool_unsigned(VALUE number, const char *name);
 void rbpool_init_buffer(VALUE module);
+void rbpool_init_sharing(VALUE module, VALUE native);
 
 #endif

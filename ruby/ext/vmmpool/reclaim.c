@@ -11,9 +11,11 @@
 
 enum { MAX_COLLECTIONS = 16 };
 
-/* A block whose buffer was collected, but which cannot be freed in stream order. */
+/* A block whose buffer was collected, but which cannot be freed in stream order; or a collected
+ * import, whose close waits for the device. */
 struct abandoned {
     void *address;
+    bool is_import;
     uint64_t id;
     struct abandoned *next;
 };
@@ -51,13 +53,22 @@ bool rbpool_is_live(void *address, uint64_t id, pool_block_info_t *info)
 }
 
 /* Safe inside the collector. */
-void rbpool_abandon(void *address, uint64_t id)
+static void abandon(struct abandoned what)
 {
     struct abandoned *block = malloc(sizeof *block);
     if (!block) return;
-    block->address = address;
-    block->id = id;
+    *block = what;
     push(block);
+}
+
+void rbpool_abandon(void *address, uint64_t id)
+{
+    abandon((struct abandoned){.address = address, .id = id});
+}
+
+void rbpool_abandon_import(void *address)
+{
+    abandon((struct abandoned){.address = address, .is_import = true});
 }
 
 /* All blocks of a batch were abandoned before its first wait, so one wait serves a whole device. */
@@ -66,6 +77,11 @@ static bool free_finished(const struct abandoned *block, int *finished_device)
     pool_block_info_t info;
     pool_status status;
 
+    if (block->is_import) {
+        /* An import is closed even by a call that fails. */
+        count_free(rbpool.close_import(block->address));
+        return true;
+    }
     if (!rbpool_is_live(block->address, block->id, &info)) return true;
     status = info.device == *finished_device ? rbpool_free(block->address, NULL)
                                              : count_free(rbpool.free_sync(block->address));
@@ -92,6 +108,12 @@ void rbpool_free_abandoned(void)
     rb_thread_call_without_gvl(free_abandoned, NULL, NULL, NULL);
 }
 
+/* Waiting for the device would invalidate a capture. */
+void rbpool_free_abandoned_unless_capturing(pool_stream_t stream)
+{
+    if (abandoned && !rbpool_is_capturing(stream)) rbpool_free_abandoned();
+}
+
 static void *attempt(void *argument)
 {
     struct request *request = argument;
@@ -113,10 +135,7 @@ void rbpool_allocate(struct request *request)
 {
     unsigned long frees_seen = frees;
 
-    /* Waiting for the device would invalidate a capture. */
-    if (!request->keep_gvl && abandoned && !rbpool_is_capturing(request->stream)) {
-        rbpool_free_abandoned();
-    }
+    if (!request->keep_gvl) rbpool_free_abandoned_unless_capturing(request->stream);
     /* Other threads may take what a collection freed, so go on while blocks keep being freed. */
     for (int round = 0; runs_out(request) && round < MAX_COLLECTIONS; round++) {
         if (round > 0 && frees == frees_seen && !abandoned) return;

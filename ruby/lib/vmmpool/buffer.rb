@@ -4,9 +4,9 @@ module VmmPool
   # One block of the pool. It is freed by #free, at the end of the block given to ::new, or else
   # by the collector.
   class Buffer
-    # The numbers are those of POOL_KIND_*.
-    KINDS = { device: 0, managed: 1, fixed: 2, network: 3 }.freeze
-    private_constant :KINDS
+    # The handles up to this one are CUDA's default streams, which are never destroyed.
+    LAST_DEFAULT_STREAM = 2
+    private_constant :LAST_DEFAULT_STREAM
 
     # With a block, yields the buffer, frees it afterwards and returns the block's value.
     def self.new(*arguments, **options)
@@ -35,7 +35,23 @@ module VmmPool
     end
 
     # Frees the block in stream order, without waiting. Freeing it again does nothing.
-    def free(stream: self.stream) = release(stream || 0)
+    def free(stream: self.stream)
+      @recorded&.each { record(_1) }
+      release(stream || 0)
+    end
+
+    # Names one more stream whose work, up to the free, must finish before the block is reused.
+    def record_stream(stream)
+      handle = note_use(stream || 0)
+      return record(handle) if handle <= LAST_DEFAULT_STREAM
+
+      # Only #free tells the pool, since the stream may be gone by the time that the buffer is collected.
+      @recorded = [*@recorded] | [handle]
+      nil
+    end
+
+    # Names the block to this user's other processes, which pass the String to Import.new.
+    def export = VmmPool.export(address)
 
     def inspect
       place = freed? ? "freed" : "at 0x#{address.to_s(16)}"
