@@ -2,6 +2,7 @@ import json
 import shutil
 
 from installed import ROOT, STAND_IN, STRICT, TESTS, WORK, Programs, example, flags, on_stand_in, prefix, run
+from test_operations import column
 
 
 class Rust(Programs):
@@ -33,6 +34,12 @@ class Rust(Programs):
 
     def test_lints(self):
         self.cargo("clippy", "--all-targets", "--", "-Dwarnings")
+
+    def test_the_table_of_operations(self):
+        aliases = "use vmmpool::*; type Buffer = vmmpool::Buffer<u8>; type Import = vmmpool::Import<u8>;"
+        uses = "\n".join(f"let _ = {name};" for name, _ in column("Rust"))
+        (self.project / "src/bin/names.rs").write_text(f"{aliases} fn main() {{ {uses} }}")
+        self.build("--bin", "names")
 
     def test_buffer(self):
         program = self.build("--test", "buffer")
