@@ -20,6 +20,7 @@ from ._pool import (
     version,
 )
 from ._sharing import Import, export
+from ._sleep import sleep, wake
 from ._stats import Stats
 
 # Without `torch` and `cupy`, which `import *` would put over the real ones.
@@ -39,9 +40,11 @@ __all__ = [
     "reset_peaks",
     "set_limit",
     "set_oom_callback",
+    "sleep",
     "snapshot",
     "stats",
     "trim",
     "unregister_stream",
     "version",
+    "wake",
 ]
