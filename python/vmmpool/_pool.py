@@ -117,7 +117,7 @@ def set_oom_callback(callback: Callable[[int, int], object] | None) -> None:
     global _oom_callback
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be callable or None, not {callback!r}")
-    check(library().pool_set_oom_callback(None if callback is None else _call_oom_callback, None))
+    check(library().pool_set_oom_callback(None if callback is None else _C_OOM_CALLBACK, None))
     _oom_callback = callback
     # The library outlives the interpreter, and C++ code may allocate in its destructors.
     atexit.unregister(_remove_oom_callback)
@@ -128,8 +128,6 @@ def set_oom_callback(callback: Callable[[int, int], object] | None) -> None:
 _oom_callback: Callable[[int, int], object] | None = None
 
 
-# One C function serves every callback, since another thread may still be running one that has been replaced.
-@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_size_t, ctypes.c_void_p)
 def _call_oom_callback(device: int, size: int, user: int | None) -> bool:
     try:
         callback = _oom_callback
@@ -137,6 +135,10 @@ def _call_oom_callback(device: int, size: int, user: int | None) -> bool:
     except BaseException:
         traceback.print_exc()
         return False
+
+
+# One C function serves every callback, since another thread may still be running one that has been replaced.
+_C_OOM_CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_size_t, ctypes.c_void_p)(_call_oom_callback)
 
 
 def _remove_oom_callback() -> None:
