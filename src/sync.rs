@@ -1,10 +1,10 @@
 //! The library's one kind of lock.
 //!
-//! Locks are taken in this order, and never the other way. Those of `torch` and `sharing` come before them all.
+//! Locks are taken in this order, and never the other way. Those of `torch`, `sharing` and `api` come before them all.
 //!
 //! 1. a device's page supply;
 //! 2. a block's export; the registrations, or the device fences and then the captures' watchers;
-//! 3. a device's state;
+//! 3. a device's state, or its cache for `cudaMalloc`;
 //! 4. one heap; or several, by address, for the holder of the device's state;
 //! 5. the table of timelines, the index of pointers, the stale addresses or the finished tensors;
 //! 6. one timeline, or the writers of a `SortedMap`;

@@ -103,6 +103,9 @@ fn allocate_resolving(
             recorder.allocated(device, context, address, request);
         }
         let Err(error) = result else { return result };
+        if error.status() == POOL_ERROR_OUT_OF_MEMORY && device.release_cached(0).unwrap_or(false) {
+            continue;
+        }
         if !callbacks.ask_for_retry(&error, device, size) {
             device.count_failure(heap, options.heap, size);
             log!(warn, "{error}");

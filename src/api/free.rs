@@ -389,6 +389,21 @@ pub fn free_sync(address: u64) -> Result<()> {
     }))
 }
 
+/// Frees a block with no stream and no wait. Even if the caller has never used it, work on the block
+/// that had its memory before may still run, so it waits for a device fence.
+pub fn free_behind_device_fence(address: u64) -> Result<()> {
+    quiet_at_exit(freeing(address, |device, block| {
+        require_alive(device, block)?;
+        let fences = FreeFences { devices_to_fence: vec![device.number], ..FreeFences::default() };
+        finish(device, block, None, None, fences)?;
+        if Context::can_record() {
+            // The block is freed, and a later fence would do as well.
+            let _ = device.fence_device();
+        }
+        Ok(())
+    }))
+}
+
 pub fn record_stream(address: u64, stream: Stream) -> Result<()> {
     if address == 0 {
         return Ok(());

@@ -7,6 +7,7 @@ mod allocate;
 mod free;
 mod heaps;
 mod oom_callback;
+pub mod replacement;
 mod sleep;
 mod trim_thread;
 

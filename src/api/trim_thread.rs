@@ -20,7 +20,13 @@ pub fn start(process: &'static Process) {
     {
         return;
     }
-    let round = || process.devices.iter().for_each(|device| device.trim_unasked(TrimCause::Timer));
+    let round = || {
+        for device in &process.devices {
+            // A failure is met again, and reported, by the program's next call.
+            let _ = device.release_cached_unasked();
+            device.trim_unasked(TrimCause::Timer);
+        }
+    };
     let rounds = move || {
         std::thread::sleep(PERIOD);
         background::unless_exiting(round)

@@ -48,8 +48,10 @@ impl Limits {
 }
 
 impl Device {
+    /// What the limit leaves to the heaps, beside the allocations of a replaced `cudaMalloc`.
     pub(super) fn limit(&self, config: &DeviceConfig) -> u64 {
-        self.state.lock().limits.in_force(config)
+        let limit = self.state.lock().limits.in_force(config);
+        if limit == u64::MAX { limit } else { limit.saturating_sub(self.replacement.held()) }
     }
 
     pub fn budget(&self) -> Budget {
@@ -96,7 +98,8 @@ impl Device {
             return Ok(());
         }
         changed(limit);
-        let trimmed = if held > limit { self.trim(limit) } else { Ok(()) };
+        let is_over = held + self.replacement.held() > limit;
+        let trimmed = if is_over { self.trim(self.limit(config)) } else { Ok(()) };
         self.allow_idle(&self.supply.lock(), config, None);
         trimmed
     }

@@ -8,6 +8,7 @@
 //! Invariant: held bytes never grow past the device's limit, nor a heap's past its own.
 
 mod address_map;
+mod cache;
 mod calls;
 mod config;
 mod crowding;
@@ -22,6 +23,7 @@ mod message;
 mod miss;
 mod polling;
 mod release;
+mod replacement;
 mod reset;
 mod sleep;
 mod sleeping;
@@ -40,6 +42,8 @@ use heaps::Heaps;
 pub use index::heap_of;
 pub use limits::Budget;
 use limits::Limits;
+pub use replacement::Cached;
+use replacement::Replacement;
 pub use sleep::{SleepOptions, Sleepers, sleep, wake};
 pub use supply::DriverScope;
 use supply::PageSupply;
@@ -57,6 +61,7 @@ use crate::sync::Lock;
 pub struct Device {
     pub number: i32,
     pub default_heap: &'static Heap,
+    pub replacement: Replacement,
     settings: &'static Settings,
     config: OnceCell<DeviceConfig>,
     shared: &'static DeviceShared,
@@ -112,7 +117,18 @@ impl Device {
         };
         let supply = Lock::new(PageSupply::new(Pages::new(number, &shared.pages), shared));
         let (config, state) = (OnceCell::new(), Lock::new(state));
-        Self { number, default_heap, settings, config, shared, heap_slots, supply, state }
+        let replacement = Replacement::default();
+        Self {
+            number,
+            default_heap,
+            replacement,
+            settings,
+            config,
+            shared,
+            heap_slots,
+            supply,
+            state,
+        }
     }
 
     fn config(&self) -> Result<&DeviceConfig> {

@@ -35,6 +35,7 @@ pub enum TrimCause {
 
 impl Device {
     pub fn trim(&self, keep: u64) -> Result<()> {
+        self.release_cached(keep.saturating_sub(self.held_bytes()))?;
         self.trim_extent(Extent::Device, keep)
     }
 

@@ -15,6 +15,7 @@ use crate::error::{Error, Result};
 
 const LOCATION_DEVICE: i32 = 1;
 const ATTACH_GLOBAL: u32 = 1;
+const POINTER_BUFFER_ID: u32 = 7;
 
 /// Physical memory from `cuMemCreate`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -121,4 +122,14 @@ pub fn allocate(size: u64, managed: bool) -> Result<u64> {
 pub fn free(address: u64) -> Result<()> {
     // SAFETY: the address came from `allocate`, and the pool never reads it.
     unsafe { call!(cuMemFree_v2(address)) }
+}
+
+/// The id of the allocation that contains `address`, if one does. No other of the process ever has it.
+pub fn allocation_id(address: u64) -> Result<Option<u64>> {
+    let mut id = 0;
+    // SAFETY: this attribute is 64 bits wide.
+    match unsafe { call!(cuPointerGetAttribute(&mut id, POINTER_BUFFER_ID, address)) } {
+        Err(error) if error.is(code::INVALID_VALUE) => Ok(None),
+        result => result.map(|()| Some(id)),
+    }
 }

@@ -20,6 +20,7 @@ pub use table::{LegacyHandle, Node, start};
 
 /// The driver's result codes that the pool tells apart.
 pub mod code {
+    pub const INVALID_VALUE: i32 = 1;
     pub const OUT_OF_MEMORY: i32 = 2;
     pub const DEINITIALIZED: i32 = 4;
     pub const STUB_LIBRARY: i32 = 34;

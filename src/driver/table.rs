@@ -80,6 +80,7 @@ functions! {
     cuMemAlloc_v2(*mut CUdeviceptr, usize);
     cuMemAllocManaged(*mut CUdeviceptr, usize, c_uint);
     cuMemFree_v2(CUdeviceptr);
+    cuPointerGetAttribute(*mut u64, c_uint, CUdeviceptr);
     cuMemExportToShareableHandle(*mut c_int, CUhandle, c_uint, u64);
     cuMemImportFromShareableHandle(*mut CUhandle, *mut c_void, c_uint);
     cuIpcGetMemHandle(*mut LegacyHandle, CUdeviceptr);

@@ -4,6 +4,7 @@
 //! while a capture is known to be open, and callers ask for one only when they need the memory.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use super::table::{self, Key, TimelineRef};
@@ -12,6 +13,9 @@ use crate::driver::{Context, Event, Relaxed, Stream, code};
 use crate::error::Result;
 use crate::hash::{self, Map};
 use crate::sync::Lock;
+
+/// As the device of `hold_fences`.
+pub const EVERY_DEVICE: i32 = -1;
 
 struct Fencing {
     /// By a context's id: the stream on which it waits for its peers.
@@ -29,8 +33,8 @@ const CAPTURE_PATIENCE: Duration = Duration::from_millis(250);
 
 impl Fencing {
     fn is_forbidden(&self, context: &Context) -> Result<bool> {
-        let is_held = self.holders.get(&context.device).is_some_and(|&holders| holders > 0);
-        Ok(is_held || captures::any_open(context)?)
+        let is_held = |device| self.holders.get(&device).is_some_and(|&holders| holders > 0);
+        Ok(is_held(context.device) || is_held(EVERY_DEVICE) || captures::any_open(context)?)
     }
 }
 
@@ -140,6 +144,32 @@ pub fn wait_for_devices(devices: &[i32]) -> Result<bool> {
     for context in active(devices)? {
         let is_forbidden = FENCING.lock().is_forbidden(context)?;
         if is_forbidden || !unless_capturing(context.synchronize())? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+/// `wait_for_devices` for a wait so frequent that it would meet the start of a capture. Only the
+/// record can harm one, and `hold_fences` keeps the two apart.
+pub fn wait_beside_captures(devices: &[i32]) -> Result<bool> {
+    // A process that has had one capture which nobody announced is likely to have more.
+    static MET_UNKNOWN_CAPTURE: AtomicBool = AtomicBool::new(false);
+    if !Context::can_record() {
+        return wait_for_devices(devices);
+    }
+    for context in active(devices)? {
+        let (_entered, fencing) = (context.enter()?, FENCING.lock());
+        if MET_UNKNOWN_CAPTURE.load(Ordering::Relaxed) || fencing.is_forbidden(context)? {
+            return Ok(false);
+        }
+        let waited = events::with_spare_event(context, |event| {
+            event.record_context()?;
+            drop(fencing);
+            event.synchronize(&Relaxed::enter()?)
+        });
+        if !unless_capturing(waited)? {
+            MET_UNKNOWN_CAPTURE.store(true, Ordering::Relaxed);
             return Ok(false);
         }
     }

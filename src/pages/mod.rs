@@ -27,6 +27,7 @@ use counts::Account;
 pub use counts::PageCounts;
 pub use exports::{Backing, ImportedPage};
 pub use network::NetworkSlab;
+pub use slabs::footprint;
 
 /// Of a call that fails for no lasting reason.
 const RETRIES: usize = 2;

@@ -10,7 +10,7 @@ use crate::driver::{Context, ContextGuard, Relaxed, memory};
 use crate::error::Result;
 
 /// What an allocation takes of the device: the driver packs small ones, and rounds large ones up.
-fn footprint(size: u64) -> u64 {
+pub fn footprint(size: u64) -> u64 {
     size.next_multiple_of(if size > 1 << 20 { 2 << 20 } else { 512 })
 }
 

@@ -1,5 +1,5 @@
 // A program that calls only CUDA to allocate, and looks at the pool from the side. Every case runs
-// by each route. Those named sim_* need the stand-in, and those named gpu_* a GPU.
+// by each route, with and without VMMPOOL_POOL_MALLOC. Those named sim_* need the stand-in, and those named gpu_* a GPU.
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <cudasim.h>
@@ -21,10 +21,13 @@ constexpr bool per_thread = true;
 constexpr bool per_thread = false;
 #endif
 
+// Whether cudaMalloc's blocks are the pool's, and so in its statistics.
+static const bool pooled = std::getenv("VMMPOOL_POOL_MALLOC");
+
 static char* allocate(std::size_t bytes) {
   void* block = nullptr;
   OK(cudaMalloc(&block, bytes));
-  CHECK(block_at(block).requested_bytes == bytes);
+  CHECK(block_at(block).requested_bytes == (pooled ? bytes : 0));
   return static_cast<char*>(block);
 }
 
@@ -52,7 +55,9 @@ CASE(blocks_hold_their_bytes) {
   OK(cudaMemcpy(back, block, 6, cudaMemcpyDeviceToHost));
   CHECK(std::strcmp(back, "bytes") == 0);
   OK(cudaFree(block));
-  CHECK(stats().live_allocations == 0 && stats().held_bytes > 0);
+  CHECK(stats().live_allocations == 0 && (stats().held_bytes > 0) == pooled);
+  // CUDA would have freed it.
+  CHECK(DRIVER(cuMemGetAddressRange_v2)(nullptr, nullptr, reinterpret_cast<CUdeviceptr>(block)) == CUDA_SUCCESS);
 }
 
 CASE(a_free_waits_for_every_stream) {
@@ -91,7 +96,7 @@ CASE(either_free_takes_either_block) {
   OK(cudaMallocAsync(&block, MiB, nullptr));
   OK(cudaFree(block));
   OK(cudaFreeAsync(allocate(MiB), nullptr));
-  CHECK(stats().total_frees == 2);
+  CHECK(stats().total_frees == 1u + pooled);
 }
 
 CASE(null_and_zero_are_forwarded) {
@@ -143,7 +148,7 @@ CASE(idle_bytes_count_as_free) {
   char* block = allocate(512 * MiB);
   CHECK(about(free_bytes(), before - 512 * MiB));
   OK(cudaFree(block));
-  CHECK(stats().held_bytes >= 512 * MiB && about(free_bytes(), before));
+  CHECK(about(free_bytes(), before));
 
   limit(256 * MiB);
   allocate(64 * MiB);
@@ -174,14 +179,19 @@ CASE(a_device_reset_is_survived) {
 
 // The stand-in stops the program at an access that was not granted.
 static void reach_device_0_from_1(void (*enable)()) {
-  char* early = allocate(64 * MiB);
+  const auto allocate = [](std::size_t bytes) {
+    void* block;
+    OK(cudaMallocAsync(&block, bytes, nullptr));
+    return block;
+  };
+  void* early = allocate(64 * MiB);
   OK(cudaSetDevice(1));
-  CHECK(block_at(allocate(1)).device == 1);
+  allocate(1);
   enable();
   OK(cudaSetDevice(0));
-  char* late = allocate(64 * MiB);
+  void* late = allocate(64 * MiB);
   OK(cudaSetDevice(1));
-  for (char* block : {early, late}) {
+  for (void* block : {early, late}) {
     const auto address = reinterpret_cast<std::uint64_t>(block);
     CHECK(DRIVER(cudasim_write)(new_stream(), address, 64 * MiB) == 0);
     OK(cudaFree(block));
@@ -204,11 +214,11 @@ CASE(sim_a_memory_pools_peers_reach_the_pool) {
   });
 }
 
-CASE(ipc_needs_the_fixed_kind) {
+CASE(ipc_of_pooled_blocks_needs_the_fixed_kind) {
   allocate(MiB);
   char* block = allocate(MiB);
   cudaIpcMemHandle_t handle;
-  if (std::getenv("VMMPOOL_FIXED")) {
+  if (!pooled || std::getenv("VMMPOOL_FIXED")) {
     OK(cudaIpcGetMemHandle(&handle, block));
   } else {
     FAILS(cudaIpcGetMemHandle(&handle, block), cudaErrorInvalidValue);
@@ -222,7 +232,7 @@ CASE(sim_a_captured_allocation_is_left_to_cuda) {
   allocate(1);
   OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
   cudaMallocAsync(&captured, MiB, stream);
-  CHECK(DRIVER(cudasim_calls)("cuMemAllocAsync") == 1 && stats().total_allocations == 1);
+  CHECK(DRIVER(cudasim_calls)("cuMemAllocAsync") == 1 && stats().total_allocations == pooled);
 }
 
 CASE(gpu_a_graphs_allocation_can_be_freed_after_each_launch) {
@@ -287,7 +297,7 @@ CASE(threads_allocate_at_once) {
     });
   }
   for (auto& thread : threads) thread.join();
-  CHECK(stats().total_frees == 200);
+  CHECK(stats().total_frees == (pooled ? 200 : 0));
 }
 
 CASE(a_free_from_an_exit_handler_is_quiet) {

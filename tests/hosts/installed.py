@@ -82,10 +82,10 @@ def cmake(source, *options):
 
 
 class Programs(unittest.TestCase):
-    def run_cases(self, *command):
+    def run_cases(self, *command, skip="gpu_", **settings):
         """Runs each case of a program that is built on check.h."""
-        cases = [case for case in on_stand_in(*command).stdout.split() if not case.startswith("gpu_")]
+        cases = [case for case in on_stand_in(*command).stdout.split() if not case.startswith(skip)]
         self.assertTrue(cases)
         for case in cases:
-            with self.subTest(case):
-                on_stand_in(*command, case)
+            with self.subTest(case, **settings):
+                on_stand_in(*command, case, **settings)

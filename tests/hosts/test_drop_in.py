@@ -3,13 +3,16 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import unittest
 
 from installed import (
     CUDA,
     CUDA_HEADERS,
     CXX,
+    DRIVER,
     NVCC,
+    ROOT,
     SHARED_RUNTIME,
     SIM_HEADERS,
     STAND_IN,
@@ -28,6 +31,7 @@ from installed import (
 )
 
 UNREACHED = "never reached the pool"
+POOLED = {"VMMPOOL_POOL_MALLOC": 1}
 PER_THREAD = "-DCUDA_API_PER_THREAD_DEFAULT_STREAM"
 
 
@@ -53,28 +57,49 @@ def linked(route, *defines):
 
 
 @functools.cache
-def unpooled(route):
-    """A program whose pitched, array and pool allocations come from a mock, ahead of the runtime."""
+def mocked_object(name):
     includes = [*CUDA_HEADERS, *SIM_HEADERS, *pkg_config("--cflags", "vmmpool")]
-    mock, path = WORK / "libunpooled.so", WORK / f"unpooled.{route}"
-    run(*CXX, "-shared", "-fPIC", *includes, TESTS / "unpooled_mock.cpp", "-o", mock)
-    extra = flags("vmmpool-wrap") if route == "wrap" else []
-    run(*CXX, *includes, TESTS / "unpooled.cpp", *extra, mock, *SHARED_RUNTIME, "-o", path)
+    run(*CXX, "-c", "-fPIC", *includes, TESTS / f"{name}.cpp", "-o", f"{name}.o")
+    return WORK / f"{name}.o"
+
+
+@functools.cache
+def mock():
+    run(*CXX, "-shared", mocked_object("unpooled_mock"), "-o", "libunpooled.so")
+    return WORK / "libunpooled.so"
+
+
+@functools.cache
+def mocked(name, route):
+    """A program that gets the calls which the stand-in runtime lacks from a mock, ahead of that runtime."""
+    extra, path = flags("vmmpool-wrap") if route == "wrap" else [], WORK / f"{name}.{route}"
+    libraries = ["-Wl,--no-as-needed", mock(), *SHARED_RUNTIME, *DRIVER, "-pthread"]
+    run(*CXX, mocked_object(name), *extra, *libraries, "-o", path)
     return path
 
 
 class Route:
     def test_cases(self):
         self.run_cases(*self.command())
+        self.run_cases(*self.command(), **POOLED)
+
+    def test_what_a_program_observes_is_unchanged(self):
+        self.run_cases(*self.mocked("unchanged"))
+
+    def test_unpooled_calls_get_the_idle_memory(self):
+        self.run_cases(*self.mocked("unpooled"))
+
+    def test_a_free_of_a_pooled_block_spares_captures_too(self):
+        on_stand_in(*self.mocked("unchanged"), "a_free_spares_the_captures_that_cudas_does", **POOLED)
 
     def test_cases_with_per_thread_streams(self):
         self.run_cases(*self.command(PER_THREAD))
 
     def test_a_failing_ipc_handle_names_the_setting_that_mends_it(self):
-        case = [*self.command(), "ipc_needs_the_fixed_kind"]
-        self.assertIn("VMMPOOL_FIXED=1", on_stand_in(*case).stderr)
-        self.assertIn("VMMPOOL_FIXED=1", on_stand_in(*case, CUDASIM_VMM=0).stderr)
-        self.assertEqual(on_stand_in(*case, VMMPOOL_FIXED=1).stderr, "")
+        case = [*self.command(), "ipc_of_pooled_blocks_needs_the_fixed_kind"]
+        self.assertIn("VMMPOOL_FIXED=1", on_stand_in(*case, **POOLED).stderr)
+        self.assertIn("VMMPOOL_FIXED=1", on_stand_in(*case, CUDASIM_VMM=0, **POOLED).stderr)
+        self.assertEqual(on_stand_in(*case, VMMPOOL_FIXED=1, **POOLED).stderr, "")
 
     def test_on_plain_allocations(self):
         cases = (
@@ -86,7 +111,7 @@ class Route:
         for settings in {"VMMPOOL_FIXED": 1}, {"CUDASIM_VMM": 0}:
             for case in cases:
                 with self.subTest(case, **settings):
-                    on_stand_in(*self.command(), case, **settings)
+                    on_stand_in(*self.command(), case, **settings, **POOLED)
 
     def test_it_says_only_what_is_needed(self):
         self.assertEqual(on_stand_in(*self.command(), "blocks_hold_their_bytes").stderr, "")
@@ -99,8 +124,8 @@ class Wrap(Route, Programs):
     def command(self, *defines):
         return [linked("wrap", *defines)]
 
-    def test_unpooled_calls_get_the_idle_memory(self):
-        self.run_cases(unpooled("wrap"))
+    def mocked(self, name):
+        return [mocked(name, "wrap")]
 
     def test_vmmpool_run_hears_of_it(self):
         self.assertEqual(on_stand_in(*vmmpool_run(), *self.command(), "blocks_hold_their_bytes").stderr, "")
@@ -115,8 +140,8 @@ class Preload(Route, Programs):
     def command(self, *defines):
         return [*vmmpool_run(), linked("preload", *defines)]
 
-    def test_unpooled_calls_get_the_idle_memory(self):
-        self.run_cases(*vmmpool_run(), unpooled("preload"))
+    def mocked(self, name):
+        return [*vmmpool_run(), mocked(name, "preload")]
 
     def test_a_runtime_outside_the_global_scope(self):
         run("cc", *STRICT, "-D_GNU_SOURCE", TESTS / "plugin_host.c", "-ldl", "-o", "host")
@@ -143,6 +168,22 @@ class Preload(Route, Programs):
         self.assertIn(UNREACHED, on_stand_in(linked("preload"), LD_PRELOAD=library).stderr)
 
 
+class BesideCuda(Programs):
+    def test_what_is_called_unchanged_holds_with_no_replacement(self):
+        self.run_cases(mocked("unchanged", "preload"), skip="replaced_")
+
+    def test_both_routes_at_once(self):
+        on_stand_in(*vmmpool_run(), mocked("unchanged", "wrap"), "a_free_spares_the_captures_that_cudas_does")
+        on_stand_in(*vmmpool_run(), mocked("unchanged", "wrap"), "what_is_called_free_can_be_had_from_the_driver")
+
+    def test_the_benchmark_meets_its_targets(self):
+        benchmark, traces = [sys.executable, ROOT / "tools/bench/replacement.py"], ROOT / "tests/traces"
+        run(*benchmark, traces / "resnet50-train.trace.gz", traces / "survivors")
+        columns = traces / "survivors/survivors-columns.trace.gz"
+        self.assertIn("a fifth", run(*benchmark, columns, status=1, VMMPOOL_MAX_IDLE=0).stderr)
+        self.assertIn("fails with it", run(*benchmark, columns, status=1, VMMPOOL_LIMIT="2M").stderr)
+
+
 class Example(unittest.TestCase):
     @classmethod
     def setUpClass(cls):
@@ -154,8 +195,8 @@ class Example(unittest.TestCase):
         cmake(cls.source, "-DCMAKE_CUDA_RUNTIME_LIBRARY=Shared")
 
     def assert_pooled(self, *command):
-        # With no cuMemAlloc to be had, only the pool can serve.
-        done = on_stand_in(*command, CUDASIM_FAIL="cuMemAlloc:1:2:1000")
+        # With only one cuMemAlloc to be had, the other steps must reuse it.
+        done = on_stand_in(*command, CUDASIM_FAIL="cuMemAlloc:2:2:1000")
         self.assertEqual((done.stdout, done.stderr), ("100 steps done\n", ""))
 
     def assert_calls_only_the_hooks(self, program):
@@ -174,7 +215,7 @@ class Example(unittest.TestCase):
 
     def test_preloaded(self):
         self.assert_pooled(*vmmpool_run(), self.built / "plain")
-        on_stand_in(self.built / "plain", CUDASIM_FAIL="cuMemAlloc:1:2:1000", status=1)
+        on_stand_in(self.built / "plain", CUDASIM_FAIL="cuMemAlloc:2:2:1000", status=1)
 
     def test_no_device_is_cudas_error(self):
         for command in [self.built / "wrapped"], [*vmmpool_run(), self.built / "plain"]:

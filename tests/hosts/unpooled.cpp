@@ -6,19 +6,27 @@
 
 constexpr cudaChannelFormatDesc format{8, 0, 0, 0, cudaChannelFormatKindUnsigned};
 
+static std::size_t held() {
+  cudasim_counts_t counts;
+  DRIVER(cudasim_counts)(0, &counts);
+  return counts.held_bytes;
+}
+
+// It leaves less than 512 MiB free, unless the freed block is released.
 static void fill_the_device(bool keep) {
   void* block;
   DRIVER(cudasim_set)("capacity", 1024 * MiB);
-  CHECK(cudaMalloc(&block, 1000 * MiB) == cudaSuccess);
+  CHECK(cudaMalloc(&block, 400 * MiB) == cudaSuccess);
+  CHECK(cudaMalloc(&block, 150 * MiB) == cudaSuccess);
   CHECK(keep || cudaFree(block) == cudaSuccess);
+  CHECK(held() == 550 * MiB);
 }
 
 template <class Allocate>
 static void takes_512_mib(Allocate allocate) {
-  std::size_t free, total;
   fill_the_device(false);
   CHECK(allocate() == cudaSuccess && cudaGetLastError() == cudaSuccess);
-  CHECK(cudaMemGetInfo(&free, &total) == cudaSuccess && free == 512 * MiB);
+  CHECK(held() == 912 * MiB);
 }
 
 static void* block;
@@ -56,10 +64,18 @@ CASE(cudas_own_pool) {
   });
 }
 
+CASE(a_larger_stack) {
+  takes_512_mib([] { return cudaDeviceSetLimit(cudaLimitStackSize, 512 * MiB); });
+}
+
+CASE(a_graphs_allocation_nodes) {
+  takes_512_mib([] { return cudaGraphUpload(reinterpret_cast<cudaGraphExec_t>(512 * MiB), nullptr); });
+}
+
 CASE(one_that_fits_leaves_the_pool_alone) {
   fill_the_device(false);
   CHECK(cudaMallocPitch(&block, &pitch, MiB, 1) == cudaSuccess);
-  CHECK(stats().held_bytes >= 1000 * MiB);
+  CHECK(held() == 551 * MiB);
 }
 
 CASE(a_full_device_is_still_cudas_error) {

@@ -1,5 +1,6 @@
-// The allocation calls that the stand-in runtime lacks, with NVIDIA's own prototypes. Each takes
+// Calls that the stand-in runtime lacks, with NVIDIA's own prototypes. Each allocation takes
 // the product of its numbers in bytes, so that an argument which a hook garbles shows.
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include "check.h"
@@ -41,3 +42,32 @@ cudaError_t cudaMallocFromPoolAsync(void** out, size_t size, cudaMemPool_t pool,
   CHECK(pool && stream == cudaStreamPerThread);
   return take(out, size);
 }
+
+cudaError_t cudaDeviceSetLimit(cudaLimit, size_t bytes) {
+  void* unused;
+  return take(&unused, bytes);
+}
+
+cudaError_t cudaGraphUpload(cudaGraphExec_t bytes, cudaStream_t) {
+  void* unused;
+  return take(&unused, reinterpret_cast<std::size_t>(bytes));
+}
+
+// Only device 0's default pool is asked about.
+static CUmemoryPool drivers_pool() {
+  CUmemoryPool pool;
+  CHECK(DRIVER(cuDeviceGetMemPool)(&pool, 0) == CUDA_SUCCESS);
+  return pool;
+}
+
+cudaError_t cudaMemPoolGetAttribute(cudaMemPool_t, cudaMemPoolAttr which, void* value) {
+  return cudaError_t(DRIVER(cuMemPoolGetAttribute)(drivers_pool(), CUmemPool_attribute(which), value));
+}
+
+cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t, cudaMemPoolAttr which, void* value) {
+  return cudaError_t(DRIVER(cuMemPoolSetAttribute)(drivers_pool(), CUmemPool_attribute(which), value));
+}
+
+cudaError_t cudaMemPoolTrimTo(cudaMemPool_t, size_t) { return cudaSuccess; }
+
+cudaError_t cudaDeviceSetMemPool(int, cudaMemPool_t) { return cudaSuccess; }

@@ -1,10 +1,10 @@
-/* The CUDA runtime's allocation functions on the pool, and the few others that must know of it. */
+/* CUDA's allocation functions on the library, and the others that must know of it. */
 #include "hooks.h"
 
-#include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdio.h>
+#include <string.h>
 
 /* More than any device has. */
 #define TOO_MANY_BYTES ((size_t)1 << 50)
@@ -26,16 +26,33 @@ static void explain(const char* call) {
   fprintf(stderr, "vmmpool: %s: %s\n", call, POOL(pool_last_error)());
 }
 
-/* The address is 0 for NULL, which programs free to start CUDA, and for a foreign pointer. The id
- * is 0 for idle memory too: CUDA must not see a second free, or it might free one of our slabs. */
-static pool_block_info_t block_at(const void* ptr) {
-  pool_block_info_t block = {0};
-  POOL(pool_query)(ptr, &block, sizeof block);
-  return block;
+/* Without the replacement, a call that has run out of memory would have had what the program has
+ * freed. `clear` takes back the first failure's last error. */
+#define WITH_ROOM(call, device, clear) \
+  ({ \
+    cudaError_t first = (call); \
+    first == cudaErrorMemoryAllocation ? (POOL(pool_replacement_make_room)(device), clear, (call)) : first; \
+  })
+#define IN_RUNTIME_WITH_ROOM(call) WITH_ROOM(call, CURRENT_DEVICE, REAL(cudaGetLastError)())
+
+#define RETRY(name, parameters, arguments) \
+  cudaError_t HOOK(name) parameters { return IN_RUNTIME_WITH_ROOM(REAL(name) arguments); }
+UNPOOLED_FUNCTIONS(RETRY)
+
+cudaError_t HOOK(cuMemAlloc_v2)(void* out, size_t size) {
+  return WITH_ROOM(REAL(cuMemAlloc_v2)(out, size), CURRENT_DEVICE, (void)0);
+}
+
+cudaError_t HOOK(cuMemAllocPitch_v2)(void* out, size_t* pitch, size_t width, size_t height, unsigned element) {
+  return WITH_ROOM(REAL(cuMemAllocPitch_v2)(out, pitch, width, height, element), CURRENT_DEVICE, (void)0);
+}
+
+cudaError_t HOOK(cuMemCreate)(void* out, size_t size, const CUmemAllocationProp* where, unsigned long long flags) {
+  return WITH_ROOM(REAL(cuMemCreate)(out, size, where, flags), where->location_id, (void)0);
 }
 
 static cudaError_t real_malloc(void** out, size_t size, cudaStream_t stream, bool sync) {
-  return sync ? REAL(cudaMalloc)(out, size) : REAL(cudaMallocAsync)(out, size, stream);
+  return IN_RUNTIME_WITH_ROOM(sync ? REAL(cudaMalloc)(out, size) : REAL(cudaMallocAsync)(out, size, stream));
 }
 
 /* The pool cannot serve here, say in a context that is not primary. CUDA either can, or has its
@@ -63,12 +80,20 @@ static cudaError_t allocate(void** out, size_t size, cudaStream_t stream, bool s
   }
 
   vmmpool_announce();
-  const pool_options_t options = {.flags = sync ? POOL_FLAG_SYNC : 0};
-  switch (POOL(pool_malloc_ex)(out, size, stream, &options, sizeof options)) {
+  switch (POOL(pool_replacement_malloc)(out, size, stream, !sync)) {
     case POOL_SUCCESS:
       return cudaSuccess;
-    case POOL_ERROR_OUT_OF_MEMORY:
-      return fail(cudaErrorMemoryAllocation);
+    case LEFT_TO_CUDA:
+      return real_malloc(out, size, stream, sync);
+    case POOL_ERROR_OUT_OF_MEMORY: {
+      if (POOL(pool_replacement_room_under_limit)() != UINT64_MAX) return fail(cudaErrorMemoryAllocation);
+      /* CUDA may have room for what does not fill a page. The last word must not harm a capture. */
+      int mode = cudaStreamCaptureModeRelaxed;
+      REAL(cudaThreadExchangeStreamCaptureMode)(&mode);
+      cudaError_t error = real_malloc(out, size, stream, sync);
+      REAL(cudaThreadExchangeStreamCaptureMode)(&mode);
+      return error;
+    }
     case POOL_ERROR_INVALID_SETTING:
       explain(sync ? "cudaMalloc" : "cudaMallocAsync");
       return fail(cudaErrorInvalidValue);
@@ -94,42 +119,43 @@ static cudaError_t failed_free(const char* call, cudaError_t cause) {
   return cudaErrorUnknown;
 }
 
-static void* free_or_explain(void* ptr) {
-  if (POOL(pool_free_sync)(ptr) == POOL_SUCCESS) return NULL;
-  explain("cudaFree");
-  return ptr;
-}
-
-/* The pool cannot wait for a context that is not primary, and so refuses to free under one. CUDA
- * waits for it here, and the free is made from a new thread, which has no context. */
-static cudaError_t free_under_another_context(void* ptr) {
-  pthread_t thread;
-  cudaError_t error = REAL(cudaDeviceSynchronize)();
-  if (error != cudaSuccess) return error;
-  if (pthread_create(&thread, NULL, free_or_explain, ptr) == 0) pthread_join(thread, &ptr);
-  return ptr ? cudaErrorUnknown : cudaSuccess;
+/* The wait inside CUDA's own free spares the captures that a synchronization would invalidate. */
+static cudaError_t wait_as_a_free_does(void) {
+  void* spare;
+  cudaError_t error = REAL(cudaMalloc)(&spare, 1);
+  if (error != cudaErrorMemoryAllocation) return error == cudaSuccess ? REAL(cudaFree)(spare) : error;
+  REAL(cudaGetLastError)();
+  return REAL(cudaDeviceSynchronize)();
 }
 
 cudaError_t HOOK(cudaFree)(void* ptr) {
-  if (!block_at(ptr).address) return REAL(cudaFree)(ptr);
-  switch (POOL(pool_free_sync)(ptr)) {
+  pool_status status = POOL(pool_replacement_free)(ptr, false);
+  if (status == NEEDS_WAIT) {
+    cudaError_t error = wait_as_a_free_does();
+    if (error != cudaSuccess) return error;
+    status = POOL(pool_replacement_free)(ptr, true);
+  }
+  switch (status) {
     case POOL_SUCCESS:
       return cudaSuccess;
+    case LEFT_TO_CUDA:
+    case POOL_ERROR_FORKED:
+      return REAL(cudaFree)(ptr);
     case POOL_ERROR_INVALID_POINTER:
       return fail(cudaErrorInvalidValue);
-    case POOL_ERROR_INVALID_CONTEXT:
-      return free_under_another_context(ptr);
     default:
       return failed_free("cudaFree", REAL(cudaDeviceSynchronize)());
   }
 }
 
 cudaError_t HOOK(cudaFreeAsync)(void* ptr, cudaStream_t stream) {
-  if (!block_at(ptr).address) return REAL(cudaFreeAsync)(ptr, stream);
   int capture;
-  switch (POOL(pool_free)(ptr, stream)) {
+  switch (POOL(pool_replacement_free_async)(ptr, stream)) {
     case POOL_SUCCESS:
       return cudaSuccess;
+    case LEFT_TO_CUDA:
+    case POOL_ERROR_FORKED:
+      return REAL(cudaFreeAsync)(ptr, stream);
     case POOL_ERROR_INVALID_POINTER:
       return fail(cudaErrorInvalidValue);
     case POOL_ERROR_INVALID_CONTEXT: {
@@ -146,42 +172,56 @@ cudaError_t HOOK(cudaFreeAsync_ptsz)(void* ptr, cudaStream_t stream) {
   return HOOK(cudaFreeAsync)(ptr, stream ? stream : cudaStreamPerThread);
 }
 
-static bool current_stats(int* device, pool_stats_t* stats) {
-  return REAL(cudaGetDevice)(device) == cudaSuccess &&
-         POOL(pool_stats)(*device, stats, sizeof *stats) == POOL_SUCCESS;
+/* Programs size their work by this, and may leave the allocation to a library that the hooks miss.
+ * So idle memory is released, and not merely counted. */
+static cudaError_t free_and_total(__typeof__(REAL(cudaMemGetInfo))* real, size_t* free_bytes, size_t* total_bytes) {
+  POOL(pool_replacement_release_idle)();
+  cudaError_t error = real(free_bytes, total_bytes);
+  uint64_t room = POOL(pool_replacement_room_under_limit)();
+  if (error == cudaSuccess && free_bytes && *free_bytes > room) *free_bytes = room;
+  return error;
 }
 
-/* Programs size their work by this, so "free" is what a cudaMalloc could get. */
 cudaError_t HOOK(cudaMemGetInfo)(size_t* free_bytes, size_t* total_bytes) {
-  int device;
-  pool_stats_t stats;
-  cudaError_t error = REAL(cudaMemGetInfo)(free_bytes, total_bytes);
-  if (error != cudaSuccess || !free_bytes || !current_stats(&device, &stats)) return error;
-
-  uint64_t busy = stats.held_bytes - stats.free_bytes;
-  uint64_t under_limit = stats.limit_bytes > busy ? stats.limit_bytes - busy : 0;
-  *free_bytes += stats.free_bytes;
-  if (*free_bytes > under_limit) *free_bytes = under_limit;
-  return cudaSuccess;
+  return free_and_total(REAL(cudaMemGetInfo), free_bytes, total_bytes);
 }
 
-/* Whether the current device got some of the pool's memory back. */
-static bool make_room(void) {
-  int device;
-  pool_stats_t before, after;
-  return current_stats(&device, &before) && POOL(pool_trim)(device, 0) == POOL_SUCCESS &&
-         current_stats(&device, &after) && after.held_bytes < before.held_bytes;
+cudaError_t HOOK(cuMemGetInfo_v2)(size_t* free_bytes, size_t* total_bytes) {
+  return free_and_total(REAL(cuMemGetInfo_v2), free_bytes, total_bytes);
 }
 
-/* Without the pool these would have had the memory that the program has freed. */
-#define RETRY(name, parameters, arguments)                                \
-  cudaError_t HOOK(name) parameters {                                     \
-    cudaError_t error = REAL(name) arguments;                             \
-    if (error != cudaErrorMemoryAllocation || !make_room()) return error; \
-    REAL(cudaGetLastError)();                                             \
-    return REAL(name) arguments;                                          \
+#define WAIT(name, parameters, arguments) \
+  cudaError_t HOOK(name) parameters { \
+    cudaError_t error = REAL(name) arguments; \
+    if (error == cudaSuccess) POOL(pool_replacement_synchronized)(); \
+    return error; \
   }
-UNPOOLED_FUNCTIONS(RETRY)
+WAITING_FUNCTIONS(WAIT)
+
+/* CUDA cannot be asked whether a capture is open, and the wait in a cached free would break one. */
+static void note_capture(const char* call, cudaStream_t stream, bool begins) {
+  if (!stream && strstr(call, "_ptsz")) stream = cudaStreamPerThread;
+  POOL(pool_replacement_note_capture)(stream, begins);
+}
+
+#define BEGIN(name, parameters, arguments) \
+  cudaError_t HOOK(name) parameters { \
+    note_capture(#name, on, true); \
+    cudaError_t error = REAL(name) arguments; \
+    if (error != cudaSuccess) note_capture(#name, on, false); \
+    return error; \
+  }
+BEGINNING_FUNCTIONS(BEGIN, cuda, )
+BEGINNING_FUNCTIONS(BEGIN, cu, _v2)
+
+#define END(name, parameters, arguments) \
+  cudaError_t HOOK(name) parameters { \
+    cudaError_t error = REAL(name) arguments; \
+    note_capture(#name, on, false); \
+    return error; \
+  }
+ENDING_FUNCTIONS(END, cuda)
+ENDING_FUNCTIONS(END, cu)
 
 static cudaError_t enable_peer(const char* call, int device, int peer) {
   pool_status status = POOL(pool_enable_peer)(device, peer);
@@ -202,17 +242,69 @@ cudaError_t HOOK(cudaDeviceEnablePeerAccess)(int owner, unsigned flags) {
   return ours == cudaSuccess ? error : ours;
 }
 
-/* The device whose cudaMallocAsync would draw on this pool of CUDA's, or -1. */
+static atomic_bool has_own_pool;
+
+/* A pool that the program has made may be exportable, bounded or elsewhere, which blocks are not. */
+cudaError_t HOOK(cudaDeviceSetMemPool)(int device, cudaMemPool_t pool) {
+  cudaMemPool_t before;
+  bool is_same = REAL(cudaDeviceGetMemPool)(&before, device) == cudaSuccess && before == pool;
+  cudaError_t error = REAL(cudaDeviceSetMemPool)(device, pool);
+  if (error == cudaSuccess && !is_same) {
+    has_own_pool = true;
+    POOL(pool_replacement_leave_async_to_cuda)();
+  }
+  return error;
+}
+
+/* The device whose cudaMallocAsync would draw on this pool of CUDA's, or -1. The current one is
+ * asked first, since a question about another may start its context. */
 static int device_of(cudaMemPool_t pool) {
-  int count = 0;
+  int first = 0, count = 0;
+  REAL(cudaGetDevice)(&first);
   REAL(cudaGetDeviceCount)(&count);
-  for (int device = 0; device < count; device++) {
+  for (int i = 0; i < count; i++) {
     cudaMemPool_t current;
-    if (REAL(cudaDeviceGetMemPool)(&current, device) == cudaSuccess && current == pool) {
-      return device;
-    }
+    int device = (first + i) % count;
+    if (REAL(cudaDeviceGetMemPool)(&current, device) == cudaSuccess && current == pool) return device;
   }
   return -1;
+}
+
+/* The device on which the library stands in for this pool, after a call on it that gave `error`; or -1. */
+static int replaced_on(cudaMemPool_t pool, cudaError_t error) {
+  return error == cudaSuccess && !has_own_pool ? device_of(pool) : -1;
+}
+
+cudaError_t HOOK(cudaMemPoolGetAttribute)(cudaMemPool_t pool, int which, void* value) {
+  pool_stats_t stats;
+  cudaError_t error = REAL(cudaMemPoolGetAttribute)(pool, which, value);
+  int device = replaced_on(pool, error);
+  if (device < 0 || POOL(pool_stats)(device, &stats, sizeof stats) != POOL_SUCCESS) return error;
+  uint64_t* bytes = value;
+  if (which == cudaMemPoolAttrReservedMemCurrent) *bytes += stats.held_bytes;
+  if (which == cudaMemPoolAttrReservedMemHigh) *bytes += stats.peak_held_bytes;
+  if (which == cudaMemPoolAttrUsedMemCurrent) *bytes += stats.requested_bytes;
+  if (which == cudaMemPoolAttrUsedMemHigh) *bytes += stats.peak_requested_bytes;
+  return error;
+}
+
+cudaError_t HOOK(cudaMemPoolSetAttribute)(cudaMemPool_t pool, int which, void* value) {
+  cudaError_t error = REAL(cudaMemPoolSetAttribute)(pool, which, value);
+  int device = replaced_on(pool, error);
+  if (device < 0) return error;
+  if (which == cudaMemPoolAttrReleaseThreshold) {
+    POOL(pool_replacement_set_threshold)(device, *(uint64_t*)value);
+  } else if (which == cudaMemPoolAttrReservedMemHigh || which == cudaMemPoolAttrUsedMemHigh) {
+    POOL(pool_reset_peaks)(device);
+  }
+  return error;
+}
+
+cudaError_t HOOK(cudaMemPoolTrimTo)(cudaMemPool_t pool, size_t keep) {
+  cudaError_t error = REAL(cudaMemPoolTrimTo)(pool, keep);
+  int device = replaced_on(pool, error);
+  if (device >= 0 && POOL(pool_trim)(device, keep) != POOL_SUCCESS) explain("cudaMemPoolTrimTo");
+  return error;
 }
 
 /* This is how a program opens its cudaMallocAsync memory to peers. */
@@ -233,21 +325,21 @@ cudaError_t HOOK(cudaMemPoolSetAccess)(cudaMemPool_t pool, const cudaMemAccessDe
 cudaError_t HOOK(cudaDeviceReset)(void) {
   int device;
   pool_stats_t stats;
-  bool holds = current_stats(&device, &stats) && stats.held_bytes > 0;
+  bool holds = REAL(cudaGetDevice)(&device) == cudaSuccess && POOL(pool_stats)(device, &stats, sizeof stats) == POOL_SUCCESS && stats.held_bytes > 0;
   cudaError_t error = REAL(cudaDeviceReset)();
   if (holds && POOL(pool_trim)(device, 0) != POOL_SUCCESS) explain("cudaDeviceReset");
   return error;
 }
 
 cudaError_t HOOK(cudaIpcGetMemHandle)(void* handle, void* ptr) {
-  pool_block_info_t block = block_at(ptr);
-  if (!block.id || block.kind == POOL_KIND_FIXED) {
+  pool_block_info_t block;
+  if (POOL(pool_query)(ptr, &block, sizeof block) != POOL_SUCCESS || !block.id || block.kind == POOL_KIND_FIXED) {
     return REAL(cudaIpcGetMemHandle)(handle, ptr);
   }
   /* CUDA is not asked: for a block inside a slab it would give the handle of the whole slab. */
   fprintf(stderr,
           "vmmpool: cudaIpcGetMemHandle: %p is pooled memory, which CUDA cannot share. "
-          "Run the program with VMMPOOL_FIXED=1.\n",
+          "Take it from cudaMalloc, with VMMPOOL_POOL_MALLOC unset, or set VMMPOOL_FIXED=1.\n",
           ptr);
   return fail(cudaErrorInvalidValue);
 }

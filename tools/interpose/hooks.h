@@ -3,8 +3,24 @@
 #define VMMPOOL_INTERPOSE_HOOKS_H
 
 #include <stdatomic.h>
+#include <stdbool.h>
 
 #include "runtime.h"
+
+/* The library's side of the hooks. src/api/replacement.rs says what each does. Beside a
+ * pool_status, the first three may give one of these. */
+enum { LEFT_TO_CUDA = -1, NEEDS_WAIT = -2 };
+enum { CURRENT_DEVICE = -1 };
+pool_status pool_replacement_malloc(void** out, size_t size, cudaStream_t stream, bool is_async);
+pool_status pool_replacement_free(void* ptr, bool has_waited);
+pool_status pool_replacement_free_async(void* ptr, cudaStream_t stream);
+void pool_replacement_make_room(int device);
+void pool_replacement_release_idle(void);
+uint64_t pool_replacement_room_under_limit(void); /* UINT64_MAX if there is no limit */
+void pool_replacement_synchronized(void);
+void pool_replacement_set_threshold(int device, uint64_t bytes);
+void pool_replacement_leave_async_to_cuda(void);
+void pool_replacement_note_capture(cudaStream_t stream, bool begins);
 
 #pragma GCC visibility push(hidden)
 
@@ -19,12 +35,29 @@ HOOKED_FUNCTIONS(DECLARE_HOOK)
 HOOKED_FUNCTIONS(DECLARE_REAL)
 CALLED_FUNCTIONS(DECLARE_REAL)
 
+/* Defines a REAL that is looked up, with `find`, at its first call. */
+#define FORWARD(find, name, parameters, arguments) \
+  cudaError_t REAL(name) parameters { \
+    static _Atomic(void*) found; \
+    __typeof__(REAL(name))* function = found; \
+    if (!function) found = function = find(#name); \
+    return function ? function arguments : cudaErrorInitializationError; \
+  }
+
 /* The pool's functions that the hooks call. The route points each POOL at the library's. */
 #define POOL(name) vmmpool_##name
 #define POOL_FUNCTIONS(X) \
-  X(pool_malloc_ex)       \
-  X(pool_free)            \
-  X(pool_free_sync)       \
+  X(pool_replacement_malloc) \
+  X(pool_replacement_free) \
+  X(pool_replacement_free_async) \
+  X(pool_replacement_make_room) \
+  X(pool_replacement_release_idle) \
+  X(pool_replacement_room_under_limit) \
+  X(pool_replacement_synchronized) \
+  X(pool_replacement_set_threshold) \
+  X(pool_replacement_leave_async_to_cuda) \
+  X(pool_replacement_note_capture) \
+  X(pool_reset_peaks) \
   X(pool_query)           \
   X(pool_stats)           \
   X(pool_trim)            \

@@ -45,7 +45,7 @@ static int copy_runtime_path(struct dl_phdr_info* object, size_t size, void* pat
   return 1;
 }
 
-static void* find_real(const char* name) {
+static void* find_in_runtime(const char* name) {
   void* function = dlsym(RTLD_NEXT, name);
   if (function) return function;
   /* A runtime that came with a plug-in, such as a Python module, is outside the global scope. The
@@ -56,15 +56,17 @@ static void* find_real(const char* name) {
   return runtime ? dlsym(runtime, name) : NULL;
 }
 
-#define FORWARD(name, parameters, arguments)                             \
-  cudaError_t REAL(name) parameters {                                    \
-    static _Atomic(void*) found;                                         \
-    __typeof__(REAL(name))* function = found;                            \
-    if (!function) found = function = find_real(#name);                  \
-    return function ? function arguments : cudaErrorInitializationError; \
-  }
-HOOKED_FUNCTIONS(FORWARD)
-CALLED_FUNCTIONS(FORWARD)
+static void* find_in_driver(const char* name) {
+  void* function = dlsym(RTLD_NEXT, name);
+  void* driver = function ? NULL : dlopen("libcuda.so.1", RTLD_LAZY);
+  return driver ? dlsym(driver, name) : function;
+}
+
+#define IN_RUNTIME(name, parameters, arguments) FORWARD(find_in_runtime, name, parameters, arguments)
+#define IN_DRIVER(name, parameters, arguments) FORWARD(find_in_driver, name, parameters, arguments)
+RUNTIME_FUNCTIONS(IN_RUNTIME)
+CALLED_FUNCTIONS(IN_RUNTIME)
+DRIVER_FUNCTIONS(IN_DRIVER)
 
 #define EXPORT(name, parameters, arguments) \
   cudaError_t name parameters { return (pool_is_loaded() ? HOOK(name) : REAL(name))arguments; }

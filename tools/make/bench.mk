@@ -5,7 +5,7 @@ BENCH := $(RELEASE)/vmmpool-bench
 TORCH_PEER := $(BUILD)/bench/libtorch_peer.so
 SWEEP_TARGET := $(CURDIR)/target/sweep
 
-.PHONY: bench microbench sweep record-traces record-bounds test-bounds test-bench bundle-bench bench-tool torch-peer
+.PHONY: bench bench-replacement microbench sweep record-traces record-bounds test-bounds test-bench bundle-bench bench-tool torch-peer
 TESTS += test-bounds test-bench
 BUNDLE_PARTS += bundle-bench
 
@@ -28,6 +28,9 @@ microbench: bench-tool
 bench: bench-tool torch-peer
 	@$(BENCH) compare --torch-peer $(TORCH_PEER) --json $(BUILD)/bench/figures.json \
 	  --chart $(BUILD)/bench/chart.svg $(ARGS) $(TRACES)
+
+bench-replacement: lib target/release/libvmmpool_preload.so sim-runtime
+	@python3 tools/bench/replacement.py $(TRACES)
 
 sweep: bench-tool torch-peer
 	$(CARGO) build --release --features sweep --target-dir $(SWEEP_TARGET)
