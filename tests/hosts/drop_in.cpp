@@ -1,5 +1,6 @@
 // A program that calls only CUDA to allocate, and looks at the pool from the side. Every case runs
-// by each route, with and without VMMPOOL_POOL_MALLOC. Those named sim_* need the stand-in, and those named gpu_* a GPU.
+// by each route, with and without VMMPOOL_POOL_MALLOC. Those named sim_* need the stand-in, and
+// those named gpu_* a GPU.
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <cudasim.h>
@@ -57,7 +58,8 @@ CASE(blocks_hold_their_bytes) {
   OK(cudaFree(block));
   CHECK(stats().live_allocations == 0 && (stats().held_bytes > 0) == pooled);
   // CUDA would have freed it.
-  CHECK(DRIVER(cuMemGetAddressRange_v2)(nullptr, nullptr, reinterpret_cast<CUdeviceptr>(block)) == CUDA_SUCCESS);
+  CHECK(DRIVER(cuMemGetAddressRange_v2)(nullptr, nullptr, reinterpret_cast<CUdeviceptr>(block)) ==
+        CUDA_SUCCESS);
 }
 
 CASE(a_free_waits_for_every_stream) {

@@ -1,5 +1,6 @@
-// What a program can observe of its memory, on the stand-in. Every case passes by each route, and all
-// but those named replaced_* with no replacement too, which shows that they ask only what CUDA gives.
+// What a program can observe of its memory, on the stand-in. Every case passes by each route, and
+// all but those named replaced_* with no replacement too, which shows that they ask only what CUDA
+// gives.
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <cudasim.h>
@@ -270,10 +271,13 @@ static bool a_capture_survives_a_free(Begin begin) {
 }
 
 CASE(a_free_spares_the_captures_that_cudas_does) {
-  for (const auto mode : {cudaStreamCaptureModeThreadLocal, cudaStreamCaptureModeRelaxed, cudaStreamCaptureModeGlobal}) {
+  for (const auto mode : {cudaStreamCaptureModeThreadLocal, cudaStreamCaptureModeRelaxed,
+                          cudaStreamCaptureModeGlobal}) {
     const bool survives = mode != cudaStreamCaptureModeGlobal;
     const auto by_runtime = [&](cudaStream_t on) { return cudaStreamBeginCapture(on, mode); };
-    const auto by_driver = [&](cudaStream_t on) { return cuStreamBeginCapture(on, static_cast<CUstreamCaptureMode>(mode)); };
+    const auto by_driver = [&](cudaStream_t on) {
+      return cuStreamBeginCapture(on, static_cast<CUstreamCaptureMode>(mode));
+    };
     CHECK(a_capture_survives_a_free(by_runtime) == survives);
     CHECK(a_capture_survives_a_free(by_driver) == survives);
   }

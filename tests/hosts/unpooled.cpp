@@ -69,7 +69,8 @@ CASE(a_larger_stack) {
 }
 
 CASE(a_graphs_allocation_nodes) {
-  takes_512_mib([] { return cudaGraphUpload(reinterpret_cast<cudaGraphExec_t>(512 * MiB), nullptr); });
+  takes_512_mib(
+      [] { return cudaGraphUpload(reinterpret_cast<cudaGraphExec_t>(512 * MiB), nullptr); });
 }
 
 CASE(one_that_fits_leaves_the_pool_alone) {

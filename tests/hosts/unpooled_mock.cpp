@@ -61,11 +61,13 @@ static CUmemoryPool drivers_pool() {
 }
 
 cudaError_t cudaMemPoolGetAttribute(cudaMemPool_t, cudaMemPoolAttr which, void* value) {
-  return cudaError_t(DRIVER(cuMemPoolGetAttribute)(drivers_pool(), CUmemPool_attribute(which), value));
+  return cudaError_t(
+      DRIVER(cuMemPoolGetAttribute)(drivers_pool(), CUmemPool_attribute(which), value));
 }
 
 cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t, cudaMemPoolAttr which, void* value) {
-  return cudaError_t(DRIVER(cuMemPoolSetAttribute)(drivers_pool(), CUmemPool_attribute(which), value));
+  return cudaError_t(
+      DRIVER(cuMemPoolSetAttribute)(drivers_pool(), CUmemPool_attribute(which), value));
 }
 
 cudaError_t cudaMemPoolTrimTo(cudaMemPool_t, size_t) { return cudaSuccess; }

@@ -28,10 +28,11 @@ static void explain(const char* call) {
 
 /* Without the replacement, a call that has run out of memory would have had what the program has
  * freed. `clear` takes back the first failure's last error. */
-#define WITH_ROOM(call, device, clear) \
-  ({ \
-    cudaError_t first = (call); \
-    first == cudaErrorMemoryAllocation ? (POOL(pool_replacement_make_room)(device), clear, (call)) : first; \
+#define WITH_ROOM(call, device, clear)                                                             \
+  ({                                                                                               \
+    cudaError_t first = (call);                                                                    \
+    first == cudaErrorMemoryAllocation ? (POOL(pool_replacement_make_room)(device), clear, (call)) \
+                                       : first;                                                    \
   })
 #define IN_RUNTIME_WITH_ROOM(call) WITH_ROOM(call, CURRENT_DEVICE, REAL(cudaGetLastError)())
 
@@ -43,16 +44,20 @@ cudaError_t HOOK(cuMemAlloc_v2)(void* out, size_t size) {
   return WITH_ROOM(REAL(cuMemAlloc_v2)(out, size), CURRENT_DEVICE, (void)0);
 }
 
-cudaError_t HOOK(cuMemAllocPitch_v2)(void* out, size_t* pitch, size_t width, size_t height, unsigned element) {
-  return WITH_ROOM(REAL(cuMemAllocPitch_v2)(out, pitch, width, height, element), CURRENT_DEVICE, (void)0);
+cudaError_t HOOK(cuMemAllocPitch_v2)(void* out, size_t* pitch, size_t width, size_t height,
+                                     unsigned element) {
+  return WITH_ROOM(REAL(cuMemAllocPitch_v2)(out, pitch, width, height, element), CURRENT_DEVICE,
+                   (void)0);
 }
 
-cudaError_t HOOK(cuMemCreate)(void* out, size_t size, const CUmemAllocationProp* where, unsigned long long flags) {
+cudaError_t HOOK(cuMemCreate)(void* out, size_t size, const CUmemAllocationProp* where,
+                              unsigned long long flags) {
   return WITH_ROOM(REAL(cuMemCreate)(out, size, where, flags), where->location_id, (void)0);
 }
 
 static cudaError_t real_malloc(void** out, size_t size, cudaStream_t stream, bool sync) {
-  return IN_RUNTIME_WITH_ROOM(sync ? REAL(cudaMalloc)(out, size) : REAL(cudaMallocAsync)(out, size, stream));
+  return IN_RUNTIME_WITH_ROOM(sync ? REAL(cudaMalloc)(out, size)
+                                   : REAL(cudaMallocAsync)(out, size, stream));
 }
 
 /* The pool cannot serve here, say in a context that is not primary. CUDA either can, or has its
@@ -86,7 +91,8 @@ static cudaError_t allocate(void** out, size_t size, cudaStream_t stream, bool s
     case LEFT_TO_CUDA:
       return real_malloc(out, size, stream, sync);
     case POOL_ERROR_OUT_OF_MEMORY: {
-      if (POOL(pool_replacement_room_under_limit)() != UINT64_MAX) return fail(cudaErrorMemoryAllocation);
+      if (POOL(pool_replacement_room_under_limit)() != UINT64_MAX)
+        return fail(cudaErrorMemoryAllocation);
       /* CUDA may have room for what does not fill a page. The last word must not harm a capture. */
       int mode = cudaStreamCaptureModeRelaxed;
       REAL(cudaThreadExchangeStreamCaptureMode)(&mode);
@@ -123,7 +129,8 @@ static cudaError_t failed_free(const char* call, cudaError_t cause) {
 static cudaError_t wait_as_a_free_does(void) {
   void* spare;
   cudaError_t error = REAL(cudaMalloc)(&spare, 1);
-  if (error != cudaErrorMemoryAllocation) return error == cudaSuccess ? REAL(cudaFree)(spare) : error;
+  if (error != cudaErrorMemoryAllocation)
+    return error == cudaSuccess ? REAL(cudaFree)(spare) : error;
   REAL(cudaGetLastError)();
   return REAL(cudaDeviceSynchronize)();
 }
@@ -174,7 +181,8 @@ cudaError_t HOOK(cudaFreeAsync_ptsz)(void* ptr, cudaStream_t stream) {
 
 /* Programs size their work by this, and may leave the allocation to a library that the hooks miss.
  * So idle memory is released, and not merely counted. */
-static cudaError_t free_and_total(__typeof__(REAL(cudaMemGetInfo))* real, size_t* free_bytes, size_t* total_bytes) {
+static cudaError_t free_and_total(__typeof__(REAL(cudaMemGetInfo))* real, size_t* free_bytes,
+                                  size_t* total_bytes) {
   POOL(pool_replacement_release_idle)();
   cudaError_t error = real(free_bytes, total_bytes);
   uint64_t room = POOL(pool_replacement_room_under_limit)();
@@ -190,11 +198,11 @@ cudaError_t HOOK(cuMemGetInfo_v2)(size_t* free_bytes, size_t* total_bytes) {
   return free_and_total(REAL(cuMemGetInfo_v2), free_bytes, total_bytes);
 }
 
-#define WAIT(name, parameters, arguments) \
-  cudaError_t HOOK(name) parameters { \
-    cudaError_t error = REAL(name) arguments; \
+#define WAIT(name, parameters, arguments)                            \
+  cudaError_t HOOK(name) parameters {                                \
+    cudaError_t error = REAL(name) arguments;                        \
     if (error == cudaSuccess) POOL(pool_replacement_synchronized)(); \
-    return error; \
+    return error;                                                    \
   }
 WAITING_FUNCTIONS(WAIT)
 
@@ -204,21 +212,21 @@ static void note_capture(const char* call, cudaStream_t stream, bool begins) {
   POOL(pool_replacement_note_capture)(stream, begins);
 }
 
-#define BEGIN(name, parameters, arguments) \
-  cudaError_t HOOK(name) parameters { \
-    note_capture(#name, on, true); \
-    cudaError_t error = REAL(name) arguments; \
+#define BEGIN(name, parameters, arguments)                    \
+  cudaError_t HOOK(name) parameters {                         \
+    note_capture(#name, on, true);                            \
+    cudaError_t error = REAL(name) arguments;                 \
     if (error != cudaSuccess) note_capture(#name, on, false); \
-    return error; \
+    return error;                                             \
   }
 BEGINNING_FUNCTIONS(BEGIN, cuda, )
 BEGINNING_FUNCTIONS(BEGIN, cu, _v2)
 
-#define END(name, parameters, arguments) \
-  cudaError_t HOOK(name) parameters { \
+#define END(name, parameters, arguments)      \
+  cudaError_t HOOK(name) parameters {         \
     cudaError_t error = REAL(name) arguments; \
-    note_capture(#name, on, false); \
-    return error; \
+    note_capture(#name, on, false);           \
+    return error;                             \
   }
 ENDING_FUNCTIONS(END, cuda)
 ENDING_FUNCTIONS(END, cu)
@@ -244,7 +252,8 @@ cudaError_t HOOK(cudaDeviceEnablePeerAccess)(int owner, unsigned flags) {
 
 static atomic_bool has_own_pool;
 
-/* A pool that the program has made may be exportable, bounded or elsewhere, which blocks are not. */
+/* A pool that the program has made may be exportable, bounded or elsewhere, which blocks are not.
+ */
 cudaError_t HOOK(cudaDeviceSetMemPool)(int device, cudaMemPool_t pool) {
   cudaMemPool_t before;
   bool is_same = REAL(cudaDeviceGetMemPool)(&before, device) == cudaSuccess && before == pool;
@@ -265,12 +274,14 @@ static int device_of(cudaMemPool_t pool) {
   for (int i = 0; i < count; i++) {
     cudaMemPool_t current;
     int device = (first + i) % count;
-    if (REAL(cudaDeviceGetMemPool)(&current, device) == cudaSuccess && current == pool) return device;
+    if (REAL(cudaDeviceGetMemPool)(&current, device) == cudaSuccess && current == pool)
+      return device;
   }
   return -1;
 }
 
-/* The device on which the library stands in for this pool, after a call on it that gave `error`; or -1. */
+/* The device on which the library stands in for this pool, after a call on it that gave `error`; or
+ * -1. */
 static int replaced_on(cudaMemPool_t pool, cudaError_t error) {
   return error == cudaSuccess && !has_own_pool ? device_of(pool) : -1;
 }
@@ -325,7 +336,9 @@ cudaError_t HOOK(cudaMemPoolSetAccess)(cudaMemPool_t pool, const cudaMemAccessDe
 cudaError_t HOOK(cudaDeviceReset)(void) {
   int device;
   pool_stats_t stats;
-  bool holds = REAL(cudaGetDevice)(&device) == cudaSuccess && POOL(pool_stats)(device, &stats, sizeof stats) == POOL_SUCCESS && stats.held_bytes > 0;
+  bool holds = REAL(cudaGetDevice)(&device) == cudaSuccess &&
+               POOL(pool_stats)(device, &stats, sizeof stats) == POOL_SUCCESS &&
+               stats.held_bytes > 0;
   cudaError_t error = REAL(cudaDeviceReset)();
   if (holds && POOL(pool_trim)(device, 0) != POOL_SUCCESS) explain("cudaDeviceReset");
   return error;
@@ -333,7 +346,8 @@ cudaError_t HOOK(cudaDeviceReset)(void) {
 
 cudaError_t HOOK(cudaIpcGetMemHandle)(void* handle, void* ptr) {
   pool_block_info_t block;
-  if (POOL(pool_query)(ptr, &block, sizeof block) != POOL_SUCCESS || !block.id || block.kind == POOL_KIND_FIXED) {
+  if (POOL(pool_query)(ptr, &block, sizeof block) != POOL_SUCCESS || !block.id ||
+      block.kind == POOL_KIND_FIXED) {
     return REAL(cudaIpcGetMemHandle)(handle, ptr);
   }
   /* CUDA is not asked: for a block inside a slab it would give the handle of the whole slab. */

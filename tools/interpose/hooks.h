@@ -36,32 +36,32 @@ HOOKED_FUNCTIONS(DECLARE_REAL)
 CALLED_FUNCTIONS(DECLARE_REAL)
 
 /* Defines a REAL that is looked up, with `find`, at its first call. */
-#define FORWARD(find, name, parameters, arguments) \
-  cudaError_t REAL(name) parameters { \
-    static _Atomic(void*) found; \
-    __typeof__(REAL(name))* function = found; \
-    if (!function) found = function = find(#name); \
+#define FORWARD(find, name, parameters, arguments)                       \
+  cudaError_t REAL(name) parameters {                                    \
+    static _Atomic(void*) found;                                         \
+    __typeof__(REAL(name))* function = found;                            \
+    if (!function) found = function = find(#name);                       \
     return function ? function arguments : cudaErrorInitializationError; \
   }
 
 /* The pool's functions that the hooks call. The route points each POOL at the library's. */
 #define POOL(name) vmmpool_##name
-#define POOL_FUNCTIONS(X) \
-  X(pool_replacement_malloc) \
-  X(pool_replacement_free) \
-  X(pool_replacement_free_async) \
-  X(pool_replacement_make_room) \
-  X(pool_replacement_release_idle) \
-  X(pool_replacement_room_under_limit) \
-  X(pool_replacement_synchronized) \
-  X(pool_replacement_set_threshold) \
+#define POOL_FUNCTIONS(X)                 \
+  X(pool_replacement_malloc)              \
+  X(pool_replacement_free)                \
+  X(pool_replacement_free_async)          \
+  X(pool_replacement_make_room)           \
+  X(pool_replacement_release_idle)        \
+  X(pool_replacement_room_under_limit)    \
+  X(pool_replacement_synchronized)        \
+  X(pool_replacement_set_threshold)       \
   X(pool_replacement_leave_async_to_cuda) \
-  X(pool_replacement_note_capture) \
-  X(pool_reset_peaks) \
-  X(pool_query)           \
-  X(pool_stats)           \
-  X(pool_trim)            \
-  X(pool_enable_peer)     \
+  X(pool_replacement_note_capture)        \
+  X(pool_reset_peaks)                     \
+  X(pool_query)                           \
+  X(pool_stats)                           \
+  X(pool_trim)                            \
+  X(pool_enable_peer)                     \
   X(pool_last_error)
 
 #define DECLARE_POOL(name) extern __typeof__(name)* POOL(name);

@@ -62,7 +62,8 @@ static void* find_in_driver(const char* name) {
   return driver ? dlsym(driver, name) : function;
 }
 
-#define IN_RUNTIME(name, parameters, arguments) FORWARD(find_in_runtime, name, parameters, arguments)
+#define IN_RUNTIME(name, parameters, arguments) \
+  FORWARD(find_in_runtime, name, parameters, arguments)
 #define IN_DRIVER(name, parameters, arguments) FORWARD(find_in_driver, name, parameters, arguments)
 RUNTIME_FUNCTIONS(IN_RUNTIME)
 CALLED_FUNCTIONS(IN_RUNTIME)

@@ -158,6 +158,22 @@ impl Sweep {
         }
     }
 
+    fn replacing() -> Self {
+        Self {
+            name: "replacing",
+            setup: Setup::pages().ordinary().capacity(16 * PAGE),
+            workload: workloads::replacing,
+            only: &[
+                "cuPointerGetAttribute",
+                "cuMemAlloc",
+                "cuMemFree",
+                "cuCtxRecordEvent",
+                "cuEventSynchronize",
+            ],
+            releases_again: true,
+        }
+    }
+
     fn cleaning_up() -> Self {
         Self {
             name: "cleaning up",
@@ -284,6 +300,7 @@ sweeps! {
     while_importing_a_slab: Sweep::sharing("importing", Backend::Fixed, sharing::importing),
     on_the_network_kind: Sweep::sharing("network", Backend::Network, sharing::network),
     while_trading: Sweep::trading(),
+    in_a_replaced_malloc: Sweep::replacing(),
     on_rare_paths: Sweep::rare(),
     while_cleaning_up: Sweep::cleaning_up(),
 }

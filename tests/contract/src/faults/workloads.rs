@@ -227,3 +227,14 @@ fn fails_with(outcome: Outcome<Block>, status: Status) -> Outcome {
     let failure = outcome.unwrap_err();
     if failure.status == status { Ok(()) } else { Err(failure) }
 }
+
+/// A replaced `cudaMalloc` misses, hits, and releases an idle allocation to make room.
+pub fn replacing(caller: &Caller) {
+    let rig = caller.rig;
+    for size in [PAGE, PAGE, 16 * PAGE] {
+        let address = caller.call(|| rig.pool.replacement_malloc(size));
+        if !caller.call(|| rig.pool.replacement_free(address)) {
+            rig.cuda.mem_free(address).unwrap();
+        }
+    }
+}

@@ -169,6 +169,8 @@ exports! {
     pool_heap_stats(u64, *mut c_void, usize) -> Status;
     pool_heap_set_limit(u64, u64) -> Status;
     pool_heap_release(u64) -> Status;
+    pool_replacement_malloc(*mut u64, u64, Stream, bool) -> Status;
+    pool_replacement_free(u64, bool) -> Status;
     pool_last_status() -> Status;
     pool_last_error() -> *const c_char;
     pool_version() -> *const c_char;
@@ -202,6 +204,21 @@ impl Pool {
         Failure {
             status: call!(self.pool_last_status()),
             message: text(call!(self.pool_last_error())),
+        }
+    }
+
+    /// What the hook on `cudaMalloc` calls.
+    pub fn replacement_malloc(&self, size: u64) -> Outcome<u64> {
+        let mut address = 0;
+        let status = call!(self.pool_replacement_malloc(&mut address, size, Stream::NULL, false));
+        self.check(status).map(|()| address)
+    }
+
+    /// What the hook on `cudaFree` calls. False if the free is left to CUDA.
+    pub fn replacement_free(&self, address: u64) -> Outcome<bool> {
+        match call!(self.pool_replacement_free(address, false)) {
+            Status(-1) => Ok(false),
+            status => self.check(status).map(|()| true),
         }
     }
 
