@@ -98,6 +98,16 @@ def eventually(condition):
     return condition()
 
 
+def test_a_sleep_does_not_save_a_sent_tensor_that_both_sides_have_dropped(peer):
+    def holds_nothing_asleep():
+        vmmpool.sleep()
+        return sim.held()[0] == 0
+
+    peer(keep, block(64 * MIB))
+    peer(drop)
+    assert eventually(holds_nothing_asleep) and vmmpool.stats()["sleeping_bytes"] == 0
+
+
 def made_in(scope, size):
     with scope:
         return block(size)

@@ -3,6 +3,7 @@
 import pickle
 import re
 import runpy
+import warnings
 
 import pytest
 import torch
@@ -104,6 +105,64 @@ def test_a_graphs_pool_sleeps_with_the_heap_that_it_was_captured_in(full):
     Heap("default").wake()
     inside.replay()
     torch.cuda.synchronize()
+
+
+def test_a_sleeping_pool_wakes_with_its_old_heap_after_a_capture_in_another(full):
+    with Heap("old") as old:
+        first = capture()
+    old.sleep()
+    with Heap("new") as new:
+        second = capture(pool=first.pool())
+    old.sleep(discard=True)
+    second.replay()
+    old.wake()
+    first.replay()
+    new.sleep()
+    old.wake()
+    assert sim.held()[0] <= 2 * MIB
+
+
+def test_graphs_are_captured_beside_a_sleeping_pool_and_in_it_after_each_wake(full):
+    sim.set(latency=FOREVER)
+    with Heap("engine") as engine:
+        weights = filled(5 * MIB, 3)
+        graphs = [capture(weights)]
+    for scratch in 70 * MIB, 100 * MIB:
+        engine.sleep()
+        batch = block(MIB)
+        capture(batch).replay()
+        torch.cuda.empty_cache()
+        engine.wake()
+        with engine:
+            graphs.append(capture(weights, scratch=scratch, pool=graphs[0].pool()))
+        for graph in graphs:
+            graph.replay()
+        assert holds(weights, 3)
+
+
+def test_a_sleep_warns_only_of_memory_that_should_have_slept(monkeypatch):
+    monkeypatch.setenv("VMMPOOL_FIXED", "1")
+    vmmpool.torch.install()
+    with Heap("cache", kind="network") as cache:
+        _asleep = block(4 * MIB)
+    with Heap("weights") as weights:
+        _awake = block(6 * MIB)
+        block(20 * MIB)
+    warnings.simplefilter("error", RuntimeWarning)
+    cache.sleep()
+    for sleep in weights.sleep, vmmpool.sleep:
+        with pytest.warns(RuntimeWarning, match=r"6\.00 MiB .* VMMPOOL_FIXED") as warned:
+            sleep()
+        assert warned[0].filename == __file__
+
+
+def test_a_pool_that_never_splits_stays_awake_with_no_warning(full):
+    pool = torch.cuda.MemPool(no_split=True)
+    with torch.cuda.use_mem_pool(pool):
+        tensor = filled(4 * MIB, 1)
+    warnings.simplefilter("error", RuntimeWarning)
+    vmmpool.sleep()
+    assert holds(tensor, 1)
 
 
 def test_the_random_generators_graph_state_is_in_no_named_heap(either_route):

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import sys
+import warnings
 from collections.abc import Collection
-from ctypes import c_int, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import POINTER, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 
 from ._library import ERROR_OUT_OF_MEMORY, Error, check, last_error, library, library_path
 from ._pool import _device
@@ -20,6 +22,7 @@ _PARAMETERS = {
     "pool_heap_wake": (c_uint64,),
     "pool_sleep": (c_int, c_uint32),
     "pool_wake": (c_int,),
+    "pool_private_bytes_unable_to_sleep": (c_int, c_uint64, POINTER(c_uint64)),
 }
 
 _is_pytorchs = False
@@ -63,6 +66,30 @@ def sleep_heaps(device: int, handle: int, discard: bool, keep_buffer: bool, unsa
         check(_library().pool_sleep(device, flags))
     else:
         check(_library().pool_heap_sleep(handle, flags))
+    if size := bytes_unable_to_sleep(device, handle):
+        warnings.warn(why_unable_to_sleep(size), RuntimeWarning, 3)
+
+
+def bytes_unable_to_sleep(device: int, handle: int) -> int:
+    size = c_uint64()
+    check(_library().pool_private_bytes_unable_to_sleep(device, handle, size))
+    return size.value
+
+
+def is_switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() in ("1", "true", "on", "yes")
+
+
+def why_unable_to_sleep(size: int) -> str:
+    start = f"vmmpool cannot give back {size / 2**20:.2f} MiB in a sleep, since it is ordinary CUDA memory"
+    if is_switched_on("VMMPOOL_FIXED"):
+        return f"{start} under VMMPOOL_FIXED. Unset that, and use vmmpool.torch.fixed() for the tensors that need it."
+    if is_switched_on("VMMPOOL_SANITIZE"):
+        return f"{start} under VMMPOOL_SANITIZE. Unset that."
+    return (
+        f"{start}: the driver has no virtual memory calls, or has refused them or their addresses. "
+        "Lift any `ulimit -v`, or use a device that has those calls, or do without sleep."
+    )
 
 
 def wake_heaps(device: int, handle: int) -> None:

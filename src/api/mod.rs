@@ -21,7 +21,9 @@ pub use heaps::{
 };
 pub use oom_callback::set_oom_callback;
 
-pub use sleep::{heap_sleep, heap_sleep_except, heap_wake, read_saved, sleep, wake};
+pub use sleep::{
+    bytes_unable_to_sleep, heap_sleep, heap_sleep_except, heap_wake, read_saved, sleep, wake,
+};
 
 pub use crate::sharing::{close_import, export, import};
 

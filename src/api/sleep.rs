@@ -45,6 +45,15 @@ pub fn heap_sleep_except(handle: pool_heap_t, flags: u32, unsaved: &[u64]) -> Re
     sleep_and_record(&[device], Sleepers::Heap(id), SleepOptions { unsaved, ..options(flags)? })
 }
 
+/// Of one heap, or if that is 0 of all of a device's.
+pub fn bytes_unable_to_sleep(number: i32, handle: pool_heap_t) -> Result<u64> {
+    if handle == 0 {
+        return devices(number)?.iter().map(|each| each.bytes_unable_to_sleep(Sleepers::All)).sum();
+    }
+    let (device, _, id) = heaps::find(handle)?;
+    device.bytes_unable_to_sleep(Sleepers::Heap(id))
+}
+
 /// False if the block at `address` is awake.
 pub fn read_saved(address: u64, out: &mut [u8]) -> Result<bool> {
     let heap = device::heap_of(address).ok_or_else(|| Error::invalid_pointer(address))?;
@@ -57,7 +66,7 @@ pub fn wake(number: i32) -> Result<()> {
 
 pub fn heap_wake(handle: pool_heap_t) -> Result<()> {
     let (device, _, id) = heaps::find(handle)?;
-    wake_with_callbacks(&[device], Sleepers::Heap(id))
+    wake_with_callbacks(&[device], Sleepers::WakingHeap(id))
 }
 
 fn sleep_and_record(devices: &[&Device], which: Sleepers, options: SleepOptions) -> Result<()> {

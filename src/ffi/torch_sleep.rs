@@ -50,3 +50,13 @@ pub unsafe extern "C" fn pool_private_read_saved(
     let out = unsafe { std::slice::from_raw_parts_mut(out, size) };
     status(|| api::read_saved(address, out).map(|found| *is_asleep = found))
 }
+
+/// The bytes that a sleep would leave awake for want of pages. A `heap` of 0 means all of `device`'s.
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_private_bytes_unable_to_sleep(
+    device: c_int,
+    heap: pool_heap_t,
+    out: &mut u64,
+) -> pool_status {
+    status(|| api::bytes_unable_to_sleep(device, heap).map(|bytes| *out = bytes))
+}

@@ -66,6 +66,8 @@ pub struct GraphHeap {
     pub pool: Option<PoolId>,
     /// The heap in whose `with` one of its graphs was captured.
     pub sleeps_with: Option<HeapId>,
+    /// What that was when it last fell asleep. A capture may have changed it since.
+    pub slept_with: Option<HeapId>,
     /// One with no `ReusedBy` is spare.
     pub(super) keepers: Vec<(Option<ReusedBy>, Keeper)>,
     /// PyTorch counts its own.

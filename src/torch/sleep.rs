@@ -60,6 +60,8 @@ pub fn sleep(
     unsaved: &[u64],
     observer: Option<&Observer>,
 ) -> Result<()> {
+    // A tensor that was sent stays allocated until PyTorch looks whether its receivers have dropped it.
+    host::free_leftovers()?;
     if sleepers.heap != 0 {
         return sleepers.follow(observer, || api::heap_sleep_except(sleepers.heap, flags, unsaved));
     }

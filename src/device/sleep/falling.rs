@@ -78,6 +78,9 @@ impl Locked<'_> {
         let homes = pages_of(&self.supply, heap, state);
         let PageSupply { pages, sleeping, .. } = &mut *self.supply;
         let sleeper = &mut sleeping.heaps[at];
+        if let Some(graphs) = state.graphs.as_mut().filter(|_| sleeper.asleep.is_empty()) {
+            graphs.slept_with = graphs.sleeps_with;
+        }
         sleeper.falling = &homes - &sleeper.asleep;
         state.set_asleep(sleeper.ranges(pages));
         let falling = sleeper.falling.iter().filter_map(|&home| pages.page_at(home));

@@ -23,6 +23,8 @@ pub enum Sleepers {
     All,
     /// With the graph heaps that follow it.
     Heap(HeapId),
+    /// The same for a wake, which also takes those that followed it when they fell asleep.
+    WakingHeap(HeapId),
 }
 
 #[derive(Clone, Copy)]
@@ -43,13 +45,16 @@ struct Locked<'a> {
 
 impl Sleepers {
     pub fn named(self) -> Option<HeapId> {
-        if let Self::Heap(id) = self { Some(id) } else { None }
+        if let Self::Heap(id) | Self::WakingHeap(id) = self { Some(id) } else { None }
     }
 
     fn include(self, heap: &Heap) -> bool {
-        let Self::Heap(id) = self else { return true };
-        let state = heap.lock();
-        state.id == id || state.graphs.as_ref().is_some_and(|graphs| graphs.sleeps_with == Some(id))
+        let Some(id) = self.named() else { return true };
+        let (state, is_wake) = (heap.lock(), matches!(self, Self::WakingHeap(_)));
+        state.id == id
+            || state.graphs.as_ref().is_some_and(|graphs| {
+                graphs.sleeps_with == Some(id) || (is_wake && graphs.slept_with == Some(id))
+            })
     }
 }
 

@@ -2,11 +2,42 @@
 
 use std::ops::Range;
 
+use super::Sleepers;
+use crate::blocks::{Node, State, overlaps};
 use crate::device::{Device, Extent};
 use crate::error::{Error, Result};
-use crate::heap::Heap;
+use crate::heap::{Heap, Kind, Space};
 
 impl Device {
+    /// The bytes that a sleep would leave awake because slabs stand in for their pages. It leaves out
+    /// the kinds that a program asks for in the knowledge that they stay awake.
+    pub fn bytes_unable_to_sleep(&self, which: Sleepers) -> Result<u64> {
+        self.notice_reset()?;
+        let supply = self.supply.lock();
+        let is_meant_to_sleep = |node: &Node| match Space::of(node).kind() {
+            Kind::Device | Kind::Network => true,
+            Kind::Fixed => self.settings.fixed,
+            Kind::Managed => false,
+        };
+        let is_plain_slab =
+            |start| supply.pages.slab_at(start).is_some() && supply.pages.page_at(start).is_none();
+        let of_heap = |heap: &Heap| {
+            let state = heap.lock();
+            let firsts = state.blocks.regions().map(|first| &state.blocks[first]);
+            let mut slabs: Vec<_> = firsts
+                .filter(|first| is_meant_to_sleep(first) && is_plain_slab(first.address))
+                .map(|first| first.address..state.blocks.region_end(first.address))
+                .collect();
+            slabs.sort_unstable_by_key(|slab| slab.start);
+            // A graph keeps its free memory too.
+            let is_kept = |node: &&Node| node.state == State::Live || state.graphs.is_some();
+            let kept = state.blocks.walk().filter(is_kept);
+            let parts = kept.flat_map(|node| overlaps(&slabs, node.range()));
+            parts.map(|part| part.end - part.start).sum::<u64>()
+        };
+        Ok(self.heaps_among(which).into_iter().map(of_heap).sum())
+    }
+
     /// The addresses that are asleep, in order.
     pub fn sleeping_runs(&self) -> Vec<Range<u64>> {
         let heaps = self.heaps_in(Extent::Device).into_iter();
