@@ -10,7 +10,7 @@ import threading
 
 import pytest
 import torch
-from support import MIB, block, filled, holds, in_pool, python, sim
+from support import MIB, block, filled, holds, in_pool, kind_at, python, sim
 
 import vmmpool
 
@@ -113,6 +113,34 @@ def test_vllm_discards_parameters_and_keeps_the_buffers_beside_them(full, load):
     assert held() == 0
     allocator.wake_up()
     assert [holds(tensor, value) for value, tensor in enumerate(tensors, 1)] == [False, True, False, True, False]
+
+
+def test_vllms_cache_can_be_registered_before_and_after_a_sleep(full, load):
+    allocator = allocator_of_vllm(load)
+    tensors = make(allocator, weights=4, kv_cache=40)
+    for _ in range(2):
+        assert [kind_at(tensor.data_ptr()) for tensor in tensors] == ["device", "network"]
+        allocator.sleep("weights")
+        assert held() == 0
+        allocator.wake_up()
+        sim.write(tensors[1])
+
+
+def test_vllm_keeps_its_own_allocator_where_the_pools_memory_is_all_fixed(load, monkeypatch):
+    monkeypatch.setenv("VMMPOOL_FIXED", "1")
+    vmmpool.torch.install()
+    assert allocator_of_vllm(load) == "their own"
+
+
+def test_vllm_hears_that_a_driver_without_pages_cannot_sleep(load):
+    sim.set(vmm=0)
+    vmmpool.torch.install()
+    allocator = allocator_of_vllm(load)
+    _tensors = make(allocator, weights=4, kv_cache=40)
+    with pytest.raises(vmmpool.Error, match=r"44\.00 MiB .* no virtual memory calls"):
+        allocator.sleep("weights")
+    with pytest.raises(vmmpool.Error, match=r" 40\.00 MiB"):
+        allocator.discard("kv_cache")
 
 
 @pytest.mark.parametrize("more", ["    def hibernate(self): ...", "    def wake_up(self, tags, stream): ..."])
@@ -219,6 +247,51 @@ def test_what_the_pool_does_otherwise_is_said(saver):
     saver.pause(tag=None)
     saver.resume(tag=None)
     assert holds(tensor, 1)
+
+
+@pytest.mark.parametrize("cause", ["VMMPOOL_FIXED", "VMMPOOL_SANITIZE", "no virtual memory calls"])
+def test_a_pause_that_could_give_nothing_back_is_refused(load, monkeypatch, cause):
+    if cause.startswith("VMMPOOL"):
+        monkeypatch.setenv(cause, "1")
+    else:
+        sim.set(vmm=0)
+    vmmpool.torch.install()
+    module = load("torch_memory_saver.entrypoint", SAVER)
+    saver, graph = module._TorchMemorySaverImpl(), torch.cuda.CUDAGraph()
+    with region(saver, "weights"):
+        _kept = block(4 * MIB)
+    with region(saver, "emptied"):
+        block(8 * MIB)
+    with saver.cuda_graph(cuda_graph=graph, pool=None, tag="graphs", enable_cpu_backup=False):
+        sim.write(block(30 * MIB))
+    for tag in "weights", "graphs", None:
+        with pytest.raises(vmmpool.Error, match=cause):
+            saver.pause(tag=tag)
+    saver.pause(tag="emptied")
+    assert module.state.calls == ["emptied"]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_pause_is_refused_while_the_programs_own_pool_has_a_regions_tensors(saver, monkeypatch, order):
+    pool, unrelated = torch.cuda.MemPool(), torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(unrelated):
+        _outside = block(MIB)
+    with region(saver, "cache"):
+        beside = filled(MIB, 1)
+    outer, inner = [region(saver, "cache"), torch.cuda.use_mem_pool(pool)][::order]
+    with outer, inner:
+        tensor = block(40 * MIB)
+    saver.pause(tag="another")
+    with pytest.raises(vmmpool.Error, match=r" 40\.00 MiB .* outside use_mem_pool"):
+        saver.pause(tag="cache")
+    assert holds(beside, 1)
+    with monkeypatch.context() as patch:
+        patch.setenv("TMS_INIT_ENABLE", "1")
+        saver.pause(tag=None)
+        assert held() == 0
+        saver.resume(tag=None)
+    del tensor
+    saver.pause(tag="cache")
 
 
 def test_an_unknown_saver_refuses_to_pause(full, load):

@@ -4,18 +4,26 @@ from __future__ import annotations
 
 import hashlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 
-from .._heap import Heap
+from .. import _sleep
+from .._heap import Heap, Kind
+from .._library import Error
 
 
-def heap_of_tag(prefix: str, tag: str, device: int) -> Heap:
+def heap_of_tag(prefix: str, tag: str, device: int, kind: Kind | None = None) -> Heap:
     """A tag may be any text, so one that makes no name for a heap goes by its digest."""
     try:
-        return Heap(f"{prefix}:{tag}", device)
+        return Heap(f"{prefix}:{tag}", device, kind)
     except ValueError:
-        return Heap(f"{prefix}#{hashlib.sha256(ascii(tag).encode()).hexdigest()[:16]}", device)
+        return Heap(f"{prefix}#{hashlib.sha256(ascii(tag).encode()).hexdigest()[:16]}", device, kind)
+
+
+def check_able_to_sleep(heaps: Iterable[Heap]) -> None:
+    """A host counts on getting its memory back. It must hear otherwise before anything has been discarded."""
+    if size := sum(_sleep.bytes_unable_to_sleep(heap.device, heap.handle) for heap in heaps):
+        raise Error(_sleep.why_unable_to_sleep(size))
 
 
 def after_import(name: str, adapt: Callable[[ModuleType], None]) -> None:

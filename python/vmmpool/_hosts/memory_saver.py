@@ -19,7 +19,7 @@ from .. import _sleep
 from .._heap import Heap
 from .._library import Error, check, library
 from .._pool import owns
-from . import after_import, heap_of_tag
+from . import after_import, check_able_to_sleep, heap_of_tag
 
 TESTED = "0.0.9.post1 and 0.0.10"
 _DEFAULT_TAG = "default"
@@ -29,11 +29,17 @@ _NEEDED = ("region", "cuda_graph", "disable", "pause", "resume", "_with_region_c
 _heaps: dict[Heap, tuple[str, bool]] = {}
 # The graph pools that a pause saves.
 _saved_pools: set[tuple[int, int]] = set()
+# The program's own `MemPool`s that have been in use inside a region, each with that region's tag.
+_own_pools: set[tuple[tuple[int, int], str]] = set()
 
 
 class _Thread(threading.local):
     # How many `disable()` blocks are open, inside the innermost region.
     disabled = 0
+    # Of the innermost region.
+    tag: str | None = None
+    # Those of the open `use_mem_pool` blocks.
+    pools: tuple[tuple[int, int], ...] = ()
 
 
 _thread = _Thread()
@@ -56,6 +62,7 @@ def _adapt(module: Any) -> None:
     # Its one check refuses expandable segments, which the pool's tensors are never in.
     module._sanity_checks = lambda: None
     _warn_of_margin(module)
+    _watch_own_pools()
 
 
 def _refuse(*args: object, **kwargs: object) -> NoReturn:
@@ -77,6 +84,48 @@ def _warn_of_margin(module: ModuleType) -> None:
             warnings.warn(message, RuntimeWarning, 2)
 
     module.TorchMemorySaver.memory_margin_bytes = margin.setter(set_margin)
+
+
+def _watch_own_pools() -> None:
+    """`use_mem_pool` may have been imported by name already, so this wraps the two functions that it calls."""
+    import torch
+
+    memory: Any = torch.cuda.memory
+    if not all(hasattr(memory, name) for name in ("_cuda_beginAllocateCurrentThreadToPool", "_cuda_endAllocateToPool")):
+        return
+    begin, end = memory._cuda_beginAllocateCurrentThreadToPool, memory._cuda_endAllocateToPool
+
+    def begin_and_note(device: int, pool: tuple[int, int]) -> None:
+        begin(device, pool)
+        _thread.pools += (pool,)
+        _note_own_pool()
+
+    def end_and_forget(device: int, pool: tuple[int, int]) -> None:
+        _thread.pools = _thread.pools[:-1]
+        end(device, pool)
+
+    memory._cuda_beginAllocateCurrentThreadToPool, memory._cuda_endAllocateToPool = begin_and_note, end_and_forget
+
+
+def _note_own_pool() -> None:
+    if _thread.pools and _thread.tag is not None and not _thread.disabled:
+        _own_pools.add((_thread.pools[-1], _thread.tag))
+
+
+def _check_own_pools(tag: str | None) -> None:
+    """Such a pool sleeps whole, with the default heap. It may have other tensors too, so it cannot take the tag."""
+    import torch
+
+    pools = {pool for pool, own in _own_pools if not tag or own == tag}
+    if not pools or _pauses_default_heap(tag):
+        return
+    segments = [segment for segment in torch.cuda.memory_snapshot() if segment["segment_pool_id"] in pools]
+    # The memory of a pool with its own allocator is not paused without vmmpool either.
+    if size := sum(segment["allocated_size"] for segment in segments if owns(segment["address"])):
+        raise Error(
+            f"vmmpool cannot pause {size / 2**20:.2f} MiB of tensors in a torch.cuda.MemPool that was used with a "
+            "region. Make the region's tensors outside use_mem_pool(), or run the program without vmmpool."
+        )
 
 
 def _devices() -> range:
@@ -105,6 +154,9 @@ def _in_heaps(tag: str, is_saved: bool) -> Iterator[None]:
             heap = heap_of_tag("saver+backup" if is_saved else "saver", tag, device)
             _heaps[heap] = tag, is_saved
             stack.enter_context(heap)
+        stack.callback(setattr, _thread, "tag", _thread.tag)
+        _thread.tag = tag
+        _note_own_pool()
         yield
 
 
@@ -151,10 +203,14 @@ def _is_set(variable: str) -> bool:
     return os.environ.get(variable, "").lower() in ("1", "true", "yes")
 
 
+def _pauses_default_heap(tag: str | None) -> bool:
+    return _is_set("TMS_INIT_ENABLE") and (not tag or tag == _DEFAULT_TAG)
+
+
 def _chosen(tag: str | None) -> list[tuple[Heap, bool]]:
     """The heaps of a tag, or of all. Those to be saved come first, since that can fail for want of host memory."""
     heaps = dict(_heaps)
-    if _is_set("TMS_INIT_ENABLE"):
+    if _pauses_default_heap(tag):
         # Then all that any thread makes outside a region has the default tag.
         is_saved = _is_set("TMS_INIT_ENABLE_CPU_BACKUP") or _is_set("TMS_INIT_ENABLE_DISK_BACKUP")
         heaps.update({Heap("default", device): (_DEFAULT_TAG, is_saved) for device in _devices()})
@@ -164,7 +220,10 @@ def _chosen(tag: str | None) -> list[tuple[Heap, bool]]:
 
 def _pause(saver: Any, original: Callable[..., Any], tag: str | None) -> None:
     retains = getattr(saver._binary_wrapper.cdll, "tms_get_retain_cpu_backup", bool)()
-    for heap, is_saved in _chosen(tag):
+    chosen = _chosen(tag)
+    check_able_to_sleep(heap for heap, _ in chosen)
+    _check_own_pools(tag)
+    for heap, is_saved in chosen:
         heap.sleep(discard=not is_saved, keep_buffer=bool(retains))
     original(saver, tag)
 

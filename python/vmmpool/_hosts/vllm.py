@@ -17,14 +17,17 @@ from typing import Any
 
 from .. import _sleep
 from .._heap import Heap
-from . import after_import, heap_of_tag
+from . import after_import, check_able_to_sleep, heap_of_tag
 
 _GRAPHS_TAG = "cudagraph"
+# KV connectors register the cache for RDMA, which the memory of vLLM's own allocator allows.
+_REGISTERED_TAG = "kv_cache"
 
 
 def register() -> None:
     """vLLM calls this in each of its processes, maybe more than once."""
-    if _sleep.is_on_full_route():
+    # Under VMMPOOL_FIXED the pool's memory cannot sleep, and that of vLLM's own allocator can.
+    if _sleep.is_on_full_route() and not _sleep.is_switched_on("VMMPOOL_FIXED"):
         _wait_for_allocator()
 
 
@@ -100,6 +103,7 @@ class Allocator:
 
         saved = _tags(self.default_tag if offload_tags is None else offload_tags)
         gc.collect()
+        check_able_to_sleep(self._heaps)
         # Saving can fail for want of host memory, and then nothing should have been discarded yet.
         for heap, tag in sorted(self._heaps.items(), key=lambda entry: entry[1] not in saved):
             unsaved = discardable if tag == "weights" else ()
@@ -107,9 +111,10 @@ class Allocator:
         torch.cuda.empty_cache()
 
     def discard(self, tags: Collection[str] | str) -> None:
-        for heap, tag in self._heaps.items():
-            if tag in _tags(tags):
-                heap.sleep(discard=True)
+        chosen = [heap for heap, tag in self._heaps.items() if tag in _tags(tags)]
+        check_able_to_sleep(chosen)
+        for heap in chosen:
+            heap.sleep(discard=True)
 
     def wake_up(self, tags: Collection[str] | None = None) -> None:
         gc.collect()
@@ -130,6 +135,6 @@ class Allocator:
     def _heap(self, tag: str) -> Heap:
         import torch
 
-        heap = heap_of_tag("vllm", tag, torch.cuda.current_device())
+        heap = heap_of_tag("vllm", tag, torch.cuda.current_device(), "network" if tag == _REGISTERED_TAG else None)
         self._heaps[heap] = tag
         return heap
