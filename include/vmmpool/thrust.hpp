@@ -28,6 +28,7 @@ class VMMPOOL_LAYOUT_TAG device_allocator : public thrust::device_malloc_allocat
   device_allocator() = default;
 
   /// A free does not wait: it is ordered on `stream`, which must outlive the container.
+  /// An allocation waits for the stream rather than hold over twice the peak use plus 1 GiB.
   explicit device_allocator(detail::stream_arg stream, pool_kind_t kind = POOL_KIND_DEVICE) noexcept
       : stream_(stream.handle), kind_(kind) {}
 

@@ -46,6 +46,32 @@ CASE(a_new_block_is_ready_for_the_default_stream) {
   CHECK(stats().host_stalls == 0);
 }
 
+// No block that the stream has freed ever finishes by itself, so only a wait can bring one back.
+static void churn_on_a_busy_stream(pool_kind_t kind, std::size_t bytes) {
+  constexpr std::size_t total = 4096 * MiB;
+  const CUstream stream = new_stream(), unrelated = new_stream();
+  write_on(unrelated, allocator().allocate(1).get(), 1);
+  vmmpool::device_allocator<char> on_stream(stream, kind);
+  for (std::size_t done = 0; done < total; done += bytes) {
+    const auto block = on_stream.allocate(bytes);
+    write_on(nullptr, block.get(), bytes);
+    CHECK(cuStreamSynchronize(nullptr) == 0);
+    write_on(stream, block.get(), bytes);
+    on_stream.deallocate(block, bytes);
+  }
+  // The bound may be passed by one page.
+  CHECK(stats().peak_held_bytes <= 2 * bytes + 1024 * MiB + 64 * MiB);
+  CHECK(cuStreamQuery(unrelated) == CUDA_ERROR_NOT_READY);
+}
+
+CASE(a_busy_stream_is_bounded) { churn_on_a_busy_stream(POOL_KIND_DEVICE, 64 * MiB); }
+CASE(a_busy_stream_is_bounded_in_small_blocks) {
+  churn_on_a_busy_stream(POOL_KIND_DEVICE, MiB / 2);
+}
+CASE(a_busy_stream_is_bounded_if_managed) { churn_on_a_busy_stream(POOL_KIND_MANAGED, 64 * MiB); }
+CASE(a_busy_stream_is_bounded_if_fixed) { churn_on_a_busy_stream(POOL_KIND_FIXED, 64 * MiB); }
+CASE(a_busy_stream_is_bounded_if_network) { churn_on_a_busy_stream(POOL_KIND_NETWORK, 64 * MiB); }
+
 CASE(with_no_stream_a_free_waits_for_the_device) {
   const CUstream stream = new_stream();
   allocator plain;

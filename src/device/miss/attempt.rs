@@ -26,13 +26,17 @@ impl Miss<'_> {
         (self.device.used_bytes() + self.request.size).max(self.device.peak_used_since_trim())
     }
 
+    /// Past this many held bytes, waiting for a stream is better than growing.
+    pub(super) fn growth_cap(&self) -> u64 {
+        (self.peak() as f64 * tuning::growth_cap()) as u64 + GIB
+    }
+
     /// The bytes that the device may still take from the driver.
     pub(super) fn room(&self, growth: Growth) -> u64 {
         let most = match growth {
             Growth::None => 0,
             Growth::Slack | Growth::Modest => {
-                let cap = (self.peak() as f64 * tuning::growth_cap()) as u64 + GIB;
-                cap.min(self.capacity.saturating_sub(self.config.headroom))
+                self.growth_cap().min(self.capacity.saturating_sub(self.config.headroom))
             }
             Growth::Full => self.capacity,
         };

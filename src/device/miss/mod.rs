@@ -181,6 +181,8 @@ impl Miss<'_> {
             if self.could_fit() {
                 self.fence_device()?;
             }
+        } else if let Some(address) = self.stalling_at_growth_cap()? {
+            return Ok(Some(address));
         }
         match self.with_supply(Self::without_stalling)? {
             None => self.stalling(),

@@ -4,9 +4,10 @@
 
 use super::Miss;
 use crate::blocks::NodeId;
+use crate::device::Extent;
 use crate::error::Result;
 use crate::fence::{Fence, NOBODY};
-use crate::heap::FreeFences;
+use crate::heap::{FreeFences, Placement};
 use crate::order;
 
 /// What a round of waiting does first. Each goes further than the one before.
@@ -52,6 +53,30 @@ impl Miss<'_> {
             self.claims_unfinished = true;
         }
         foreign.map(|()| None)
+    }
+
+    /// A `_sync` block is for any stream, so no wait on one stream makes a busy stream's memory fit
+    /// for it. The host waits instead, or frees in stream order would pile up to the device's end.
+    pub(super) fn stalling_at_growth_cap(&mut self) -> Result<Option<u64>> {
+        if self.request.owner != NOBODY
+            || self.device.held_bytes() + self.request.size <= self.growth_cap()
+            || !self.stream.runs()?
+        {
+            return Ok(None);
+        }
+        let found = self.with_supply(Self::growing_modestly)?;
+        if found.is_some() || !self.could_fit() {
+            return Ok(found);
+        }
+        if self.request.placement == Placement::Exact {
+            // Such memory cannot be claimed. The next attempt releases it, once it has finished.
+            let awaited = self.device.awaited(Extent::Heap(self.heap));
+            return self.device.stall(self.heap, &awaited, &mut Ok(())).map(|()| None);
+        }
+        self.claims_unfinished = true;
+        let found = self.with_supply(Self::growing_modestly);
+        self.claims_unfinished = false;
+        found
     }
 
     fn prepare(&mut self, round: Round) -> Result<()> {
