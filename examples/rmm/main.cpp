@@ -1,13 +1,13 @@
 // The pool beneath RMM's adaptors. For all of RAPIDS to use it:
-//   rmm::mr::set_current_device_resource(vmmpool::basic_resource<rmm::out_of_memory>{});
+//   rmm::mr::set_current_device_resource(vmmpool::rmm_resource{});
 #include <iostream>
 #include <rmm/mr/statistics_resource_adaptor.hpp>
-#include <vmmpool/resource.hpp>
+#include <vmmpool/rmm.hpp>
 
 int main() {
   constexpr std::size_t bytes = 64 << 20;
   const cuda::stream_ref stream{cudaStreamLegacy};
-  rmm::mr::statistics_resource_adaptor counted{vmmpool::resource{}};
+  rmm::mr::statistics_resource_adaptor counted{vmmpool::rmm_resource{}};
 
   void* block = counted.allocate(stream, bytes, 256);
   pool_stats_t stats{};

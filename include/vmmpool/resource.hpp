@@ -1,4 +1,4 @@
-// A `cuda::mr` resource, for CCCL 3.1 or later and RMM 26.06 or later.
+// A `cuda::mr` resource, for CCCL 3.1 or later. For RMM, see <vmmpool/rmm.hpp>.
 #ifndef VMMPOOL_RESOURCE_HPP
 #define VMMPOOL_RESOURCE_HPP
 
@@ -9,13 +9,13 @@
 #endif
 
 #include <cuda/memory_resource>
+#include <type_traits>
 #include <vmmpool.hpp>
 
 namespace vmmpool {
 
-/// Throws `OutOfMemory(message)` for want of memory, and `vmmpool::bad_alloc` for other failures.
-/// `basic_resource<rmm::out_of_memory>` suits code that spills or retries on RMM's exception.
-template <class OutOfMemory>
+/// Throws `OutOfMemory(message)` for want of memory, and `OtherFailure` for the rest.
+template <class OutOfMemory, class OtherFailure = bad_alloc>
 class VMMPOOL_LAYOUT_TAG basic_resource {
  public:
   /// `Default` keeps what the NULL stream means in the constructing file. Leave it alone.
@@ -34,8 +34,7 @@ class VMMPOOL_LAYOUT_TAG basic_resource {
 
   [[nodiscard]] void* allocate(cuda::stream_ref stream, std::size_t bytes,
                                std::size_t alignment = 0) {
-    return detail::allocate<OutOfMemory>(bytes, handle(stream),
-                                         detail::options_for(heap_, kind_, 0, alignment));
+    return allocate_with(0, handle(stream), bytes, alignment);
   }
 
   void deallocate(cuda::stream_ref stream, void* block, std::size_t, std::size_t = 0) noexcept {
@@ -44,8 +43,7 @@ class VMMPOOL_LAYOUT_TAG basic_resource {
 
   /// As `cudaMalloc`: any stream may use the block at once.
   [[nodiscard]] void* allocate_sync(std::size_t bytes, std::size_t alignment = 0) {
-    return detail::allocate<OutOfMemory>(
-        bytes, default_stream_, detail::options_for(heap_, kind_, POOL_FLAG_SYNC, alignment));
+    return allocate_with(POOL_FLAG_SYNC, default_stream_, bytes, alignment);
   }
 
   /// As `cudaFree`: it waits for the device.
@@ -61,6 +59,20 @@ class VMMPOOL_LAYOUT_TAG basic_resource {
   friend void get_property(const basic_resource&, cuda::mr::device_accessible) noexcept {}
 
  private:
+  void* allocate_with(std::uint32_t flags, pool_stream_t stream, std::size_t bytes,
+                      std::size_t alignment) const {
+    const auto options = detail::options_for(heap_, kind_, flags, alignment);
+    void* block = nullptr;
+    const pool_status status = pool_malloc_ex(&block, bytes, stream, &options, sizeof options);
+    if (status == POOL_SUCCESS) return block;
+    if (status == POOL_ERROR_OUT_OF_MEMORY) throw OutOfMemory(pool_last_error());
+    if constexpr (std::is_constructible_v<OtherFailure, pool_status, const char*>) {
+      throw OtherFailure(status, pool_last_error());
+    } else {
+      throw OtherFailure(pool_last_error());
+    }
+  }
+
   pool_stream_t handle(cuda::stream_ref stream) const noexcept {
     return stream.get() ? stream.get() : default_stream_;
   }
@@ -70,6 +82,7 @@ class VMMPOOL_LAYOUT_TAG basic_resource {
   pool_heap_t heap_ = 0;
 };
 
+/// Throws this library's exceptions, which RMM's handlers do not catch.
 using resource = basic_resource<out_of_memory>;
 
 }  // namespace vmmpool

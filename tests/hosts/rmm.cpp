@@ -9,7 +9,7 @@
 #include <rmm/mr/statistics_resource_adaptor.hpp>
 #include <rmm/mr/thread_safe_resource_adaptor.hpp>
 #include <rmm/mr/tracking_resource_adaptor.hpp>
-#include <vmmpool/resource.hpp>
+#include <vmmpool/rmm.hpp>
 
 #include "check.h"
 
@@ -60,7 +60,7 @@ CASE(under_rmms_limit_and_alignment) {
 
 CASE(rmms_failure_callback_can_spill) {
   const auto stream = new_stream();
-  vmmpool::basic_resource<rmm::out_of_memory> pool;
+  vmmpool::rmm_resource pool;
   CHECK(pool_set_limit(0, 64 * MiB) == POOL_SUCCESS);
   void* spare = pool.allocate(stream, 64 * MiB);
   const auto spill = [&](std::size_t, void*) {
@@ -73,6 +73,26 @@ CASE(rmms_failure_callback_can_spill) {
   const auto error =
       thrown_by<rmm::out_of_memory>([&] { (void)spilling.allocate(stream, MiB, 256); });
   CHECK(*pool_last_error() && mentions(error, pool_last_error()));
+}
+
+CASE(rmms_resource_fails_with_rmms_exceptions) {
+  const auto stream = new_stream();
+  vmmpool::rmm_resource pool;
+  rmm::device_async_resource_ref erased{pool};
+  constexpr std::size_t too_much = std::size_t{1} << 50;
+  thrown_by<rmm::out_of_memory>([&] { (void)erased.allocate(stream, too_much, 256); });
+  thrown_by<rmm::out_of_memory>([&] { (void)erased.allocate_sync(too_much, 256); });
+
+  // Spilling would not mend this one.
+  const auto error = thrown_by<rmm::bad_alloc>([&] { (void)pool.allocate(stream, 100, 768); });
+  CHECK(mentions(error, pool_last_error()) && !mentions(error, "out_of_memory"));
+}
+
+CASE(the_plain_resource_keeps_its_own_exceptions) {
+  thrown_by<vmmpool::out_of_memory>([] { (void)vmmpool::resource{}.allocate_sync(SIZE_MAX); });
+  const auto error =
+      thrown_by<vmmpool::bad_alloc>([] { (void)vmmpool::resource{}.allocate_sync(100, 768); });
+  CHECK(error.status() == POOL_ERROR_INVALID_ARGUMENT);
 }
 
 CASE(the_sync_pair_has_the_rules_of_cuda_malloc) {

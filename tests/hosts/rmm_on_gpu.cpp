@@ -2,12 +2,12 @@
 #include <rmm/cuda_stream.hpp>
 #include <rmm/device_uvector.hpp>
 #include <rmm/mr/per_device_resource.hpp>
-#include <vmmpool/resource.hpp>
+#include <vmmpool/rmm.hpp>
 
 #include "check.h"
 
 int main() {
-  rmm::mr::set_current_device_resource(vmmpool::basic_resource<rmm::out_of_memory>{});
+  rmm::mr::set_current_device_resource(vmmpool::rmm_resource{});
   const rmm::cuda_stream stream;
   {
     const int seven = 7;
