@@ -1,7 +1,12 @@
 // Streams and work on the stand-in driver, which stops the program at any race.
 #pragma once
 
+// The stand-in's declarations clash with NVIDIA's, which a host's headers may have brought.
+#ifdef CUDART_VERSION
+#include <cuda.h>
+#else
 #include <cuda_driver.h>
+#endif
 #include <cudasim.h>
 
 #include "check.h"

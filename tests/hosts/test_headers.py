@@ -66,6 +66,13 @@ class Thrust(Programs):
         self.assertIn("2 blocks, 0 still live", on_stand_in(folder / "a.out").stdout)
 
 
+class TensorRT(Programs):
+    def test_cases(self) -> None:
+        headers = ["-isystem", WHEELS / "tensorrt", *CUDA_HEADERS]
+        run(*CXX, *headers, TESTS / "tensorrt.cpp", *flags(), *DRIVER, "-o", "tensorrt-cases")
+        self.run_cases(WORK / "tensorrt-cases")
+
+
 class Resource(Programs):
     def test_cases(self):
         run(*CXX, TESTS / "rmm.cpp", *flags(), *RMM, *DRIVER, "-o", "rmm-cases")

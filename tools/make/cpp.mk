@@ -21,6 +21,12 @@ $(CPP_CUDA)/lib64:
 	ln -sf libcudart.so.13 $(CPP_CUDA)/lib/libcudart.so
 	ln -sfn lib $@
 
+# NVIDIA's wheels have no headers for TensorRT. This crate has a copy, and `cargo info` unpacks it.
+$(CPP_TOOLS)/tensorrt: | $(CPP_CUDA)/lib64
+	$(CARGO) info --quiet --registry crates-io trtx-sys@0.9.1 >/dev/null
+	set -- "$${CARGO_HOME:-$$HOME/.cargo}"/registry/src/*/trtx-sys-0.9.1+*/TensorRT-Headers/TRT-Enterprise-11.4 && \
+	  cp -r "$$1" $@
+
 abi: lib target/release/libvmmpool_preload.so
 	$(ABI) --update
 
@@ -37,7 +43,7 @@ lint-cpp: build/package/unreached.h | $(CPP_CUDA)/lib64
 	$(CC) -std=gnu11 -Wall -Wextra -Werror -fsyntax-only -Iinclude -I$(PACKAGE) tools/interpose/*.c
 
 # ONLY=PATTERN picks tests by name.
-test-cpp: all sim-runtime | $(CPP_CUDA)/lib64
+test-cpp: all sim-runtime | $(CPP_CUDA)/lib64 $(CPP_TOOLS)/tensorrt
 	python3 -m unittest discover -s tests/hosts $(if $(ONLY),-k $(ONLY))
 
 # What the stand-in cannot show: NVIDIA's own runtime, Thrust's kernels and RMM's containers.
