@@ -1,6 +1,7 @@
 """A stream-aware CUDA memory pool. Importing this package needs no PyTorch and starts no CUDA."""
 
 from . import cupy as cupy
+from . import onnxruntime as onnxruntime
 from . import torch as torch
 from ._heap import Heap, HeapStats
 from ._library import Error, library_path

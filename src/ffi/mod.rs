@@ -6,6 +6,7 @@
 pub mod boundary;
 pub mod exports;
 mod host_captures;
+mod onnxruntime;
 pub mod sharing;
 pub mod sleep;
 mod structs;
