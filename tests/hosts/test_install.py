@@ -7,6 +7,9 @@ FILES = {
     "include/vmmpool.h",
     "include/vmmpool.hpp",
     "include/vmmpool/resource.hpp",
+    "include/vmmpool/rmm.hpp",
+    "include/vmmpool/sharing.hpp",
+    "include/vmmpool/tensorrt.hpp",
     "include/vmmpool/thrust.hpp",
     "lib/cmake/vmmpool/vmmpool-config-version.cmake",
     "lib/cmake/vmmpool/vmmpool-config.cmake",
@@ -17,6 +20,8 @@ FILES = {
     "lib/pkgconfig/vmmpool-wrap.pc",
     "lib/pkgconfig/vmmpool.pc",
     "lib/vmmpool/libcuda.so.1",
+    "share/doc/vmmpool/LICENSE-APACHE",
+    "share/doc/vmmpool/LICENSE-MIT",
 }
 
 
@@ -57,6 +62,11 @@ class Install(unittest.TestCase):
     def test_the_moved_command_finds_its_library_and_stand_in(self):
         trace = min((ROOT / "tests/traces").glob("*.gz"), key=lambda path: path.stat().st_size)
         self.assertIn("stand-in", run(prefix() / "bin/vmmpool", "replay", trace).stdout)
+
+    def test_the_gem_has_the_same_licence_texts(self) -> None:
+        # A gem holds only what lies in its own folder.
+        for name in "LICENSE-APACHE", "LICENSE-MIT":
+            self.assertEqual((ROOT / "ruby" / name).read_text(), (ROOT / name).read_text())
 
     def test_the_packages_know_the_version(self):
         version = run(prefix() / "bin/vmmpool", "--version").stdout.split()[-1]

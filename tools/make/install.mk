@@ -15,6 +15,7 @@ INSTALLED_PROGRAMS := \
   target/release/sim/libcuda.so.1:lib/vmmpool/libcuda.so.1
 INSTALLED_DATA := \
   $(foreach file,$(wildcard include/*.h include/*.hpp include/vmmpool/*.hpp),$(file):$(file)) \
+  $(foreach file,LICENSE-APACHE LICENSE-MIT,$(file):share/doc/vmmpool/$(file)) \
   $(PACKAGE)/libvmmpool_wrap.a:lib/libvmmpool_wrap.a \
   $(foreach file,vmmpool.pc vmmpool-wrap.pc,$(PACKAGE)/$(file):lib/pkgconfig/$(file)) \
   $(foreach file,vmmpool-config.cmake vmmpool-config-version.cmake, \
@@ -44,7 +45,7 @@ install:
 uninstall:
 	@for pair in $(INSTALLED) :lib/libvmmpool.so; do \
 	  rm -f "$(install_root)/$${pair#*:}" || exit 1; done
-	@for folder in include/vmmpool lib/vmmpool lib/cmake/vmmpool; do \
+	@for folder in include/vmmpool lib/vmmpool lib/cmake/vmmpool share/doc/vmmpool; do \
 	  [ ! -d "$(install_root)/$$folder" ] || \
 	  rmdir --ignore-fail-on-non-empty "$(install_root)/$$folder" || exit 1; done
 	@echo "Removed vmmpool from $(install_root)"
