@@ -15,6 +15,8 @@ ROOT = TESTS.parents[1]
 STAND_IN = ROOT / "target/release/sim"
 WHEELS = ROOT / "build/cpp-tools"
 CUDA = WHEELS / "nvidia/cu13"
+CARGO_HOME = Path(os.environ.get("CARGO_HOME", Path.home() / ".cargo"))
+CARGO_TARGET = ROOT / "build/rust-example"
 WORK = Path(tempfile.mkdtemp(prefix="vmmpool-")).resolve()
 atexit.register(shutil.rmtree, WORK)
 

@@ -1,17 +1,21 @@
 import json
 import shutil
 
-from installed import ROOT, STAND_IN, STRICT, TESTS, WORK, Programs, example, flags, on_stand_in, prefix, run
+from installed import CARGO_TARGET, ROOT, STAND_IN, STRICT, TESTS, WORK, Programs, example, flags, on_stand_in, prefix, run
 
 
 class Rust(Programs):
-    """The example, with another CUDA version than the library's own, and tests in the same outside project."""
+    """The example, on the packaged crate and another CUDA version than its own, and tests in the same project."""
 
     @classmethod
     def setUpClass(cls):
+        run("cargo", "package", "--no-verify", "--allow-dirty", "--exclude-lockfile", f"--target-dir={WORK}", cwd=ROOT)
+        (archive,) = WORK.glob("package/*.crate")
+        run("tar", "xf", archive)
+        cls.crate = WORK / archive.stem
         cls.project = example("rust")
         manifest = cls.project / "Cargo.toml"
-        manifest.write_text(manifest.read_text().replace('"../.."', json.dumps(str(ROOT))))
+        manifest.write_text(manifest.read_text().replace('"../.."', json.dumps(str(cls.crate))))
         shutil.copy(ROOT / "Cargo.lock", cls.project)
         for source, folder in ("buffer.rs", "tests"), ("one_pool.rs", "src/bin"):
             (cls.project / folder).mkdir()
@@ -19,7 +23,7 @@ class Rust(Programs):
         run("cc", *STRICT, "-shared", "-fPIC", TESTS / "one_pool.c", *flags(), "-o", "libcside.so")
 
     def cargo(self, *arguments):
-        return run("cargo", *arguments, cwd=self.project, CARGO_TARGET_DIR=ROOT / "build/rust-example").stdout
+        return run("cargo", *arguments, cwd=self.project, CARGO_TARGET_DIR=CARGO_TARGET).stdout
 
     def build(self, kind, name, *rustc_arguments):
         output = self.cargo("rustc", "--message-format=json-render-diagnostics", kind, name, "--", *rustc_arguments)
@@ -30,6 +34,10 @@ class Rust(Programs):
         self.assertEqual(
             on_stand_in(self.build("--bin", "vmmpool-example")).stdout, "[1.0, 2.0, 3.0] in 1 live block\n"
         )
+
+    def test_the_crate_has_its_licences(self) -> None:
+        self.assertIn('license = "MIT OR Apache-2.0"', (self.crate / "Cargo.toml").read_text())
+        self.assertCountEqual([path.name for path in self.crate.glob("LICENSE*")], ["LICENSE-APACHE", "LICENSE-MIT"])
 
     def test_lints(self):
         self.cargo("clippy", "--all-targets", "--", "-Dwarnings")
