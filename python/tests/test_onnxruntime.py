@@ -1,6 +1,7 @@
 """The three functions, called as ONNX Runtime calls them. Its CUDA wheel is too large to install here."""
 
 import ctypes
+from collections.abc import Callable
 from ctypes import CFUNCTYPE, c_size_t, c_void_p
 
 import pytest
@@ -9,7 +10,7 @@ from support import FOREVER, GIB, MIB, sim
 import vmmpool
 
 
-def functions(device):
+def functions(device: int) -> tuple[Callable[[int], int | None], Callable[[int | None], None], Callable[[], None]]:
     options = vmmpool.onnxruntime.provider_options(device)
     assert options["device_id"] == str(device)
     return (
@@ -19,7 +20,7 @@ def functions(device):
     )
 
 
-def test_a_block_is_reused_in_the_legacy_streams_order_with_no_wait():
+def test_a_block_is_reused_in_the_legacy_streams_order_with_no_wait() -> None:
     sim.set(latency=FOREVER)
     alloc, free, empty_cache = functions(0)
     assert ctypes.CDLL("libcudart.so.13").cudaSetDevice(0) == 0
@@ -34,7 +35,7 @@ def test_a_block_is_reused_in_the_legacy_streams_order_with_no_wait():
     assert vmmpool.stats(0)["held_bytes"] == 0
 
 
-def test_each_device_has_its_own_functions_whichever_is_current():
+def test_each_device_has_its_own_functions_whichever_is_current() -> None:
     (alloc_0, free_0, _), (alloc_1, free_1, empty_cache_1) = functions(0), functions(1)
     assert ctypes.CDLL("libcudart.so.13").cudaSetDevice(0) == 0
     first, second = alloc_0(1000), alloc_1(2000)
@@ -45,11 +46,11 @@ def test_each_device_has_its_own_functions_whichever_is_current():
     assert vmmpool.stats(0)["held_bytes"] > 0 and vmmpool.stats(1)["held_bytes"] == 0
 
 
-def test_a_failure_is_null():
+def test_a_failure_is_null() -> None:
     alloc, _, _ = functions(0)
     assert alloc(5 * GIB) is None and vmmpool.stats(0)["failures"] == 1
 
 
-def test_a_missing_device_is_refused_at_once():
+def test_a_missing_device_is_refused_at_once() -> None:
     with pytest.raises(vmmpool.Error, match="device"):
         vmmpool.onnxruntime.provider_options(2)

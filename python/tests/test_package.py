@@ -1,6 +1,7 @@
 """The wheel, and the package's own functions."""
 
 import ctypes
+import importlib.metadata
 import json
 import os
 import re
@@ -38,6 +39,12 @@ def test_the_wheel_is_manylinux_2_28():
     (wheel,) = (ROOT / "build/wheel").glob("vmmpool-*-py3-none-manylinux_2_28_*.whl")
     report = " ".join(python("-m", "auditwheel", "show", wheel).stdout.split())
     assert int(re.search(r'consistent with the following platform tag: "manylinux_2_(\d+)', report)[1]) <= 28
+
+
+def test_the_wheel_has_its_licences() -> None:
+    package = importlib.metadata.distribution("vmmpool")
+    assert package.metadata["License-Expression"] == "MIT OR Apache-2.0"
+    assert all(package.read_text(f"licenses/LICENSE-{name}") for name in ("APACHE", "MIT"))
 
 
 def test_pip_installs_from_a_git_url_and_the_package_outlives_the_checkout(tmp_path):

@@ -8,5 +8,5 @@ from ._library import Error, library_path
 from ._pool import owns, set_limit, snapshot, stats, trim
 from ._stats import Stats
 
-# Without `torch` and `cupy`, which `import *` would put over the real ones.
+# Without the hosts' modules, which `import *` would put over the real ones.
 __all__ = ["Error", "Heap", "HeapStats", "Stats", "library_path", "owns", "set_limit", "snapshot", "stats", "trim"]

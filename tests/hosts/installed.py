@@ -17,6 +17,8 @@ WHEELS = ROOT / "build/cpp-tools"
 CUDA = WHEELS / "nvidia/cu13"
 CARGO_HOME = Path(os.environ.get("CARGO_HOME", Path.home() / ".cargo"))
 CARGO_TARGET = ROOT / "build/rust-example"
+# The pool is compiled once for each way of getting it, and these two make that slow.
+os.environ |= {"CARGO_PROFILE_DEV_DEBUG": "0", "CARGO_INCREMENTAL": "0"}
 WORK = Path(tempfile.mkdtemp(prefix="vmmpool-")).resolve()
 atexit.register(shutil.rmtree, WORK)
 

@@ -1,5 +1,5 @@
-// The allocator, called through TensorRT's own interface. TensorRT's library has NVIDIA's runtime
-// linked in, so it does not run on the stand-in.
+// The allocator, called through TensorRT's own interface. TensorRT itself is not run: it is large,
+// and its engines need a GPU.
 
 #include <cuda.h>
 
