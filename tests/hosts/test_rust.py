@@ -1,7 +1,20 @@
 import json
 import shutil
 
-from installed import CARGO_TARGET, ROOT, STAND_IN, STRICT, TESTS, WORK, Programs, example, flags, on_stand_in, prefix, run
+from installed import (
+    CARGO_TARGET,
+    ROOT,
+    STAND_IN,
+    STRICT,
+    TESTS,
+    WORK,
+    Programs,
+    example,
+    flags,
+    on_stand_in,
+    prefix,
+    run,
+)
 
 
 class Rust(Programs):
