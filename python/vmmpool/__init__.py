@@ -1,6 +1,7 @@
 """A stream-aware CUDA memory pool. Importing this package needs no PyTorch and starts no CUDA."""
 
 from . import cupy as cupy
+from . import onnxruntime as onnxruntime
 from . import torch as torch
 from ._heap import Heap, HeapStats
 from ._library import Error, library_path
@@ -23,7 +24,7 @@ from ._sharing import Import, export
 from ._sleep import sleep, wake
 from ._stats import Stats
 
-# Without `torch` and `cupy`, which `import *` would put over the real ones.
+# Without the hosts' modules, which `import *` would put over the real ones.
 __all__ = [
     "BlockInfo",
     "Error",
