@@ -1,20 +1,28 @@
 """A stream-aware CUDA memory pool. Importing this package needs no PyTorch and starts no CUDA."""
 
+import importlib as _importlib
+import typing as _typing
+
 from . import cupy as cupy
+from . import rmm as rmm
 from . import torch as torch
+from ._buffer import Buffer
 from ._heap import Heap, HeapStats
 from ._library import Error, library_path
 from ._pool import owns, set_limit, snapshot, stats, trim
+from ._requests import OutOfMemoryError
 from ._sharing import Import, export
 from ._sleep import sleep, wake
 from ._stats import Stats
 
 # Without `torch` and `cupy`, which `import *` would put over the real ones.
 __all__ = [
+    "Buffer",
     "Error",
     "Heap",
     "HeapStats",
     "Import",
+    "OutOfMemoryError",
     "Stats",
     "export",
     "library_path",
@@ -26,3 +34,16 @@ __all__ = [
     "trim",
     "wake",
 ]
+
+__version__ = "0.1.0"
+
+# These two import their hosts, so they wait for their first use.
+if _typing.TYPE_CHECKING:
+    from . import cuda_core as cuda_core
+    from . import numba as numba
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in ("cuda_core", "numba"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

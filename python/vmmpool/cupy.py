@@ -9,8 +9,7 @@ import os
 import threading
 from typing import TYPE_CHECKING, Any
 
-from . import _captures
-from ._heap import Heap, current_heap
+from . import _captures, _peers
 from ._library import (
     ERROR_OUT_OF_MEMORY,
     FLAG_DEVICE,
@@ -24,6 +23,7 @@ from ._library import (
     library,
 )
 from ._pool import snapshot, stats
+from ._requests import enclosing_heap
 
 if TYPE_CHECKING:
     from cupy.cuda import MemoryPointer
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 __all__ = ["allocator", "install"]
 
 _PER_THREAD_STREAM = 2
+_PEER_ACCESS_ALREADY_ENABLED = 704
 
 
 class _Allowance:
@@ -110,20 +111,27 @@ def _announce_captures() -> None:
     base.begin_capture = begin_capture
 
 
-def _heap_for(device: int, stream: int) -> Heap | None:
-    """The heap of the enclosing `with`. A capture's arrays follow it only into a graph heap."""
-    heap = current_heap(device)
-    return heap if heap is None or heap._is_for_graphs or not _is_capturing(stream) else None
-
-
 @functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+def _follow_peer_access() -> None:
+    """CuPy has no hook for this either. The access that it enables by itself is covered by `note_device`."""
+    import cupy
+    from cupy_backends.cuda.api import runtime as backend
 
+    runtime = cupy.cuda.runtime
+    enable = runtime.deviceEnablePeerAccess
 
-def _is_capturing(stream: int) -> bool:
-    status = ctypes.c_int()
-    return _driver().cuStreamIsCapturing(ctypes.c_void_p(stream), ctypes.byref(status)) == 0 and status.value != 0
+    @functools.wraps(enable)
+    def enable_peer_access(peerDevice: int) -> None:
+        device = runtime.getDevice()
+        try:
+            enable(peerDevice)
+        except runtime.CUDARuntimeError as error:
+            # The pool may have been first, which the program cannot know.
+            if error.status != _PEER_ACCESS_ALREADY_ENABLED:
+                raise
+        check(library().pool_enable_peer(peerDevice, device))
+
+    runtime.deviceEnablePeerAccess = backend.deviceEnablePeerAccess = enable_peer_access
 
 
 def allocator(size: int) -> MemoryPointer:
@@ -131,9 +139,11 @@ def allocator(size: int) -> MemoryPointer:
     import cupy
 
     _announce_captures()
+    _follow_peer_access()
     device = cupy.cuda.runtime.getDevice()
+    _peers.note_device(device)
     stream = cupy.cuda.get_current_stream()
-    heap = _heap_for(device, stream.ptr)
+    heap = enclosing_heap(stream.ptr, device)
     is_bound = heap is None or not heap._is_for_graphs
     if not is_bound and stream.ptr == _PER_THREAD_STREAM:
         raise Error(f"{heap!r} serves no array on the per-thread stream, since any thread may drop it: use a Stream")
@@ -172,4 +182,5 @@ def install() -> None:
     """Makes the pool the allocator of every CuPy array made from now on."""
     import cupy
 
+    _follow_peer_access()
     cupy.cuda.set_allocator(allocator)
