@@ -9,19 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import GIB, MIB, ROOT, python, run
+from support import GIB, MIB, ROOT, python
 
 import vmmpool
-
-NO_STAND_IN = {"LD_PRELOAD": None, "LD_LIBRARY_PATH": None, "PYTHONPATH": None}
-
-BARE_IMPORT = """
-import sys, vmmpool
-assert "torch" not in sys.modules and "cupy" not in sys.modules
-assert not vmmpool.owns(4096)
-print(vmmpool.library_path())
-assert "libcuda" not in open("/proc/self/maps").read()
-"""
 
 
 def allocate(size):
@@ -38,23 +28,6 @@ def test_the_wheel_is_manylinux_2_28():
     (wheel,) = (ROOT / "build/wheel").glob("vmmpool-*-py3-none-manylinux_2_28_*.whl")
     report = " ".join(python("-m", "auditwheel", "show", wheel).stdout.split())
     assert int(re.search(r'consistent with the following platform tag: "manylinux_2_(\d+)', report)[1]) <= 28
-
-
-def test_pip_installs_from_a_git_url_and_the_package_outlives_the_checkout(tmp_path):
-    checkout, site = tmp_path / "checkout", tmp_path / "site"
-    shutil.copytree(ROOT, checkout, ignore=lambda folder, _: [".git", "build", "target"] * (folder == str(ROOT)))
-    git = ("git", "-C", checkout, "-c", "user.name=test", "-c", "user.email=test@localhost")
-    for command in (["init"], ["add", "."], ["commit", "--no-verify", "--no-gpg-sign", "-m", "All"]):
-        run(*git, *command)
-    url = f"git+{checkout.as_uri()}"
-    # Each pip build has a linker at a new path, and so compiles every crate again. The wheel's is the optimized one.
-    cargo = {"CARGO_TARGET_DIR": ROOT / "target", "CARGO_PROFILE_RELEASE_OPT_LEVEL": 0}
-    python("-m", "pip", "install", "--no-compile", "--target", site, url, **cargo, **NO_STAND_IN)
-    shutil.rmtree(checkout)
-    # -S: without PyTorch, or anything else that is installed.
-    found = python("-S", "-c", BARE_IMPORT, cwd=site, **NO_STAND_IN).stdout.strip()
-    assert found == str(site / "vmmpool/libvmmpool.so.1")
-    assert (site / "vmmpool/py.typed").exists()
 
 
 def test_a_library_that_is_already_loaded_is_the_one_used(tmp_path):

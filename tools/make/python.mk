@@ -1,10 +1,14 @@
 # The Python package, its tests on real PyTorch, and the linters for all Python in the repository.
-PYTHON_SOURCES := pyproject.toml python/hatch_build.py $(shell find python/vmmpool -type f -not -name '*.pyc')
+PYTHON_SOURCES := pyproject.toml python/hatch_build.py python/dlpack.c $(shell find python/vmmpool -type f -not -name '*.pyc')
 LIBRARY_SOURCES := Cargo.toml Cargo.lock build.rs include/vmmpool.h $(shell find src -name '*.rs')
+COMMAND_SOURCES := $(shell find $(addprefix tools/,cli/src cli/Cargo.toml interpose stand-in/src stand-in/api stand-in/build.rs \
+  stand-in/Cargo.toml) -type f)
 PYTHON_TOOLS := $(BUILD)/python-tools
 # The wheel, installed. It and the test tools lie beside PyTorch's environment, which others share.
 PYTHON_SITE := $(BUILD)/python-site
 PYTEST_SITE := $(BUILD)/python-test
+# Numba, cuda.core and RMM, which only their own tests put on the path.
+PYTHON_HOSTS := $(BUILD)/python-hosts
 PYTORCH_CHECKS := $(BUILD)/pytorch-checks
 TORCH_PAIR ?= $(BUILD)/torch-pair
 TEXT_TRACES := $(patsubst tests/%.gz,$(BUILD)/%,$(wildcard tests/traces/*.trace.gz tests/traces/*/*.trace.gz))
@@ -31,7 +35,7 @@ lint-python: | $(PYTHON_TOOLS)/bin/ruff
 
 wheel: $(PYTHON_SITE)/vmmpool
 
-$(PYTHON_SITE)/vmmpool: $(PYTHON_SOURCES) $(LIBRARY_SOURCES) | $(PYTHON_TOOLS)/bin/ruff
+$(PYTHON_SITE)/vmmpool: $(PYTHON_SOURCES) $(LIBRARY_SOURCES) $(COMMAND_SOURCES) | $(PYTHON_TOOLS)/bin/ruff
 	rm -rf $(BUILD)/wheel $(PYTHON_SITE)
 	$(PYTHON_TOOLS)/bin/python -m pip wheel --quiet --disable-pip-version-check --wheel-dir $(BUILD)/wheel .
 	$(PYTHON_TOOLS)/bin/python $(PIP_INSTALL) --target $(PYTHON_SITE) $(BUILD)/wheel/*.whl
@@ -41,7 +45,12 @@ $(PYTEST_SITE)/cupy: | $(PYTHON_TOOLS)/bin/ruff
 	$(PYTHON_TOOLS)/bin/python $(PIP_INSTALL) --target $(PYTEST_SITE) pytest==9.2.0 pytest-xdist==3.9.0 auditwheel
 	$(PYTHON_TOOLS)/bin/python $(PIP_INSTALL) --target $(PYTEST_SITE) --no-deps cupy-cuda13x==14.2.0
 
-test-python: pytorch-checks sim-runtime torch-venv $(TORCH_PAIR) | $(PYTEST_SITE)/cupy
+# cuda-core 1.3 refuses a driver that lacks any function it may call, and the stand-in has no textures, for one.
+$(PYTHON_HOSTS)/rmm: | $(PYTHON_TOOLS)/bin/ruff
+	$(PYTHON_TOOLS)/bin/python $(PIP_INSTALL) --target $(PYTHON_HOSTS) --no-deps numba==0.68.1 numba-cuda==0.30.4 \
+	  llvmlite==0.50.0 cuda-core==1.2.2 rmm-cu13==26.10.0 librmm-cu13==26.10.0 rapids-logger==0.3.0
+
+test-python: pytorch-checks sim-runtime torch-venv $(TORCH_PAIR) | $(PYTEST_SITE)/cupy $(PYTHON_HOSTS)/rmm
 	TORCH_PAIR=$(TORCH_PAIR) $(WITH_PACKAGE) $(TORCH_PYTHON) -m pytest -q --numprocesses=2 --dist=worksteal $(PYTEST_FLAGS)
 
 test-python-newest:

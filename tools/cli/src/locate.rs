@@ -1,4 +1,4 @@
-//! Finds the files that are shipped with the command, in a build tree or an installation.
+//! Finds the files that are shipped with the command, in a build tree, an installation or the wheel.
 
 use std::env;
 use std::path::PathBuf;
@@ -12,7 +12,7 @@ pub fn beside(name: &str) -> Result<PathBuf> {
 
 /// The pool's shared library.
 pub fn library() -> Result<PathBuf> {
-    first_of(&["libvmmpool.so", "../lib/libvmmpool.so.1"])
+    first_of(&["libvmmpool.so", "libvmmpool.so.1", "../lib/libvmmpool.so.1"])
 }
 
 /// The stand-in driver, which is kept off the loader's path.
