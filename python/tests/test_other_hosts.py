@@ -63,10 +63,11 @@ def test_numba_reuses_nothing_under_any_streams_work_and_frees_all_it_can_before
     sim.set(latency=FOREVER, bytes=0)
     gc.disable()
     vmmpool.set_limit(600 * MIB)
-    for stream in (cuda.stream(), cuda.stream()):
+    cuda.current_context()
+    for stream in (ForeignStream(), ForeignStream()):
         cycle = [cuda.device_array(500 * MIB, "u1")]
         cycle.append(cycle)
-        write(stream.handle, address_of(cycle[0]), 500 * MIB)
+        write(stream.ptr, address_of(cycle[0]), 500 * MIB)
         with pytest.raises(vmmpool.OutOfMemoryError):
             cuda.device_array(500 * MIB, "u1")
         del cycle
