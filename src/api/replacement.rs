@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::allocate::allocate as allocate_in_pool;
-use super::free::{find_block, free_behind_device_fence, free_sync};
+use super::free::{find_block, free_behind_device_fence, free_sync, record_default_streams};
 use super::trim_thread;
 use crate::abi::{POOL_ERROR_INVALID_CONTEXT, POOL_ERROR_OUT_OF_MEMORY};
 use crate::device::{Cached, Device, heap_of};
@@ -102,10 +102,18 @@ pub fn free(address: u64, has_waited: bool) -> Result<Outcome> {
 
 /// `cudaFreeAsync`. A cached allocation would need a fence, so CUDA frees it.
 pub fn free_async(address: u64, stream: Stream) -> Result<Outcome> {
-    match find_block(address)? {
-        Some(_) => super::free::free(address, stream).map(|()| Outcome::Done),
-        None => free_cached(address, false),
+    let Some((device, block)) = find_block(address)? else { return free_cached(address, false) };
+    // To CUDA a default stream is the current device's, where the pool takes it for the block's.
+    if stream.is_default()
+        && let Ok(current) = CurrentContext::get()
+        && !current.selects(block.context)
+        && let here = current.or_first()?.device
+        && here != device.number
+        && !device.has_peer(here)
+    {
+        record_default_streams(address, here..here + 1)?;
     }
+    super::free::free(address, stream).map(|()| Outcome::Done)
 }
 
 /// For an address at which no live block of the pool starts.
@@ -151,6 +159,18 @@ fn devices(number: i32) -> Result<&'static [Device]> {
 /// After an allocation of CUDA's own has failed. It may wait for work on freed blocks.
 pub fn make_room(device: i32) -> Result<()> {
     devices(device)?.iter().try_for_each(|device| device.trim(0))
+}
+
+/// Before `make_room`. An open capture forbids the device fence that a `cudaFree` of a block needs, so
+/// `wait` takes its place: it says whether it has waited for the current device, as CUDA's free does.
+pub fn finish_frees(wait: impl FnOnce() -> bool) -> Result<()> {
+    let [device] = devices(-1)? else { return Ok(()) };
+    // The fence would cover the peers' work too, and the wait may not.
+    let is_alone = device.fenced_devices().iter().all(|&other| other == device.number);
+    if is_alone && order::any_captures(&[device.number])? {
+        order::wait_in_place_of_fence(CurrentContext::get()?.or_first()?, wait);
+    }
+    Ok(())
 }
 
 /// Before the program asks what is free, since it may give the answer to code that the hooks miss.

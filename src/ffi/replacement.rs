@@ -52,6 +52,11 @@ pub extern "C" fn pool_replacement_make_room(device: c_int) {
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn pool_replacement_finish_frees(wait: extern "C" fn() -> bool) {
+    status(|| replacement::finish_frees(|| wait()));
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn pool_replacement_release_idle() {
     status(replacement::release_idle);
 }

@@ -176,6 +176,18 @@ pub fn wait_beside_captures(devices: &[i32]) -> Result<bool> {
     Ok(true)
 }
 
+/// Completes what waits for a device fence alone, if `wait` says that it has waited for the device.
+pub fn wait_in_place_of_fence(context: &'static Context, wait: impl FnOnce() -> bool) {
+    let timeline = device_timeline(context);
+    let is_needed = table::lacking_device_fence(context).iter().any(|t| t.id == timeline.id);
+    if is_needed
+        && let Some(sequence) = timeline.close(context)
+        && wait()
+    {
+        timeline.complete(sequence);
+    }
+}
+
 /// Waits for all work of a context and of `peers`, whether or not a capture is open. That completes
 /// every fence of the context's streams.
 pub fn synchronize(context: &'static Context, peers: &[i32]) -> Result<()> {

@@ -22,7 +22,7 @@ mod timeline;
 pub use captures::{open_captures, open_graphs, set_capture_probe};
 pub use device_fence::{
     EVERY_DEVICE, any_captures, device_timeline, fence_device, hold_fences, synchronize,
-    wait_beside_captures, wait_for_captures, wait_for_devices,
+    wait_beside_captures, wait_for_captures, wait_for_devices, wait_in_place_of_fence,
 };
 pub use graph_ends::take_ended_graphs;
 pub use keeper::Keeper;

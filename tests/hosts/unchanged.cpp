@@ -365,6 +365,78 @@ CASE(an_unused_asynchronous_block_may_be_freed_at_once) {
   OK(cudasim_write(second, address(allocate(64 * MiB, second)), 64 * MiB));
 }
 
+CASE(a_free_on_another_devices_default_stream_is_ordered_there) {
+  const cudaStream_t stream = new_stream();
+  cudaEvent_t written;
+  void* block = allocate(64 * MiB, stream);
+  OK(cudasim_write(stream, address(block), 64 * MiB));
+  OK(cudaEventCreate(&written));
+  OK(cudaEventRecord(written, stream));
+  OK(cudaSetDevice(1));
+  OK(cudaStreamWaitEvent(nullptr, written));
+  OK(cudaFreeAsync(block, nullptr));
+  OK(cudaSetDevice(0));
+  OK(cudasim_write(nullptr, address(allocate(64 * MiB, nullptr)), 64 * MiB));
+}
+
+CASE(the_driver_frees_the_runtimes_memory) {
+  const cudaStream_t stream = new_stream();
+  for (int round = 0; round < 3; round++) {
+    void* block = allocate(600 * MiB, stream);
+    OK(cudasim_write(stream, address(block), MiB));
+    OK(cuMemFreeAsync(address(block), stream));
+    block = allocate(600 * MiB, stream);
+    OK(cudaStreamSynchronize(stream));
+    OK(cuMemFree(address(block)));
+  }
+  OK(cuMemFree(address(allocate(MiB))));
+}
+
+CASE(a_free_gives_its_thread_a_context) {
+  void *plain = allocate(MiB), *ordered = allocate(MiB, nullptr);
+  for (void* block : {plain, ordered}) {
+    std::thread([&] {
+      CUcontext current;
+      OK(block == plain ? cudaFree(block) : cudaFreeAsync(block, nullptr));
+      OK(cuCtxGetCurrent(&current));
+      CHECK(current);
+    }).join();
+  }
+}
+
+// No two of these fit together. The unused one is freed while work on its memory may still run.
+static void free_asynchronous_memory() {
+  const cudaStream_t first = new_stream(), second = new_stream();
+  void* block = allocate(600 * MiB, first);
+  OK(cudasim_write(first, address(block), 600 * MiB));
+  OK(cudaFreeAsync(block, first));
+  OK(cudaFree(allocate(600 * MiB, first)));
+  OK(cudasim_write(second, address(allocate(600 * MiB)), 600 * MiB));
+}
+
+CASE(memory_freed_beside_a_capture_can_be_had_again) {
+  const cudaStream_t capturing = new_stream();
+  cudaGraph_t graph;
+  OK(cudaStreamBeginCapture(capturing, cudaStreamCaptureModeThreadLocal));
+  std::thread(free_asynchronous_memory).join();
+  OK(cudaStreamEndCapture(capturing, &graph));
+}
+
+CASE(memory_freed_after_an_abandoned_capture_can_be_had_again) {
+  const cudaStream_t capturing = new_stream();
+  OK(cudaStreamBeginCapture(capturing, cudaStreamCaptureModeRelaxed));
+  OK(cudaStreamDestroy(capturing));
+  free_asynchronous_memory();
+}
+
+CASE(memory_freed_beside_a_capture_may_fill_the_device) {
+  const cudaStream_t capturing = new_stream(), stream = new_stream();
+  cudaGraph_t graph;
+  OK(cudaStreamBeginCapture(capturing, cudaStreamCaptureModeRelaxed));
+  for (int round = 0; round < 6; round++) OK(cudaFree(allocate(capacity / 4, stream)));
+  OK(cudaStreamEndCapture(capturing, &graph));
+}
+
 CASE(a_first_allocation_costs_at_most_twice_cudas) {
   cudasim_set("capacity", 80 * capacity);
   for (const std::size_t size : {std::size_t{1}, MiB + 1, 100 * MiB, 70 * capacity}) {
@@ -422,10 +494,39 @@ CASE(replaced_a_release_threshold_keeps_memory) {
   CHECK(counts().held_bytes >= 900 * MiB);
 }
 
-CASE(a_pool_of_the_programs_own_serves_it) {
-  OK(cudaDeviceSetMemPool(0, reinterpret_cast<cudaMemPool_t>(&cases)));
+template <class Choose>
+static void its_own_pool_serves(Choose choose) {
+  OK(choose(reinterpret_cast<cudaMemPool_t>(&cases)));
   allocate(MiB, nullptr);
   CHECK(cudasim_calls("cuMemAllocAsync") == 1);
+}
+
+CASE(a_pool_of_the_programs_own_serves_it) {
+  its_own_pool_serves([](auto pool) { return cudaDeviceSetMemPool(0, pool); });
+}
+
+CASE(a_pool_chosen_in_the_driver_serves) {
+  its_own_pool_serves([](auto pool) { return cuDeviceSetMemPool(0, pool); });
+}
+
+CASE(a_pool_chosen_for_a_location_serves) {
+  cudaMemLocation where{cudaMemLocationTypeDevice, 0};
+  its_own_pool_serves(
+      [&](auto pool) { return cudaMemSetMemPool(&where, cudaMemAllocationTypePinned, pool); });
+}
+
+CASE(a_pool_chosen_for_a_location_in_the_driver_serves) {
+  CUmemLocation where{CU_MEM_LOCATION_TYPE_DEVICE, 0};
+  its_own_pool_serves(
+      [&](auto pool) { return cuMemSetMemPool(&where, CU_MEM_ALLOCATION_TYPE_PINNED, pool); });
+}
+
+CASE(replaced_the_driver_opens_the_default_pool_to_a_peer) {
+  void* block = allocate(8 * MiB, nullptr);
+  const CUmemAccessDesc peer{{CU_MEM_LOCATION_TYPE_DEVICE, 1}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  OK(cuMemPoolSetAccess(default_pool(), &peer, 1));
+  OK(cudaSetDevice(1));
+  OK(cudasim_write(new_stream(), address(block), 8 * MiB));
 }
 
 CASE(replaced_one_limit_covers_both_kinds) {

@@ -1,4 +1,5 @@
 // Calls that the pool does not serve can still have the memory that the program has freed.
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <cudasim.h>
 
@@ -61,6 +62,26 @@ CASE(cudas_own_pool) {
     cudaMemPool_t pool;
     CHECK(cudaDeviceGetMemPool(&pool, 0) == cudaSuccess);
     return cudaMallocFromPoolAsync(&block, 512 * MiB, pool, cudaStreamPerThread);
+  });
+}
+
+static CUdeviceptr address;
+
+CASE(the_drivers_asynchronous_memory) {
+  takes_512_mib([] { return cudaError_t(cuMemAllocAsync(&address, 512 * MiB, nullptr)); });
+}
+
+CASE(the_drivers_managed_memory) {
+  DRIVER(cudasim_set)("oversubscribe", 0);
+  takes_512_mib(
+      [] { return cudaError_t(cuMemAllocManaged(&address, 512 * MiB, CU_MEM_ATTACH_GLOBAL)); });
+}
+
+CASE(the_drivers_own_pool) {
+  takes_512_mib([] {
+    cudaMemPool_t pool;
+    CHECK(cudaDeviceGetMemPool(&pool, 0) == cudaSuccess);
+    return cudaError_t(cuMemAllocFromPoolAsync(&address, 512 * MiB, pool, CU_STREAM_PER_THREAD));
   });
 }
 

@@ -73,3 +73,19 @@ cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t, cudaMemPoolAttr which, void* 
 cudaError_t cudaMemPoolTrimTo(cudaMemPool_t, size_t) { return cudaSuccess; }
 
 cudaError_t cudaDeviceSetMemPool(int, cudaMemPool_t) { return cudaSuccess; }
+
+cudaError_t cudaMemSetMemPool(cudaMemLocation*, cudaMemAllocationType, cudaMemPool_t) {
+  return cudaSuccess;
+}
+
+CUresult cuDeviceSetMemPool(CUdevice, CUmemoryPool) { return CUDA_SUCCESS; }
+
+CUresult cuMemSetMemPool(CUmemLocation*, CUmemAllocationType, CUmemoryPool) { return CUDA_SUCCESS; }
+
+CUresult cuMemPoolSetAccess(CUmemoryPool, const CUmemAccessDesc*, size_t) { return CUDA_SUCCESS; }
+
+CUresult cuMemAllocFromPoolAsync(CUdeviceptr* out, size_t size, CUmemoryPool pool,
+                                 CUstream stream) {
+  CHECK(pool && stream == CU_STREAM_PER_THREAD);
+  return DRIVER(cuMemAlloc_v2)(out, size);
+}

@@ -26,33 +26,55 @@ static void explain(const char* call) {
   fprintf(stderr, "vmmpool: %s: %s\n", call, POOL(pool_last_error)());
 }
 
+/* The wait inside CUDA's own free spares the captures that a synchronization would invalidate. */
+static cudaError_t free_a_spare(void) {
+  void* spare;
+  cudaError_t error = REAL(cudaMalloc)(&spare, 1);
+  if (error == cudaErrorMemoryAllocation) {
+    /* Managed memory needs no room on the device until it is used. */
+    REAL(cudaGetLastError)();
+    error = REAL(cudaMallocManaged)(&spare, 1, cudaMemAttachGlobal);
+  }
+  return error == cudaSuccess ? REAL(cudaFree)(spare) : error;
+}
+
+static bool wait_in_any_capture_mode(void) {
+  int mode = cudaStreamCaptureModeRelaxed;
+  if (REAL(cudaThreadExchangeStreamCaptureMode)(&mode) != cudaSuccess) return false;
+  cudaError_t error = free_a_spare();
+  REAL(cudaThreadExchangeStreamCaptureMode)(&mode);
+  return error == cudaSuccess;
+}
+
+static void make_room_in_runtime(void) {
+  POOL(pool_replacement_finish_frees)(wait_in_any_capture_mode);
+  POOL(pool_replacement_make_room)(CURRENT_DEVICE);
+  REAL(cudaGetLastError)(); /* Takes back the first failure. */
+}
+
 /* Without the replacement, a call that has run out of memory would have had what the program has
- * freed. `clear` takes back the first failure's last error. */
-#define WITH_ROOM(call, device, clear)                                                             \
-  ({                                                                                               \
-    cudaError_t first = (call);                                                                    \
-    first == cudaErrorMemoryAllocation ? (POOL(pool_replacement_make_room)(device), clear, (call)) \
-                                       : first;                                                    \
+ * freed. */
+#define WITH_ROOM(call, make_room)                                    \
+  ({                                                                  \
+    cudaError_t first = (call);                                       \
+    first == cudaErrorMemoryAllocation ? (make_room, (call)) : first; \
   })
-#define IN_RUNTIME_WITH_ROOM(call) WITH_ROOM(call, CURRENT_DEVICE, REAL(cudaGetLastError)())
+#define IN_RUNTIME_WITH_ROOM(call) WITH_ROOM(call, make_room_in_runtime())
+#define IN_DRIVER_WITH_ROOM(call, device) WITH_ROOM(call, POOL(pool_replacement_make_room)(device))
 
 #define RETRY(name, parameters, arguments) \
   cudaError_t HOOK(name) parameters { return IN_RUNTIME_WITH_ROOM(REAL(name) arguments); }
 UNPOOLED_FUNCTIONS(RETRY)
 
-cudaError_t HOOK(cuMemAlloc_v2)(void* out, size_t size) {
-  return WITH_ROOM(REAL(cuMemAlloc_v2)(out, size), CURRENT_DEVICE, (void)0);
-}
-
-cudaError_t HOOK(cuMemAllocPitch_v2)(void* out, size_t* pitch, size_t width, size_t height,
-                                     unsigned element) {
-  return WITH_ROOM(REAL(cuMemAllocPitch_v2)(out, pitch, width, height, element), CURRENT_DEVICE,
-                   (void)0);
-}
+#define RETRY_IN_DRIVER(name, parameters, arguments)                  \
+  cudaError_t HOOK(name) parameters {                                 \
+    return IN_DRIVER_WITH_ROOM(REAL(name) arguments, CURRENT_DEVICE); \
+  }
+UNPOOLED_DRIVER_FUNCTIONS(RETRY_IN_DRIVER)
 
 cudaError_t HOOK(cuMemCreate)(void* out, size_t size, const CUmemAllocationProp* where,
                               unsigned long long flags) {
-  return WITH_ROOM(REAL(cuMemCreate)(out, size, where, flags), where->location_id, (void)0);
+  return IN_DRIVER_WITH_ROOM(REAL(cuMemCreate)(out, size, where, flags), where->location_id);
 }
 
 static cudaError_t real_malloc(void** out, size_t size, cudaStream_t stream, bool sync) {
@@ -125,17 +147,21 @@ static cudaError_t failed_free(const char* call, cudaError_t cause) {
   return cudaErrorUnknown;
 }
 
-/* The wait inside CUDA's own free spares the captures that a synchronization would invalidate. */
 static cudaError_t wait_as_a_free_does(void) {
-  void* spare;
-  cudaError_t error = REAL(cudaMalloc)(&spare, 1);
-  if (error != cudaErrorMemoryAllocation)
-    return error == cudaSuccess ? REAL(cudaFree)(spare) : error;
+  cudaError_t error = free_a_spare();
+  if (error != cudaErrorMemoryAllocation) return error;
   REAL(cudaGetLastError)();
   return REAL(cudaDeviceSynchronize)();
 }
 
+/* A free may be a thread's first call, and CUDA's then gives the thread a context. */
+static void enter_runtime(void) {
+  int capture;
+  REAL(cudaStreamIsCapturing)(cudaStreamPerThread, &capture);
+}
+
 cudaError_t HOOK(cudaFree)(void* ptr) {
+  if (ptr) enter_runtime();
   pool_status status = POOL(pool_replacement_free)(ptr, false);
   if (status == NEEDS_WAIT) {
     cudaError_t error = wait_as_a_free_does();
@@ -157,6 +183,7 @@ cudaError_t HOOK(cudaFree)(void* ptr) {
 
 cudaError_t HOOK(cudaFreeAsync)(void* ptr, cudaStream_t stream) {
   int capture;
+  if (ptr) enter_runtime();
   switch (POOL(pool_replacement_free_async)(ptr, stream)) {
     case POOL_SUCCESS:
       return cudaSuccess;
@@ -177,6 +204,27 @@ cudaError_t HOOK(cudaFreeAsync)(void* ptr, cudaStream_t stream) {
 
 cudaError_t HOOK(cudaFreeAsync_ptsz)(void* ptr, cudaStream_t stream) {
   return HOOK(cudaFreeAsync)(ptr, stream ? stream : cudaStreamPerThread);
+}
+
+/* All zeros if the address is in no live block of the pool. */
+static pool_block_info_t block_at(void* ptr) {
+  pool_block_info_t block;
+  return POOL(pool_query)(ptr, &block, sizeof block) == POOL_SUCCESS ? block
+                                                                     : (pool_block_info_t){0};
+}
+
+/* The driver frees what the runtime has allocated, but knows no block. The cache needs no hook
+ * here, since it notices a free by itself. */
+cudaError_t HOOK(cuMemFree_v2)(void* ptr) {
+  return block_at(ptr).id ? HOOK(cudaFree)(ptr) : REAL(cuMemFree_v2)(ptr);
+}
+
+cudaError_t HOOK(cuMemFreeAsync)(void* ptr, cudaStream_t stream) {
+  return (block_at(ptr).id ? HOOK(cudaFreeAsync) : REAL(cuMemFreeAsync))(ptr, stream);
+}
+
+cudaError_t HOOK(cuMemFreeAsync_ptsz)(void* ptr, cudaStream_t stream) {
+  return HOOK(cuMemFreeAsync)(ptr, stream ? stream : cudaStreamPerThread);
 }
 
 /* Programs size their work by this, and may leave the allocation to a library that the hooks miss.
@@ -253,16 +301,32 @@ cudaError_t HOOK(cudaDeviceEnablePeerAccess)(int owner, unsigned flags) {
 static atomic_bool has_own_pool;
 
 /* A pool that the program has made may be exportable, bounded or elsewhere, which blocks are not.
- */
-cudaError_t HOOK(cudaDeviceSetMemPool)(int device, cudaMemPool_t pool) {
-  cudaMemPool_t before;
-  bool is_same = REAL(cudaDeviceGetMemPool)(&before, device) == cudaSuccess && before == pool;
-  cudaError_t error = REAL(cudaDeviceSetMemPool)(device, pool);
-  if (error == cudaSuccess && !is_same) {
+ * `error` is that of the call which chose it. */
+static cudaError_t chose_own_pool(cudaError_t error) {
+  if (error == cudaSuccess) {
     has_own_pool = true;
     POOL(pool_replacement_leave_async_to_cuda)();
   }
   return error;
+}
+
+cudaError_t HOOK(cudaDeviceSetMemPool)(int device, cudaMemPool_t pool) {
+  cudaMemPool_t before;
+  bool is_same = REAL(cudaDeviceGetMemPool)(&before, device) == cudaSuccess && before == pool;
+  cudaError_t error = REAL(cudaDeviceSetMemPool)(device, pool);
+  return is_same ? error : chose_own_pool(error);
+}
+
+cudaError_t HOOK(cuDeviceSetMemPool)(int device, cudaMemPool_t pool) {
+  return chose_own_pool(REAL(cuDeviceSetMemPool)(device, pool));
+}
+
+cudaError_t HOOK(cudaMemSetMemPool)(void* where, int type, cudaMemPool_t pool) {
+  return chose_own_pool(REAL(cudaMemSetMemPool)(where, type, pool));
+}
+
+cudaError_t HOOK(cuMemSetMemPool)(void* where, int type, cudaMemPool_t pool) {
+  return chose_own_pool(REAL(cuMemSetMemPool)(where, type, pool));
 }
 
 /* The device whose cudaMallocAsync would draw on this pool of CUDA's, or -1. The current one is
@@ -319,9 +383,9 @@ cudaError_t HOOK(cudaMemPoolTrimTo)(cudaMemPool_t pool, size_t keep) {
 }
 
 /* This is how a program opens its cudaMallocAsync memory to peers. */
-cudaError_t HOOK(cudaMemPoolSetAccess)(cudaMemPool_t pool, const cudaMemAccessDesc* peers,
-                                       size_t count) {
-  cudaError_t error = REAL(cudaMemPoolSetAccess)(pool, peers, count);
+static cudaError_t set_access(__typeof__(REAL(cudaMemPoolSetAccess))* real, cudaMemPool_t pool,
+                              const cudaMemAccessDesc* peers, size_t count) {
+  cudaError_t error = real(pool, peers, count);
   int owner = error == cudaSuccess ? device_of(pool) : -1;
   for (size_t i = 0; owner >= 0 && error == cudaSuccess && i < count; i++) {
     if (peers[i].location_type == cudaMemLocationTypeDevice && peers[i].location_id != owner &&
@@ -330,6 +394,16 @@ cudaError_t HOOK(cudaMemPoolSetAccess)(cudaMemPool_t pool, const cudaMemAccessDe
     }
   }
   return error;
+}
+
+cudaError_t HOOK(cudaMemPoolSetAccess)(cudaMemPool_t pool, const cudaMemAccessDesc* peers,
+                                       size_t count) {
+  return set_access(REAL(cudaMemPoolSetAccess), pool, peers, count);
+}
+
+cudaError_t HOOK(cuMemPoolSetAccess)(cudaMemPool_t pool, const cudaMemAccessDesc* peers,
+                                     size_t count) {
+  return set_access(REAL(cuMemPoolSetAccess), pool, peers, count);
 }
 
 /* Pages outlive a reset, and a program that resets expects its memory back at once. */
@@ -345,11 +419,8 @@ cudaError_t HOOK(cudaDeviceReset)(void) {
 }
 
 cudaError_t HOOK(cudaIpcGetMemHandle)(void* handle, void* ptr) {
-  pool_block_info_t block;
-  if (POOL(pool_query)(ptr, &block, sizeof block) != POOL_SUCCESS || !block.id ||
-      block.kind == POOL_KIND_FIXED) {
-    return REAL(cudaIpcGetMemHandle)(handle, ptr);
-  }
+  pool_block_info_t block = block_at(ptr);
+  if (!block.id || block.kind == POOL_KIND_FIXED) return REAL(cudaIpcGetMemHandle)(handle, ptr);
   /* CUDA is not asked: for a block inside a slab it would give the handle of the whole slab. */
   fprintf(stderr,
           "vmmpool: cudaIpcGetMemHandle: %p is pooled memory, which CUDA cannot share. "

@@ -15,6 +15,7 @@ pool_status pool_replacement_malloc(void** out, size_t size, cudaStream_t stream
 pool_status pool_replacement_free(void* ptr, bool has_waited);
 pool_status pool_replacement_free_async(void* ptr, cudaStream_t stream);
 void pool_replacement_make_room(int device);
+void pool_replacement_finish_frees(bool (*wait)(void));
 void pool_replacement_release_idle(void);
 uint64_t pool_replacement_room_under_limit(void); /* UINT64_MAX if there is no limit */
 void pool_replacement_synchronized(void);
@@ -51,6 +52,7 @@ CALLED_FUNCTIONS(DECLARE_REAL)
   X(pool_replacement_free)                \
   X(pool_replacement_free_async)          \
   X(pool_replacement_make_room)           \
+  X(pool_replacement_finish_frees)        \
   X(pool_replacement_release_idle)        \
   X(pool_replacement_room_under_limit)    \
   X(pool_replacement_synchronized)        \

@@ -27,7 +27,7 @@ enum {
   cudaErrorUnknown = 999,
 };
 enum { cudaStreamCaptureStatusNone = 0, cudaStreamCaptureModeRelaxed = 2 };
-enum { cudaMemLocationTypeDevice = 1, cudaMemAccessFlagsProtNone = 0 };
+enum { cudaMemAttachGlobal = 1, cudaMemLocationTypeDevice = 1, cudaMemAccessFlagsProtNone = 0 };
 enum {
   cudaMemPoolAttrReleaseThreshold = 4,
   cudaMemPoolAttrReservedMemCurrent = 5,
@@ -69,6 +69,16 @@ enum {
   BOTH(X, cudaGraphUpload, (void* graph, cudaStream_t on), (graph, on))                            \
   BOTH(X, cudaGraphLaunch, (void* graph, cudaStream_t on), (graph, on))
 
+/* The driver's, where they take the current device's memory. */
+#define UNPOOLED_DRIVER_FUNCTIONS(X)                                                               \
+  X(cuMemAlloc_v2, (void* out, size_t size), (out, size))                                          \
+  X(cuMemAllocPitch_v2, (void* out, size_t* pitch, size_t width, size_t height, unsigned element), \
+    (out, pitch, width, height, element))                                                          \
+  X(cuMemAllocManaged, (void* out, size_t size, unsigned flags), (out, size, flags))               \
+  BOTH(X, cuMemAllocAsync, (void* out, size_t size, cudaStream_t on), (out, size, on))             \
+  BOTH(X, cuMemAllocFromPoolAsync, (void* out, size_t size, cudaMemPool_t pool, cudaStream_t on),  \
+       (out, size, pool, on))
+
 /* Calls after which the host has seen work finish. */
 #define WAITING_FUNCTIONS(X)                      \
   X(cudaDeviceSynchronize, (void), ())            \
@@ -95,6 +105,7 @@ enum {
   X(cudaMemGetInfo, (size_t* free_bytes, size_t* total_bytes), (free_bytes, total_bytes))        \
   X(cudaDeviceEnablePeerAccess, (int peer, unsigned flags), (peer, flags))                       \
   X(cudaDeviceSetMemPool, (int device, cudaMemPool_t pool), (device, pool))                      \
+  X(cudaMemSetMemPool, (void* where, int type, cudaMemPool_t pool), (where, type, pool))         \
   X(cudaMemPoolSetAccess, (cudaMemPool_t pool, const cudaMemAccessDesc* peers, size_t count),    \
     (pool, peers, count))                                                                        \
   X(cudaMemPoolGetAttribute, (cudaMemPool_t pool, int which, void* value), (pool, which, value)) \
@@ -108,15 +119,19 @@ enum {
   ENDING_FUNCTIONS(X, cuda)
 
 /* The driver's. It numbers the errors that matter here as the runtime does. */
-#define DRIVER_FUNCTIONS(X)                                                                        \
-  X(cuMemGetInfo_v2, (size_t* free_bytes, size_t* total_bytes), (free_bytes, total_bytes))         \
-  X(cuMemAlloc_v2, (void* out, size_t size), (out, size))                                          \
-  X(cuMemAllocPitch_v2, (void* out, size_t* pitch, size_t width, size_t height, unsigned element), \
-    (out, pitch, width, height, element))                                                          \
-  X(cuMemCreate,                                                                                   \
-    (void* out, size_t size, const CUmemAllocationProp* where, unsigned long long flags),          \
-    (out, size, where, flags))                                                                     \
-  BEGINNING_FUNCTIONS(X, cu, _v2)                                                                  \
+#define DRIVER_FUNCTIONS(X)                                                                 \
+  X(cuMemGetInfo_v2, (size_t* free_bytes, size_t* total_bytes), (free_bytes, total_bytes))  \
+  X(cuMemFree_v2, (void* ptr), (ptr))                                                       \
+  BOTH(X, cuMemFreeAsync, (void* ptr, cudaStream_t on), (ptr, on))                          \
+  X(cuDeviceSetMemPool, (int device, cudaMemPool_t pool), (device, pool))                   \
+  X(cuMemSetMemPool, (void* where, int type, cudaMemPool_t pool), (where, type, pool))      \
+  X(cuMemPoolSetAccess, (cudaMemPool_t pool, const cudaMemAccessDesc* peers, size_t count), \
+    (pool, peers, count))                                                                   \
+  X(cuMemCreate,                                                                            \
+    (void* out, size_t size, const CUmemAllocationProp* where, unsigned long long flags),   \
+    (out, size, where, flags))                                                              \
+  UNPOOLED_DRIVER_FUNCTIONS(X)                                                              \
+  BEGINNING_FUNCTIONS(X, cu, _v2)                                                           \
   ENDING_FUNCTIONS(X, cu)
 
 #define HOOKED_FUNCTIONS(X) RUNTIME_FUNCTIONS(X) DRIVER_FUNCTIONS(X)
