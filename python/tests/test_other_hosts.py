@@ -53,7 +53,7 @@ def test_numba_arrays_views_heaps_and_deferred_frees(cuda):
     del view
     queue.clear()
     assert live() == 0
-    assert cuda.current_context().get_memory_info() == (4 * GIB, 4 * GIB)
+    assert cuda.current_context().get_memory_info() == (4 * GIB, 4 * GIB) and sim.held()[0] == 0
     vmmpool.set_limit(GIB)
     _array = cuda.device_array(256 * MIB, "u1")
     assert cuda.current_context().get_memory_info() == (768 * MIB, GIB)
@@ -68,12 +68,15 @@ def test_numba_reuses_nothing_under_any_streams_work_and_frees_all_it_can_before
         cycle = [cuda.device_array(500 * MIB, "u1")]
         cycle.append(cycle)
         write(stream.ptr, address_of(cycle[0]), 500 * MIB)
-        with pytest.raises(vmmpool.OutOfMemoryError):
+        with pytest.raises(vmmpool.OutOfMemoryError) as raised:
             cuda.device_array(500 * MIB, "u1")
-        del cycle
+        assert isinstance(raised.value, cuda.cudadrv.driver.CudaAPIError) and raised.value.code == 2
+        del cycle, raised
 
 
-def test_numba_copies_between_devices_and_survives_a_reset(cuda):
+@pytest.mark.parametrize("peers", [0, 1])
+def test_numba_copies_between_devices_and_survives_a_reset(cuda, peers):
+    sim.set(peer=peers)
     old = cuda.to_device(numpy.arange(10))
     cuda.synchronize()
     with cuda.gpus[1]:

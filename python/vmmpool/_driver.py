@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 
@@ -100,6 +101,16 @@ def copy_between_devices(to: int, to_device: int, source: int, source_device: in
     with on_device(source_device) as theirs, on_device(to_device) as ours:
         _call("cuMemcpyPeer", c_uint64(to), ours, c_uint64(source), theirs, c_size_t(size))
         _call("cuStreamSynchronize", c_void_p(LEGACY_STREAM))
+
+
+@functools.cache
+def can_all_be_peers() -> bool:
+    can = c_int(1)
+    for device, other in itertools.permutations(range(device_count()), 2):
+        _call("cuDeviceCanAccessPeer", byref(can), device, other)
+        if not can.value:
+            return False
+    return True
 
 
 def memory_info() -> tuple[int, int]:

@@ -7,14 +7,26 @@ import weakref
 from typing import Any
 
 from numba import cuda
+from numba.cuda.cudadrv.driver import CudaAPIError
 
 from . import _driver, _peers, _requests
 from ._driver import LEGACY_STREAM
-from ._pool import stats
-from ._requests import FLAG_SYNC, find, pool
+from ._pool import stats, trim
+from ._requests import FLAG_SYNC, Kind, OutOfMemoryError, find, pool
 from ._sharing import Import, export
 
 __all__ = ["MemoryManager", "install"]
+
+
+_CUDA_ERROR_OUT_OF_MEMORY = 2
+
+
+class _OutOfMemoryError(OutOfMemoryError, CudaAPIError):
+    """Programs catch Numba's own error, and read its code."""
+
+    def __init__(self, message: str, status: int | None) -> None:
+        super().__init__(message, status)
+        self.code, self.msg = _CUDA_ERROR_OUT_OF_MEMORY, message
 
 
 class MemoryManager(cuda.GetIpcHandleMixin, cuda.HostOnlyCUDAMemoryManager):
@@ -42,7 +54,12 @@ class MemoryManager(cuda.GetIpcHandleMixin, cuda.HostOnlyCUDAMemoryManager):
         device = int(self.context.device.id)
         _peers.note_device(device)
         heap = _requests.enclosing_heap(LEGACY_STREAM, device)
-        address = _requests.allocate(size, LEGACY_STREAM, device, None, heap, FLAG_SYNC, self.deallocations.clear)
+        # Numba's plain copy between devices that are not peers works only on the driver's own allocations.
+        kind: Kind | None = None if _driver.can_all_be_peers() or (heap and heap.kind != "device") else "fixed"
+        try:
+            address = _requests.allocate(size, LEGACY_STREAM, device, kind, heap, FLAG_SYNC, self.deallocations.clear)
+        except OutOfMemoryError as error:
+            raise _OutOfMemoryError(str(error), error.status) from None
         block = find(address).id
         self._blocks[block] = address
         return _pointer(
@@ -61,11 +78,12 @@ class MemoryManager(cuda.GetIpcHandleMixin, cuda.HostOnlyCUDAMemoryManager):
             self._free(block)
 
     def get_memory_info(self) -> Any:
-        """The pool's idle memory counts as free, and its limit bounds both numbers."""
-        free, total = _driver.memory_info()
-        now = stats(int(self.context.device.id))
+        """Idle memory is released first, so that anyone can allocate what is free. The pool's limit bounds both."""
+        device = int(self.context.device.id)
+        trim(device)
+        (free, total), now = _driver.memory_info(), stats(device)
         room = min(free, now["limit_bytes"] - now["held_bytes"])
-        return cuda.MemoryInfo(free=max(room + now["free_bytes"], 0), total=min(total, now["limit_bytes"]))
+        return cuda.MemoryInfo(free=max(room, 0), total=min(total, now["limit_bytes"]))
 
     def get_ipc_handle(self, memory: Any) -> Any:
         address = memory.device_ctypes_pointer.value or 0
