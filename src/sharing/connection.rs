@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use super::descriptors::Descriptor;
 use super::handle::ExporterName;
 use super::messages::{Answer, Request};
-use super::socket::Socket;
+use super::socket::{PAUSE, Socket};
 use super::{failed_to, refusal};
 use crate::error::{Error, Result};
 
@@ -56,7 +56,15 @@ impl Connection {
     }
 
     pub fn ask(&mut self, request: Request) -> Result<(Answer, Vec<Descriptor>)> {
-        self.send(request)?;
+        let deadline = Instant::now() + PATIENCE;
+        self.number += 1;
+        // The socket is full while the exporter works off what it was sent when it was stopped.
+        while let Err(error) = self.send(request) {
+            if error != Errno::AGAIN || Instant::now() > deadline {
+                return Err(explain(error));
+            }
+            std::thread::sleep(PAUSE);
+        }
         self.answer(PATIENCE, PATIENCE)
     }
 
@@ -67,9 +75,11 @@ impl Connection {
     }
 
     pub fn send_closes(&mut self) {
-        while let Some(&lease) = self.unsent_closes.last()
-            && self.send(Request::Close { lease }).is_ok()
-        {
+        while let Some(&lease) = self.unsent_closes.last() {
+            self.number += 1;
+            if self.send(Request::Close { lease }).is_err() {
+                return;
+            }
             self.unsent_closes.pop();
             let patience = if self.is_silent { Duration::ZERO } else { PATIENCE_TO_CLOSE };
             let _ = self.answer(patience, PATIENCE_TO_CLOSE);
@@ -81,9 +91,12 @@ impl Connection {
         self.socket.receive(Instant::now()).err().filter(|&it| it == Errno::CONNRESET).map(explain)
     }
 
-    fn send(&mut self, request: Request) -> Result<()> {
-        self.number += 1;
-        self.socket.send(&request.encode(self.number), &[]).map_err(explain)
+    /// Late answers are read first, since the exporter drops an answer for which there is no room.
+    fn send(&mut self, request: Request) -> std::result::Result<(), Errno> {
+        while self.socket.receive(Instant::now()).is_ok() {
+            self.is_silent = false;
+        }
+        self.socket.send(&request.encode(self.number), &[])
     }
 
     /// The answer to the last request. `later` is the patience once a late answer has shown that the
