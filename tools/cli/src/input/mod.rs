@@ -2,9 +2,11 @@
 
 mod builder;
 mod heaps;
+mod history;
 mod opcodes;
 mod pickle;
 mod pytorch;
+mod records;
 mod text;
 
 use std::fs::File;

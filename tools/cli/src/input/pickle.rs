@@ -1,4 +1,4 @@
-//! The parts of PyTorch's memory snapshot that a replay needs, as they are pickled.
+//! Decodes PyTorch's pickled memory snapshot into records.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
@@ -11,72 +11,8 @@ use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
 use super::Stacks;
+use super::records::{Entry, Frames, Snapshot};
 use crate::progress;
-
-#[derive(Deserialize)]
-#[serde(expecting = "a dict with segments and device_traces")]
-pub struct Snapshot {
-    pub segments: Vec<Segment>,
-    #[serde(default)]
-    pub device_traces: Vec<Vec<Entry>>,
-}
-
-#[derive(Deserialize)]
-pub struct Segment {
-    #[serde(default)]
-    pub device: usize,
-    pub address: u64,
-    pub total_size: u64,
-    #[serde(default)]
-    pub stream: u64,
-    pub blocks: Vec<SegmentBlock>,
-}
-
-#[derive(Deserialize)]
-pub struct SegmentBlock {
-    pub size: u64,
-    pub requested_size: Option<u64>,
-    pub state: String,
-    #[serde(default)]
-    pub frames: Frames,
-}
-
-#[derive(Default)]
-pub struct Entry {
-    pub action: Action,
-    pub addr: Option<u64>,
-    pub size: u64,
-    pub stream: u64,
-    pub device_free: Option<u64>,
-    pub frames: Frames,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
-#[serde(from = "String")]
-pub enum Action {
-    Allocate,
-    FreeRequested,
-    FreeCompleted,
-    Reserve,
-    Unreserve,
-    OutOfMemory,
-    #[default]
-    Other,
-}
-
-impl From<String> for Action {
-    fn from(name: String) -> Self {
-        match name.as_str() {
-            "alloc" => Self::Allocate,
-            "free_requested" => Self::FreeRequested,
-            "free_completed" => Self::FreeCompleted,
-            "segment_alloc" | "segment_map" => Self::Reserve,
-            "segment_free" | "segment_unmap" => Self::Unreserve,
-            "oom" => Self::OutOfMemory,
-            _ => Self::Other,
-        }
-    }
-}
 
 impl<'de> Deserialize<'de> for Entry {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -100,6 +36,7 @@ impl<'de> Visitor<'de> for Entry {
                 "addr" => self.addr = map.next_value()?,
                 "size" => self.size = map.next_value()?,
                 "stream" => self.stream = map.next_value()?,
+                "pool_id" => self.pool_id = map.next_value()?,
                 "device_free" => self.device_free = map.next_value()?,
                 "frames" if WANTED.get() == Stacks::Read && !self.action.frees() => {
                     self.frames = map.next_value()?;
@@ -109,12 +46,6 @@ impl<'de> Visitor<'de> for Entry {
         }
         PROGRESS.with_borrow(|bar| bar.inc(1));
         Ok(self)
-    }
-}
-
-impl Action {
-    pub fn frees(self) -> bool {
-        matches!(self, Self::FreeRequested | Self::FreeCompleted)
     }
 }
 
@@ -128,10 +59,11 @@ struct Frame {
     line: i64,
 }
 
-/// A stack, shared by all the events that have it: stacks are most of a snapshot.
-#[derive(Clone, Default, Deserialize)]
-#[serde(from = "Vec<Frame>")]
-pub struct Frames(pub Option<Rc<[Rc<str>]>>);
+impl<'de> Deserialize<'de> for Frames {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Vec::<Frame>::deserialize(deserializer).map(Self::from)
+    }
+}
 
 // Deserializing passes no state of ours along.
 thread_local! {
