@@ -59,7 +59,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
         }
         let (quick, tight, json) = (true, false, false);
         let args = replay_command::Args { files, method: METHOD, quick, tight, gpu: use_gpu, json };
-        status = replay_command::main(args)?;
+        status = replay_command::main(args)?.into();
     }
     Ok(status)
 }

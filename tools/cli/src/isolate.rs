@@ -9,11 +9,14 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::size::show;
+
 /// Forks, runs `work` in the child and returns its result.
 ///
 /// The caller must have one thread, and must not have started CUDA.
 pub fn run<T: Serialize + DeserializeOwned>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     let (mut reader, mut writer) = io::pipe()?;
+    let parent = std::process::id();
     // SAFETY: the process has one thread, so the child inherits no held lock.
     let child = unsafe { libc::fork() };
     if child < 0 {
@@ -21,6 +24,7 @@ pub fn run<T: Serialize + DeserializeOwned>(work: impl FnOnce() -> Result<T>) ->
     }
     if child == 0 {
         drop(reader);
+        die_with(parent);
         let sent = panic::catch_unwind(AssertUnwindSafe(|| -> Result<()> {
             let result = work().map_err(|error| format!("{error:#}"));
             Ok(writer.write_all(&serde_json::to_vec(&result)?)?)
@@ -35,6 +39,31 @@ pub fn run<T: Serialize + DeserializeOwned>(work: impl FnOnce() -> Result<T>) ->
     // SAFETY: `child` is this process's child, and `status` is writable.
     let reaped = unsafe { libc::waitpid(child, &mut status, 0) } == child;
     let status = ExitStatus::from_raw(status);
-    ensure!(!reaped || status.success(), "the run stopped ({status})");
+    ensure!(!reaped || status.success(), "the run stopped ({status}){}", likely_cause(status));
     serde_json::from_slice::<Result<T, String>>(&answer)?.map_err(|message| anyhow!(message))
+}
+
+/// Keeps a child from working on after a `timeout` or a `kill` has ended its parent.
+fn die_with(parent: u32) {
+    // SAFETY: this option takes a signal's number, and touches no memory.
+    unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) };
+    if std::os::unix::process::parent_id() != parent {
+        std::process::abort();
+    }
+}
+
+/// Under a cgroup's cap the kernel kills a process, and under `ulimit` Rust aborts it.
+fn likely_cause(status: ExitStatus) -> String {
+    let cap = [libc::RLIMIT_AS, libc::RLIMIT_DATA].into_iter().filter_map(|resource| {
+        let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+        // SAFETY: `limit` is writable.
+        unsafe { libc::getrlimit(resource, &mut limit) };
+        Some(limit.rlim_cur).filter(|&bytes| bytes != libc::RLIM_INFINITY)
+    });
+    let cause = match (status.signal(), cap.min()) {
+        (Some(libc::SIGKILL), _) => "the system kills a process when host memory runs out".into(),
+        (Some(libc::SIGABRT), Some(cap)) => format!("ulimit caps host memory at {}", show(cap)),
+        _ => return String::new(),
+    };
+    format!(": {cause}. Allow about 3 x the file's unzipped size, or record fewer steps")
 }

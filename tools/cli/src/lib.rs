@@ -1,6 +1,7 @@
 //! What the `vmmpool` command is made of. The benchmarks use it to replay traces on other
 //! allocators.
 
+pub mod escape;
 pub mod heap;
 pub mod input;
 pub mod isolate;
@@ -10,5 +11,6 @@ pub mod progress;
 pub mod replay;
 pub mod size;
 pub mod snapshot;
+pub mod state;
 pub mod stats;
 pub mod trace;

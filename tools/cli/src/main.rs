@@ -4,6 +4,7 @@ mod demo;
 mod doctor;
 mod dry_run;
 mod exercise;
+mod gather;
 mod heap_table;
 mod replay_command;
 mod report;
@@ -13,7 +14,9 @@ mod table;
 use std::io;
 use std::process::ExitCode;
 
+use anyhow::Result;
 use clap::{Parser, Subcommand};
+use vmmpool_cli::{escape, isolate};
 
 /// Tools for vmmpool, the CUDA memory pool that closes holes by mapping idle pages side by side.
 #[derive(Parser)]
@@ -45,9 +48,9 @@ const EXIT_ERROR: u8 = 2;
 
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
-        Command::Replay(args) => replay_command::main(args),
+        Command::Replay(args) => supervised(|| replay_command::main(args)),
         Command::Run(args) => run::main(args),
-        Command::Report(args) => report::main(args),
+        Command::Report(args) => supervised(|| report::main(args)),
         Command::Doctor(args) => doctor::main(args),
         Command::Demo(args) => demo::main(args),
     };
@@ -57,9 +60,15 @@ fn main() -> ExitCode {
     })
 }
 
+/// Runs a command in a child, so that a process is left to say why if it runs out of host memory.
+fn supervised(command: impl FnOnce() -> Result<u8>) -> Result<ExitCode> {
+    let status = isolate::run(|| Ok(command().inspect_err(complain).unwrap_or(EXIT_ERROR)))?;
+    Ok(ExitCode::from(status))
+}
+
 fn complain(error: &anyhow::Error) {
     let cause = error.downcast_ref::<io::Error>().map(io::Error::kind);
     if cause != Some(io::ErrorKind::BrokenPipe) {
-        eprintln!("vmmpool: {error:#}");
+        eprintln!("vmmpool: {}", escape::text(&format!("{error:#}")));
     }
 }

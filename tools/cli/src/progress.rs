@@ -7,8 +7,23 @@ pub fn bar(doing: &str, length: u64) -> ProgressBar {
 }
 
 /// For work whose length is not known.
-pub fn counter(things: &str) -> ProgressBar {
-    styled("{human_pos} {msg}", things, 0)
+pub struct Counter {
+    bar: ProgressBar,
+    count: u64,
+}
+
+impl Counter {
+    pub fn new(things: &str) -> Self {
+        Self { bar: styled("{human_pos} {msg}", things, 0), count: 0 }
+    }
+
+    pub fn tick(&mut self) {
+        self.count += 1;
+        // The bar reads the clock at each call.
+        if self.count.is_multiple_of(4096) {
+            self.bar.set_position(self.count);
+        }
+    }
 }
 
 fn styled(template: &str, message: &str, length: u64) -> ProgressBar {

@@ -1,27 +1,29 @@
 //! `vmmpool replay`: whether each recorded job fits, and what it costs.
 
+use std::cmp::Reverse;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::Serialize;
+use vmmpool_cli::escape;
 use vmmpool_cli::heap::{self, Heap};
-use vmmpool_cli::input;
+use vmmpool_cli::input::{File, Input};
 use vmmpool_cli::replay::{self, DriverCounts};
 use vmmpool_cli::size::show;
 use vmmpool_cli::stats::Stats;
 use vmmpool_cli::trace::{Event, Trace};
 
 use crate::dry_run::{Method, Outcome, Search, Target};
+use crate::gather::gather;
 use crate::heap_table::{HeapTable, Sizes};
-use crate::{EXIT_ERROR, EXIT_NO, complain, table};
+use crate::{EXIT_ERROR, EXIT_NO, table};
 
 #[derive(clap::Args)]
 #[command(after_help = "VMMPOOL_* settings apply to the replay.\n\
     Exit status: 0 if everything fits, 1 if something does not, 2 on an error.")]
 pub struct Args {
-    /// Traces from VMMPOOL_TRACE or PyTorch memory snapshots, plain or gzipped
+    /// Traces, PyTorch's snapshots or profiles, RMM's logs, or folders or zip files of them
     #[arg(required = true, value_name = "FILE")]
     pub files: Vec<PathBuf>,
     #[command(flatten)]
@@ -69,23 +71,23 @@ struct Row {
     held_bytes: u64,
 }
 
-pub fn main(args: Args) -> Result<ExitCode> {
+pub fn main(args: Args) -> Result<u8> {
     let mut out = io::stdout();
     let mut rows = Vec::new();
     let mut status = 0;
     for path in &args.files {
-        match args.file(path) {
-            Ok(new) if args.json => {
-                for row in new {
-                    writeln!(out, "{}", serde_json::to_string(&row)?)?;
-                    rows.push(row);
-                }
+        let mut gathered = gather(path, args.method.device, |file, input| args.file(file, input));
+        if gathered.files > 1 {
+            gathered.results.sort_by_key(|row| Reverse(row.severity()));
+        }
+        if !gathered.errors.is_empty() {
+            status = EXIT_ERROR;
+        }
+        for row in gathered.results {
+            if args.json {
+                writeln!(out, "{}", escape::json(&serde_json::to_string(&row)?))?;
             }
-            Ok(new) => rows.extend(new),
-            Err(error) => {
-                complain(&error);
-                status = EXIT_ERROR;
-            }
+            rows.push(row);
         }
     }
     if !args.json && !rows.is_empty() {
@@ -94,21 +96,17 @@ pub fn main(args: Args) -> Result<ExitCode> {
     if rows.iter().any(|row| !row.fits) {
         status = status.max(EXIT_NO);
     }
-    Ok(ExitCode::from(status))
+    Ok(status)
 }
 
 impl Args {
-    fn file(&self, path: &Path) -> Result<Vec<Row>> {
-        let traces = input::read(path)?;
+    fn file(&self, file: &File, input: Input) -> Result<Vec<Row>> {
+        let traces = input.history()?;
         let several = traces.len() > 1;
-        let rows = self
-            .method
-            .select(traces)
-            .and_then(|traces| traces.iter().map(|trace| self.row(path, trace, several)).collect());
-        rows.with_context(|| path.display().to_string())
+        self.method.select(traces)?.iter().map(|trace| self.row(file, trace, several)).collect()
     }
 
-    fn row(&self, path: &Path, trace: &Trace, several: bool) -> Result<Row> {
+    fn row(&self, file: &File, trace: &Trace, several: bool) -> Result<Row> {
         let peak_live_bytes = trace.peak().0;
         let target = match (self.gpu, self.tight) {
             (true, _) => Target::Gpu,
@@ -122,12 +120,13 @@ impl Args {
             self.method.search(trace, &outcome)?
         };
         let refusals = trace.events.iter().filter(|event| matches!(event, Event::Refused(_)));
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let name = Path::new(&file.path).file_name().unwrap_or_default().to_string_lossy();
+        let name = escape::text(file.member.as_deref().unwrap_or(&name));
         let name = name.trim_end_matches(".gz").trim_end_matches(".trace");
         let (fits, held_bytes) = (outcome.fits(), outcome.held_bytes());
         let Outcome { run, stats, capacity_bytes, failure, heaps, .. } = outcome;
         Ok(Row {
-            file: path.display().to_string(),
+            file: file.path.clone(),
             device: trace.device,
             ran_on: if run.driver.is_some() { "stand-in" } else { "gpu" },
             capacity_bytes,
@@ -151,6 +150,12 @@ impl Args {
 }
 
 impl Row {
+    /// The greater, the worse.
+    fn severity(&self) -> impl Ord + use<> {
+        let need = self.smallest_device_bytes.unwrap_or(self.peak_live_bytes);
+        (!self.fits, self.ends_out_of_memory, need)
+    }
+
     fn cells(&self) -> Vec<(&'static str, Option<String>)> {
         let against_live = |bytes: u64| {
             format!("{} {:.3}x", show(bytes), bytes as f64 / self.peak_live_bytes.max(1) as f64)

@@ -91,6 +91,8 @@ pub struct Recorded {
     pub available_bytes: Option<u64>,
     /// The bytes that PyTorch had reserved, from each event index on.
     pub reserved: Vec<(usize, u64)>,
+    /// What the file leaves out, in sentences for the user.
+    pub notes: Vec<String>,
 }
 
 /// One device's workload. The readers guarantee that only live blocks are used and freed, and

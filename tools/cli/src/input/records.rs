@@ -20,7 +20,7 @@ pub struct Snapshot {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Settings {
-    #[serde(rename = "PYTORCH_CUDA_ALLOC_CONF")]
+    #[serde(rename = "PYTORCH_CUDA_ALLOC_CONF", deserialize_with = "super::lossy::string")]
     pub conf: String,
     pub expandable_segments: bool,
 }
@@ -50,15 +50,17 @@ pub struct SegmentBlock {
 }
 
 /// One entry of a device's history.
-#[derive(Default)]
+#[derive(Deserialize)]
 pub struct Entry {
     pub action: Action,
     pub addr: Option<u64>,
     pub size: u64,
+    #[serde(default)]
     pub stream: u64,
     /// Only newer versions of PyTorch write it.
     pub pool_id: Option<PoolId>,
     pub device_free: Option<u64>,
+    #[serde(default)]
     pub frames: Frames,
 }
 

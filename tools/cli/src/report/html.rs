@@ -1,5 +1,7 @@
 //! Putting text into HTML.
 
+use vmmpool_cli::escape;
+
 /// Appends formatted markup to a `String`.
 macro_rules! put {
     ($out:expr, $($format:tt)*) => {
@@ -10,6 +12,7 @@ pub(super) use put;
 
 /// Text that stays text, in an element or in a quoted attribute.
 pub fn text(raw: &str) -> String {
+    let raw = raw.split('\n').map(escape::text).collect::<Vec<_>>().join("\n");
     raw.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }
 

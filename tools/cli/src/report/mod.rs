@@ -5,24 +5,31 @@ mod finding;
 mod html;
 mod map;
 mod page;
+mod part;
+mod state;
 mod verdict;
 
+use std::cmp::Reverse;
 use std::fs;
 use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use vmmpool_cli::input::{self, Input, Stacks};
+use vmmpool_cli::escape;
+use vmmpool_cli::size::show;
+use vmmpool_cli::state::HOW_TO_RECORD;
 
+use crate::EXIT_ERROR;
 use crate::dry_run::Method;
-use finding::Finding;
+use crate::gather::gather;
+use part::{Content, Part};
 
 #[derive(clap::Args)]
 #[command(after_help = "VMMPOOL_* settings apply to the replay.\n\
-    Exit status: 0 once the page is written, whatever it says; 2 on an error.")]
+    Exit status: 0 once the page is written, whatever it says; 2 on an error, in any file.")]
 pub struct Args {
-    /// A trace, a PyTorch memory snapshot or a pool snapshot, plain or gzipped
+    /// A trace, a snapshot, PyTorch's profile, RMM's log, or a folder or a zip file of them
     file: PathBuf,
     /// The page to write [default: the file's name with .html added, in the current folder]
     #[arg(short, long, value_name = "PAGE")]
@@ -31,31 +38,45 @@ pub struct Args {
     method: Method,
 }
 
-pub fn main(args: Args) -> Result<ExitCode> {
-    let name = args.file.file_name().unwrap_or_default().to_string_lossy();
-    let output = args.output.unwrap_or_else(|| format!("{name}.html").into());
-    let input = input::read_any(&args.file, Stacks::Read)?;
-    ensure!(
-        output.canonicalize().ok() != Some(args.file.canonicalize().unwrap_or_default()),
-        "the page would replace {}: give another --output",
-        args.file.display()
-    );
-    let findings = match input {
-        Input::History(traces) => args.method.select(traces).and_then(|traces| {
-            traces.iter().map(|trace| Finding::of_trace(trace, &args.method)).collect()
-        }),
-        Input::Snapshot(snapshot) => Finding::of_snapshot(snapshot, &args.method),
-    };
-    let findings = findings.with_context(|| args.file.display().to_string())?;
-    fs::write(&output, page::render(&name, &findings))
-        .with_context(|| format!("cannot write {}", output.display()))?;
+pub fn main(args: Args) -> Result<u8> {
+    let input = args.file.canonicalize().unwrap_or_else(|_| args.file.clone());
+    let name = args.file.file_name().or(input.file_name()).unwrap_or_default();
+    let output = args.output.unwrap_or_else(|| [name, ".html".as_ref()].join("".as_ref()).into());
+    if let Ok(old) = output.canonicalize() {
+        let is_member = old.parent() == Some(&input) && old.extension() != Some("html".as_ref());
+        let output = output.display();
+        ensure!(
+            old != input && !is_member,
+            "the page would replace {output}: give another --output"
+        );
+    }
+    let method = &args.method;
+    let mut gathered =
+        gather(&args.file, method.device, |file, input| Part::of_each_device(file, input, method));
+    let (parts, are_ranks) = (&mut gathered.results, gathered.files > 1);
+    if parts.is_empty() {
+        return Ok(EXIT_ERROR);
+    }
+    if are_ranks {
+        parts.sort_by_key(|part| Reverse(part.severity()));
+    }
+    let page = page::render(&escape::bytes(name.as_bytes()), parts, are_ranks, &gathered.errors);
+    fs::write(&output, page).with_context(|| format!("cannot write {}", output.display()))?;
+
     let mut out = io::stdout();
-    for finding in &findings {
-        writeln!(out, "device {}: {}", finding.device, verdict::judge(finding).headline)?;
-        if let Some(heaps) = finding.heap_table() {
+    for part in parts.iter() {
+        let (bytes, figure) = part.need();
+        let need = if are_ranks { format!(" ({figure} {})", show(bytes)) } else { String::new() };
+        writeln!(out, "{}: {}{need}", escape::text(&part.label("device")), part.headline())?;
+        if let Content::Pool(finding) = &part.content
+            && let Some(heaps) = finding.heap_table()
+        {
             heaps.print(&mut out)?;
         }
     }
-    writeln!(out, "Wrote {}", output.display())?;
-    Ok(ExitCode::SUCCESS)
+    if parts.iter().any(|part| matches!(part.content, Content::PyTorch(_))) {
+        writeln!(out, "{HOW_TO_RECORD}")?;
+    }
+    writeln!(out, "Wrote {}", escape::text(&escape::bytes(output.as_os_str().as_bytes())))?;
+    Ok(if gathered.errors.is_empty() { 0 } else { EXIT_ERROR })
 }

@@ -1,7 +1,7 @@
 //! Lays out the page. It has no script and loads nothing.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -9,14 +9,17 @@ use vmmpool_cli::size::show;
 
 use super::finding::{Finding, LiveBlock};
 use super::html::{legend, put, text};
-use super::{chart, map, verdict};
+use super::part::{Content, Part};
+use super::{chart, map, state, verdict};
 use crate::heap_table::HeapTable;
 
 const STYLE: &str = include_str!("style.css");
 const LARGEST_BLOCKS: usize = 15;
 const LARGEST_STACKS: usize = 10;
+/// A job may have thousands of ranks, and each takes about 200 KB of the page.
+const RANKS_IN_FULL: usize = 8;
 
-pub fn render(name: &str, findings: &[Finding]) -> String {
+pub fn render(name: &str, parts: &[Part], are_ranks: bool, errors: &[String]) -> String {
     let name = text(name);
     let mut out = format!(
         "<!DOCTYPE html>\n<html lang=\"en\"><head><meta charset=\"utf-8\">\
@@ -25,34 +28,61 @@ pub fn render(name: &str, findings: &[Finding]) -> String {
          <title>{name}: vmmpool report</title><style>{STYLE}</style></head>\n\
          <body><header><p class=\"note\">vmmpool report</p><h1>{name}</h1>"
     );
-    out += if findings.iter().any(|finding| finding.history.is_some()) {
-        "<p class=\"note\">A dry run of the pool on the stand-in driver. It did not run on a GPU.</p>"
-    } else {
-        "<p class=\"note\">The pool as the program saved it.</p>"
-    };
-    if findings.len() > 1 {
-        out += "<nav><ul>";
-        for finding in findings {
-            let (device, headline) = (finding.device, text(&verdict::judge(finding).headline));
-            put!(out, "<li><a href=\"#device-{device}\">Device {device}</a>: {headline}</li>");
+    let basis = |part: &Part| match &part.content {
+        Content::Pool(finding) if finding.history.is_some() => {
+            "A dry run of the pool on the stand-in driver. It did not run on a GPU."
         }
-        out += "</ul></nav>";
+        Content::Pool(_) => "The pool as the program saved it.",
+        Content::PyTorch(_) => "PyTorch's allocator as the program saved it.",
+    };
+    for basis in parts.iter().map(basis).collect::<BTreeSet<_>>() {
+        put!(out, "<p class=\"note\">{basis}</p>");
+    }
+    for error in errors {
+        put!(out, "<p class=\"unread\">Left out: {}</p>", text(error));
+    }
+    let in_full = if are_ranks { RANKS_IN_FULL } else { parts.len() };
+    if parts.len() > 1 {
+        contents(&mut out, parts, in_full, if are_ranks { "Worst first" } else { "Device" });
     }
     out += "</header>\n<main>";
-    for finding in findings {
-        device(&mut out, finding);
+    for (index, part) in parts.iter().take(in_full).enumerate() {
+        put!(out, "<article id=\"part-{index}\">");
+        match &part.content {
+            Content::Pool(finding) => device(&mut out, &part.label("Device"), finding),
+            Content::PyTorch(pytorch) => state::render(&mut out, &part.label("Device"), pytorch),
+        }
+        out += "</article>\n";
     }
     out + "</main></body></html>\n"
 }
 
-fn device(out: &mut String, finding: &Finding) {
+fn contents(out: &mut String, parts: &[Part], in_full: usize, heading: &str) {
+    let row = |(index, part): (usize, &Part)| {
+        let (mut label, (bytes, figure)) = (text(&part.label("Device")), part.need());
+        if index < in_full {
+            label = format!("<a href=\"#part-{index}\">{label}</a>");
+        }
+        vec![label, text(&part.headline()), format!("{figure} {}", show(bytes))]
+    };
+    *out += "<nav>";
+    table(out, "ranks", &[heading, "Verdict", "Size"], parts.iter().enumerate().map(row));
+    if parts.len() > in_full {
+        put!(
+            out,
+            "<p class=\"note\">The worst {in_full} follow. For another, report its file.</p>"
+        );
+    }
+    *out += "</nav>";
+}
+
+fn device(out: &mut String, label: &str, finding: &Finding) {
     let moment = match (&finding.failure, &finding.history) {
         (Some(_), _) => " at the failure",
         (None, Some(_)) => " at the peak",
         (None, None) => "",
     };
-    put!(out, "<article id=\"device-{}\">", finding.device);
-    conclusion(out, finding);
+    conclusion(out, label, finding);
     figures(out, finding);
     put!(out, "\n<h3>The device{moment}</h3>");
     shares(out, finding);
@@ -65,23 +95,19 @@ fn device(out: &mut String, finding: &Finding) {
                  and held is the physical memory that the pool took.</p>";
     }
     put!(out, "\n<h3>Address map{moment}</h3>{}", map::render(&finding.pool));
-    if !finding.blocks.is_empty() {
-        put!(out, "\n<h3>Largest live blocks{moment}</h3>");
-        largest_blocks(out, &finding.blocks);
-        largest_stacks(out, &finding.blocks);
-    }
+    live_blocks(out, moment, &finding.blocks);
     put!(out, "\n<details class=\"settings\"><summary>Settings</summary><dl>");
     put!(out, "<dt>back end</dt><dd>{}</dd>", text(&finding.pool.backend));
     for (name, value) in &finding.settings {
         put!(out, "<dt>{}</dt><dd>{}</dd>", text(name), text(value));
     }
-    *out += "</dl></details></article>\n";
+    *out += "</dl></details>";
 }
 
-fn conclusion(out: &mut String, finding: &Finding) {
+fn conclusion(out: &mut String, label: &str, finding: &Finding) {
     let verdict = verdict::judge(finding);
     let class = if finding.failure.is_some() { "bad" } else { "good" };
-    put!(out, "<section class=\"verdict {class}\"><p class=\"note\">Device {}</p>", finding.device);
+    put!(out, "<section class=\"verdict {class}\"><p class=\"note\">{}</p>", text(label));
     put!(out, "<h2>{}</h2><p>{}</p>", text(&verdict.headline), text(&verdict.explanation));
     if !verdict.advice.is_empty() {
         *out += "<h3>What to try</h3><ul>";
@@ -124,10 +150,17 @@ fn figures(out: &mut String, finding: &Finding) {
             ("Peak held", Some(stats.peak_held_bytes)),
         ],
     };
-    *out += "<dl class=\"figures\">";
     let asleep = Some(stats.sleeping_bytes).filter(|&bytes| bytes > 0 && finding.history.is_none());
     let others = [("Asleep", asleep), ("Limit", finding.limit_bytes())];
-    for (name, bytes) in figures.into_iter().chain(others) {
+    figure_list(out, figures.into_iter().chain(others));
+}
+
+pub fn figure_list<'a>(
+    out: &mut String,
+    figures: impl IntoIterator<Item = (&'a str, Option<u64>)>,
+) {
+    *out += "<dl class=\"figures\">";
+    for (name, bytes) in figures {
         if let Some(bytes) = bytes {
             put!(out, "<div><dt>{name}</dt><dd title=\"{bytes} bytes\">{}</dd></div>", show(bytes));
         }
@@ -165,6 +198,14 @@ fn heaps(out: &mut String, finding: &Finding, heaps: &HeapTable) {
     table(out, "heaps", &heaps.headings, rows);
     if let Some(note) = &heaps.note {
         put!(out, "<p class=\"note\">{note}</p>");
+    }
+}
+
+pub fn live_blocks(out: &mut String, moment: &str, blocks: &[LiveBlock]) {
+    if !blocks.is_empty() {
+        put!(out, "\n<h3>Largest live blocks{moment}</h3>");
+        largest_blocks(out, blocks);
+        largest_stacks(out, blocks);
     }
 }
 

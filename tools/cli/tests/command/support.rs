@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use serde_json::Value;
-use vmmpool_cli::input::{self, Input, Stacks};
+use vmmpool_cli::input::{self, Input};
 use vmmpool_cli::trace::Trace;
 
 pub const MIB: u64 = 1 << 20;
@@ -20,10 +20,11 @@ pub fn project() -> &'static Path {
 }
 
 pub fn parse(bytes: impl AsRef<[u8]>) -> Result<Vec<Trace>, String> {
-    match input::parse(bytes.as_ref(), Stacks::Read).map_err(|error| format!("{error:#}"))? {
-        Input::History(traces) => Ok(traces),
+    let input = input::parse(bytes.as_ref(), 0).and_then(|input| match input {
         Input::Snapshot(_) => Ok(Vec::new()),
-    }
+        other => other.history(),
+    });
+    input.map_err(|error| format!("{error:#}"))
 }
 
 #[track_caller]
