@@ -5,7 +5,7 @@ BENCH := $(RELEASE)/vmmpool-bench
 TORCH_PEER := $(BUILD)/bench/libtorch_peer.so
 SWEEP_TARGET := $(CURDIR)/target/sweep
 
-.PHONY: bench bench-sleep microbench sweep record-traces record-bounds test-bounds test-bench bundle-bench bench-tool torch-peer
+.PHONY: bench bench-reading bench-sleep microbench sweep record-traces record-bounds test-bounds test-bench bundle-bench bench-tool torch-peer
 TESTS += test-bounds test-bench
 BUNDLE_PARTS += bundle-bench
 
@@ -27,6 +27,15 @@ microbench: bench-tool
 
 bench-sleep: bench-tool
 	@$(BENCH) sleep $(ARGS)
+
+# How the command copes with large snapshots. SNAPSHOTS may name files of your own.
+SNAPSHOTS ?= $(BUILD)/bench/snapshots/21.pickle $(BUILD)/bench/snapshots/210.pickle
+
+$(BUILD)/bench/snapshots/%.pickle: tools/bench/reading/record.py | sim-runtime torch-venv
+	$(ON_SIM) $(TORCH_PYTHON) $< $(@D) $*
+
+bench-reading: cli $(SNAPSHOTS)
+	@python3 tools/bench/reading/measure.py $(RELEASE)/vmmpool $(SNAPSHOTS)
 
 bench: bench-tool torch-peer
 	@$(BENCH) compare --torch-peer $(TORCH_PEER) --json $(BUILD)/bench/figures.json \
