@@ -11,8 +11,10 @@ use std::path::Path;
 use crate::blocks::ALIGNMENT;
 use crate::device::Device;
 use crate::driver::{Context, Stream};
+use crate::fence::Fence;
 use crate::hash::{self, Map};
 use crate::heap::{Heap, HeapId, Kind, Options};
+use crate::order;
 use crate::output::Output;
 use crate::sync::{Lock, this_thread};
 
@@ -40,6 +42,8 @@ struct State {
     /// The same heaps, by device and name.
     names: BTreeMap<(i32, String), HeapId>,
     last_heap: u64,
+    /// The graphs that have been named and may still exist, by capture: each one's device and fence.
+    graphs: BTreeMap<u64, (i32, Fence)>,
 }
 
 impl Recorder {
@@ -55,6 +59,7 @@ impl Recorder {
             heaps: BTreeMap::new(),
             names: BTreeMap::new(),
             last_heap: 0,
+            graphs: BTreeMap::new(),
         };
         Self { path, state: Lock::new(state) }
     }
@@ -87,11 +92,11 @@ impl Recorder {
 
     /// No stream means `pool_free_sync`.
     #[cold]
-    pub fn freed(&self, address: u64, stream: Option<Stream>) {
+    pub fn freed(&self, address: u64, stream: Option<Stream>, graph: Option<Graph>) {
         self.write(|state| {
-            let Some((id, _)) = state.blocks.remove(&address) else { return Ok(()) };
-            let stream = state.stream(stream);
-            writeln!(state.text, "f {id} {stream}")
+            let Some((id, device)) = state.blocks.remove(&address) else { return Ok(()) };
+            let (stream, graph) = (state.stream(stream), state.graph(device, graph));
+            writeln!(state.text, "f {id} {stream}{graph}")
         });
     }
 
@@ -167,6 +172,7 @@ impl Recorder {
             let (version, pid) = (env!("CARGO_PKG_VERSION"), std::process::id());
             state.text = format!("# Recorded by vmmpool {version} in process {pid}.\nv 1\n");
         }
+        state.note_destroyed_graphs();
         if state.output.is_some() && event(state).is_ok() {
             state.output.take_if(|output| !output.append(&state.text));
             state.text.clear();
@@ -174,8 +180,11 @@ impl Recorder {
     }
 }
 
-/// The size, stream, options and heap of an allocation.
-pub type Request<'a> = (u64, Stream, &'a Options, &'a Heap);
+/// The capture that a stream is in, and a fence that is complete once its graph is gone.
+pub type Graph = (u64, Fence);
+
+/// The size, stream, options, heap and capture of an allocation.
+pub type Request<'a> = (u64, Stream, &'a Options, &'a Heap, Option<Graph>);
 
 impl State {
     /// Describes a device before its first event.
@@ -202,7 +211,8 @@ impl State {
         });
     }
 
-    fn request(&mut self, device: &Device, (size, stream, options, heap): Request) -> String {
+    fn request(&mut self, device: &Device, request: Request) -> String {
+        let (size, stream, options, heap, graph) = request;
         let stream = self.stream((!options.sync).then_some(stream));
         let mut text = format!("{size} {stream}{}", on(device));
         if options.kind != Kind::Device {
@@ -217,7 +227,31 @@ impl State {
         if !heap.is(device.default_heap) {
             text += &format!(" heap={}", self.heap(device, heap));
         }
-        text
+        if options.bound {
+            text += if options.is_tensor { " rule=tensor" } else { " rule=bound" };
+        }
+        match options.captures {
+            // PyTorch counts the graphs of its pools itself, so these have no number.
+            true => text + " graph=0",
+            false => text + &self.graph(device.number, graph.filter(|_| !options.sync)),
+        }
+    }
+
+    /// The word that says that a call was made in a capture, if it was.
+    fn graph(&mut self, device: i32, graph: Option<Graph>) -> String {
+        let Some((capture, fence)) = graph else { return String::new() };
+        self.graphs.insert(capture, (device, fence));
+        format!(" graph={capture}")
+    }
+
+    fn note_destroyed_graphs(&mut self) {
+        self.graphs.retain(|capture, &mut (device, fence)| {
+            let is_gone = order::is_complete(fence);
+            if is_gone && self.output.is_some() {
+                self.text += &format!("g {capture}{}\n", on_number(device));
+            }
+            !is_gone
+        });
     }
 
     /// A heap's number, which is declared at its first use.
@@ -236,7 +270,13 @@ impl State {
             }
         }
         self.last_heap += 1;
-        self.text += &format!("h {} {}{}\n", self.last_heap, as_one_word(&key.1), on(device));
+        let graphs = match heap.lock().graphs.as_ref().map(|graphs| graphs.pool) {
+            Some(Some(_)) => " graphs=pytorch",
+            Some(None) => " graphs=shared",
+            None => "",
+        };
+        let name = as_one_word(&key.1);
+        self.text += &format!("h {} {name}{}{graphs}\n", self.last_heap, on(device));
         self.heaps.insert(id.number(), (self.last_heap, key.1.clone()));
         self.names.insert(key, id);
         self.last_heap
@@ -262,7 +302,11 @@ impl State {
 }
 
 fn on(device: &Device) -> String {
-    if device.number == 0 { String::new() } else { format!(" device={}", device.number) }
+    on_number(device.number)
+}
+
+fn on_number(device: i32) -> String {
+    if device == 0 { String::new() } else { format!(" device={device}") }
 }
 
 fn as_one_word(name: &str) -> String {

@@ -83,7 +83,7 @@ fn allocate_resolving(
     let mut callbacks = Callbacks::default();
     loop {
         // A resolved stream may keep its context current, so it is dropped before the callback.
-        let (device, heap, context, result) = {
+        let (device, heap, context, graph, result) = {
             let stream = resolve(process, arg, options)?;
             let device = &process.devices[stream.context.device as usize];
             let heap = device.heap(options.heap)?;
@@ -95,10 +95,11 @@ fn allocate_resolving(
                 device,
                 heap,
                 stream.context,
+                process.recorder.as_ref().and_then(|_| stream.graph()),
                 device.allocate(heap, &stream, size, options, notice_resets),
             )
         };
-        let request = (size, arg.stream, options, heap);
+        let request = (size, arg.stream, options, heap, graph);
         if let (Some(recorder), &Ok(address)) = (&process.recorder, &result) {
             recorder.allocated(device, context, address, request);
         }
@@ -127,7 +128,7 @@ pub fn allocate_at(
     let (device, context) = (process.device_of(heap), Context::primary(heap.device)?);
     device.allocate_at(heap, tensor, options)?;
     if let Some(recorder) = &process.recorder {
-        recorder.allocated(device, context, address, (size, stream, options, heap));
+        recorder.allocated(device, context, address, (size, stream, options, heap, None));
     }
     Ok(())
 }

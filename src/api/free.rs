@@ -351,8 +351,22 @@ fn finish(
         fences.captured = true;
         fences.others.push(closed);
     }
-    process::recorder().inspect(|recorder| recorder.freed(block.address, stream));
+    if let Some(recorder) = process::recorder() {
+        recorder.freed(block.address, stream, stream.and_then(|stream| graph_of(block, stream)));
+    }
     device.free(block, fences)
+}
+
+/// The capture that frees `block` on `stream`. A stream-bound block's stream may be gone, so it is
+/// not asked.
+#[cold]
+fn graph_of(block: &Block, stream: Stream) -> Option<(u64, Fence)> {
+    let is_callers = block.bound_to.is_none() || (block.is_captured && !block.label.is_tensor);
+    if !is_callers || stream == Stream::LEGACY {
+        return None;
+    }
+    let context = stream.is_default().then_some(block.context);
+    ResolvedStream::new(StreamArg::new(stream).ok()?, context).ok()?.graph()
 }
 
 /// Another thread cannot name a per-thread stream, but the legacy stream orders after all of them.

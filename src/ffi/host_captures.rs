@@ -1,5 +1,5 @@
 //! How PyTorch and CuPy keep device fences out of their captures. These serve the Python package
-//! alone, and are not part of the ABI.
+//! and `vmmpool replay`, and are not part of the ABI.
 
 use std::ffi::c_int;
 

@@ -1,4 +1,5 @@
-//! `with heap:` in Python. These serve the Python package alone, and are not part of the ABI.
+//! `with heap:` in Python. These serve the Python package and `vmmpool replay`, and are not part of
+//! the ABI.
 
 use std::ffi::c_int;
 

@@ -1,8 +1,8 @@
 //! Entry points for PyTorch, kept out of the public header. Each forwards to `torch`.
 //!
 //! `pool_torch_*` is what `CUDAPluggableAllocator` loads by name, and is part of the ABI.
-//! `pool_private_torch_*` serves the Python package alone, and is not. One of those that changes
-//! gets a new name, since the package may meet another version's library in the process.
+//! `pool_private_torch_*` serves the Python package and `vmmpool replay`, and is not. One that
+//! changes gets a new name, since the package may meet another version's library in the process.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::io::Write;
@@ -226,6 +226,12 @@ pub extern "C" fn pool_private_torch_reserved_by_pools(
         torch::reserved_by_pools(device)?.iter().for_each(|(id, stats)| visit(user, id, stats));
         Ok(())
     })
+}
+
+/// The handle of a living pool's heap, or 0 if it has none.
+#[unsafe(no_mangle)]
+pub extern "C" fn pool_private_torch_heap_of_pool(device: c_int, id: &PoolId) -> pool_heap_t {
+    guard(|| torch::heap_handle(device, *id)).unwrap_or(0)
 }
 
 /// It leaves `out` alone if the address is in no pool.

@@ -51,6 +51,10 @@ fn heap_of_pool(device: &Device, id: PoolId) -> Result<Option<&'static Heap>> {
     find(device, id).heap.map(|heap| device.heap(Some(heap))).transpose()
 }
 
+pub fn heap_handle(device: i32, id: PoolId) -> Result<u64> {
+    Ok(find(process::get()?.device(device)?, id).heap.map_or(0, HeapId::number))
+}
+
 /// The pool that an address is in, even if that has been released.
 pub fn pool_at(address: u64) -> Option<PoolId> {
     heap_of(address)?.pool()

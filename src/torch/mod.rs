@@ -24,7 +24,7 @@ pub use allocate::{allocate, allocate_in_pool, largest_request};
 pub use budget::{native_changed, set_fraction, set_threshold};
 pub use free::{find, free};
 pub use graph_pools::{
-    allocate_at, note_pool_event, pool_at, restore_pool, tensors_of_pool, trim_pool,
+    allocate_at, heap_handle, note_pool_event, pool_at, restore_pool, tensors_of_pool, trim_pool,
 };
 pub use host::{attach, warn_not_freed};
 pub use pool::{allocate_pluggable, change_fixed_depth, record_stream_pluggable};

@@ -5,7 +5,7 @@ BENCH := $(RELEASE)/vmmpool-bench
 TORCH_PEER := $(BUILD)/bench/libtorch_peer.so
 SWEEP_TARGET := $(CURDIR)/target/sweep
 
-.PHONY: bench bench-sleep microbench sweep record-traces record-bounds test-bounds test-bench bundle-bench bench-tool torch-peer
+.PHONY: bench check-model bench-sleep microbench sweep record-traces record-bounds test-bounds test-bench bundle-bench bench-tool torch-peer
 TESTS += test-bounds test-bench
 BUNDLE_PARTS += bundle-bench
 
@@ -50,6 +50,10 @@ test-bench: bench-tool torch-peer
 	$(CARGO) build --features sweep --target-dir $(SWEEP_TARGET)
 	TORCH_PEER=$(TORCH_PEER) SWEEP_LIBRARY=$(SWEEP_TARGET)/debug/libvmmpool.so \
 	  $(CARGO) test --release -p vmmpool-bench
+
+# The command's model of PyTorch's allocators against the real ones, on every trace.
+check-model: bench-tool torch-peer
+	TORCH_PEER=$(TORCH_PEER) $(CARGO) test --release -p vmmpool-bench --test model -- --ignored --nocapture
 
 bundle-bench: bench-tool
 	mkdir -p $(BUILD)/gpu-bundle/share/traces

@@ -41,7 +41,7 @@ $(PYTEST_SITE)/cupy: | $(PYTHON_TOOLS)/bin/ruff
 	$(PYTHON_TOOLS)/bin/python $(PIP_INSTALL) --target $(PYTEST_SITE) pytest==9.2.0 pytest-xdist==3.9.0 auditwheel
 	$(PYTHON_TOOLS)/bin/python $(PIP_INSTALL) --target $(PYTEST_SITE) --no-deps cupy-cuda13x==14.2.0
 
-test-python: pytorch-checks sim-runtime torch-venv $(TORCH_PAIR) | $(PYTEST_SITE)/cupy
+test-python: cli pytorch-checks sim-runtime torch-venv $(TORCH_PAIR) | $(PYTEST_SITE)/cupy
 	TORCH_PAIR=$(TORCH_PAIR) $(WITH_PACKAGE) $(TORCH_PYTHON) -m pytest -q --numprocesses=2 --dist=worksteal $(PYTEST_FLAGS)
 
 test-python-newest:

@@ -172,7 +172,7 @@ pub fn main(args: &Args) -> Result<()> {
     let tensors = tensors(args)?;
     let pool = isolate::run(|| {
         let (cuda, mut pool) = (replay::stand_in(args.capacity, replay::LAG)?, Pool::load()?);
-        ["default"].iter().chain(&PARTS).try_for_each(|name| pool.declare_heap(name))?;
+        ["default"].iter().chain(&PARTS).try_for_each(|name| pool.declare_heap(name, None))?;
         measure(&cuda, &mut pool, &tensors)
     })?;
     let baseline = isolate::run(|| {

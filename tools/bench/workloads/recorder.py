@@ -46,7 +46,9 @@ def record(workload: Callable[[Job], None]) -> bytes:
     start = 0
     for end, mark in job.marks:
         # The library's own comment and its `d` line tell of the process, not of the workload.
-        lines += [line for line in events[start:end].decode().splitlines() if line[0] not in "#d"]
+        # The benchmarks choose the rule about streams themselves.
+        text = events[start:end].decode().replace(" rule=tensor", "")
+        lines += [line for line in text.splitlines() if line[0] not in "#d"]
         lines.append(mark)
         start = end
     return "".join(f"{line}\n" for line in lines).encode()

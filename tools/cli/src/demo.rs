@@ -13,8 +13,13 @@ use crate::{exercise, replay_command};
 const PAIRS: u8 = 8;
 const KEPT_BYTES: u64 = 40 * MIB;
 const HOLE_BYTES: u64 = 96 * MIB;
-const METHOD: Method =
-    Method { capacity: None, device: None, streams: Streams::Bound, lag: replay::LAG };
+const METHOD: Method = Method {
+    capacity: None,
+    overhead: None,
+    device: None,
+    streams: Streams::Bound,
+    lag: replay::LAG,
+};
 
 #[derive(clap::Args)]
 pub struct Args {

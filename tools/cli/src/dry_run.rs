@@ -8,19 +8,25 @@ use vmmpool_cli::heap::Heap;
 use vmmpool_cli::pool::Pool;
 use vmmpool_cli::replay::{self, Allocator, Moment, Run};
 use vmmpool_cli::stats::Stats;
-use vmmpool_cli::trace::{Block, Event, Kind, Trace};
+use vmmpool_cli::trace::{Block, Kind, Trace};
 use vmmpool_cli::{isolate, progress, size};
+
+use crate::room::{Room, Source};
 
 /// The options that `replay` and `report` share.
 #[derive(clap::Args, Clone, Copy)]
 pub struct Method {
-    /// The device's memory, such as 24G [default: what the job had, if the file tells, else 80G]
+    /// The card's memory, such as 24G [default: what the job had, if the file tells, else 80G]
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     pub capacity: Option<u64>,
+    /// What the driver, the CUDA context and other libraries take of the card; 0 gives the pool all
+    /// of it [default: 768M + 2% of the card]
+    #[arg(long, value_name = "SIZE", value_parser = size::parse_or_zero, requires = "capacity")]
+    pub overhead: Option<u64>,
     /// Only this device of the file [default: each]
     #[arg(long, value_name = "N")]
     pub device: Option<u32>,
-    /// How the job treats its streams
+    /// How the job treats its streams, where the file does not say
     #[arg(long, value_enum, default_value_t = Streams::Registered)]
     pub streams: Streams,
     /// Work completes this many allocations late, unless the job waits for it
@@ -43,7 +49,7 @@ pub enum Streams {
 pub enum Target {
     /// The stand-in, with this capacity.
     StandIn(u64),
-    /// The first GPU, with `Method::capacity` as the pool's limit.
+    /// The first GPU, with what `Method::capacity` leaves as the pool's limit.
     Gpu,
 }
 
@@ -84,11 +90,30 @@ impl Method {
         let devices: Vec<_> = traces.iter().map(|trace| trace.device).collect();
         traces.retain(|trace| self.device.is_none_or(|device| device == trace.device));
         anyhow::ensure!(!traces.is_empty(), "--device must be one of the file's: {devices:?}");
+        if let Some(room) = self.card() {
+            anyhow::ensure!(
+                room.bytes >= size::MIB,
+                "--capacity is a whole card, and its overhead leaves nothing of {}. To give the \
+                 pool exactly that much, add --overhead 0",
+                size::show(room.bytes + room.overhead_bytes())
+            );
+        }
         Ok(traces)
     }
 
+    pub fn card(&self) -> Option<Room> {
+        self.capacity.map(|bytes| Room::on_card(bytes, self.overhead))
+    }
+
+    pub fn room(&self, trace: &Trace) -> Room {
+        self.card().unwrap_or_else(|| Room {
+            bytes: replay::default_device(trace),
+            source: replay::recorded_device(trace).map_or(Source::Assumed, |_| Source::File),
+        })
+    }
+
     pub fn stand_in(&self, trace: &Trace) -> Target {
-        Target::StandIn(self.capacity.unwrap_or_else(|| replay::default_device(trace)))
+        Target::StandIn(self.room(trace).bytes)
     }
 
     pub fn run(&self, trace: &Trace, target: Target) -> Result<Outcome> {
@@ -103,12 +128,15 @@ impl Method {
         mut watch: impl FnMut(&Pool, &Moment) -> Result<()>,
     ) -> Result<Outcome> {
         let (cuda, mut pool) = self.start(target)?;
+        if trace.has_tensors() {
+            pool.serve_tensors()?;
+        }
         if matches!(target, Target::Gpu) && trace.blocks.iter().any(|b| b.kind == Kind::Managed) {
             // More managed memory than is free can hang a card.
             pool.highest_limit = cuda.mem_info()?.0 as u64;
             pool.set_limit(pool.stats()?.limit_bytes)?;
         }
-        let (capacity_bytes, doing) = match (target, self.capacity) {
+        let (capacity_bytes, doing) = match (target, self.card().map(|room| room.bytes)) {
             (Target::StandIn(capacity), _) => (capacity, "trying"),
             (Target::Gpu, None) => (cuda.total_memory(0)? as u64, "replaying on"),
             (Target::Gpu, Some(limit)) => {
@@ -118,32 +146,21 @@ impl Method {
         };
         let doing = format!("{doing} {}", size::show(capacity_bytes));
         let bar = progress::bar(&doing, trace.events.len() as u64);
-        let (watched, mut requested, mut peak_requested) = (pool.clone(), 0, 0);
+        let watched = pool.clone();
         let registered = self.streams != Streams::Ordinary;
         let run = replay::play(&cuda, &mut pool, trace, registered, |moment| {
             if moment.at % 4096 == 0 {
                 bar.set_position(moment.at as u64);
             }
-            requested = moment.live.bytes;
-            peak_requested = peak_requested.max(match trace.events[moment.at] {
-                Event::Refused(block) if moment.addresses[block as usize] != 0 => {
-                    requested + trace.block(block).bytes
-                }
-                _ => requested,
-            });
             watch(&watched, &moment)
         })?;
-        let failure = run.failed_at.map(|_| pool.last_error());
+        let failure = run.failed_at.map(|_| on_device(&pool.last_error(), trace.device));
         let refused = run.failed_at.and_then(|at| trace.request_at(at));
         let limiting_heap = match refused {
             Some(request) if !trace.heaps.is_empty() => limiting_heap(&pool, trace, request)?,
             _ => None,
         };
-        let mut stats = pool.stats()?;
-        // The pool cannot know that a block which it must not reuse yet has stopped counting.
-        if trace.events.iter().any(|event| matches!(event, Event::Release(_))) {
-            (stats.requested_bytes, stats.peak_requested_bytes) = (requested, peak_requested);
-        }
+        let stats = pool.stats()?;
         Ok(Outcome { run, stats, capacity_bytes, failure, heaps: pool.heaps()?, limiting_heap })
     }
 
@@ -175,6 +192,11 @@ impl Method {
         let limiting_heap = last_limiting_heap.filter(|_| smallest_device_bytes.is_none());
         Ok(Search { smallest_device_bytes, limiting_heap })
     }
+}
+
+/// Every replay runs on the stand-in's device 0, which the first line of the pool's message names.
+fn on_device(message: &str, device: u32) -> String {
+    message.replacen(" on device 0\n", &format!(" on device {device}\n"), 1)
 }
 
 fn limiting_heap(pool: &Pool, trace: &Trace, refused: &Block) -> Result<Option<Heap>> {

@@ -49,6 +49,17 @@ pub fn check_name(name: &str) -> Result<()> {
     Ok(())
 }
 
+/// The name that the library gives the heap of one of PyTorch's pools.
+pub fn pool_name((first, second): (u64, u64)) -> String {
+    format!("graph pool ({first}, {second})")
+}
+
+/// The id in such a name.
+pub fn pool_id(name: &str) -> Option<(u64, u64)> {
+    let (first, second) = name.strip_prefix("graph pool (")?.strip_suffix(')')?.split_once(", ")?;
+    Some((first.parse().ok()?, second.parse().ok()?)).filter(|&id| pool_name(id) == name)
+}
+
 /// A name for use in a sentence.
 pub fn quoted(name: &str) -> String {
     format!("\"{}\"", printable(name))

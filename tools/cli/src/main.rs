@@ -5,8 +5,10 @@ mod doctor;
 mod dry_run;
 mod exercise;
 mod heap_table;
+mod remedies;
 mod replay_command;
 mod report;
+mod room;
 mod run;
 mod table;
 

@@ -3,16 +3,17 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use cudasim_api::Stream;
 use libloading::Library;
 
-use crate::heap::Heap;
+use crate::heap::{self, Heap};
 use crate::locate;
 use crate::replay::Allocator;
 use crate::snapshot::Snapshot;
 use crate::stats::Stats;
-use crate::trace::{Block, DEFAULT_HEAP, HeapId, Kind};
+use crate::tensors::{PoolEvent, PoolId, Tensors};
+use crate::trace::{Block, DEFAULT_HEAP, GraphHeap, HeapId, Kind, Rule};
 
 type Status = i32;
 /// `pool_heap_t`.
@@ -63,6 +64,9 @@ impl HeapCalls {
 struct DeclaredHeap {
     name: String,
     handle: HeapHandle,
+    is_for_graphs: bool,
+    /// PyTorch's id, if it is one of its pools.
+    pool: Option<PoolId>,
     /// A released heap's last statistics: the library no longer gives them.
     at_release: Option<Stats>,
 }
@@ -87,9 +91,11 @@ pub struct Pool {
     heap_calls: Option<HeapCalls>,
     /// By `HeapId`.
     heaps: Vec<DeclaredHeap>,
+    /// `None` until `serve_tensors`.
+    tensors: Option<Tensors>,
     /// The device that statistics, trims, limits and heaps are for.
     pub device: c_int,
-    /// Whether blocks that have a stream are stream-bound, as PyTorch's are.
+    /// Whether blocks that have a stream, and no rule of their own, are stream-bound.
     pub bound: bool,
     /// No limit is set above this.
     pub highest_limit: u64,
@@ -120,12 +126,44 @@ impl Pool {
                 version: *library.get("pool_version")?,
                 heap_calls: HeapCalls::find(library).ok(),
                 heaps: Vec::new(),
+                tensors: None,
                 device: 0,
                 bound: false,
                 highest_limit: u64::MAX,
             })
         };
         load().with_context(|| format!("cannot load {}", path.display()))
+    }
+
+    /// Stands in for PyTorch from here on, which blocks under `Rule::Tensor` and their pools need.
+    pub fn serve_tensors(&mut self) -> Result<()> {
+        let stale = "the library beside this command is of another version: install vmmpool again";
+        self.tensors = Some(Tensors::attach(self.library, self.device).context(stale)?);
+        Ok(())
+    }
+
+    fn tensors(&mut self) -> Result<&mut Tensors> {
+        self.tensors.as_mut().context("the pool was not asked to serve tensors")
+    }
+
+    fn allocate_tensor(&mut self, block: &Block, stream: Stream) -> Result<Option<u64>> {
+        let heap = self.heaps.get(block.heap as usize).filter(|_| block.heap != DEFAULT_HEAP);
+        let (handle, pool) = heap.map_or((0, None), |heap| (heap.handle, heap.pool));
+        let (tensors, bytes) = (self.tensors()?, block.bytes as usize);
+        let address = match pool {
+            Some(pool) => {
+                if block.kind == Kind::Fixed {
+                    tensors.note(pool, PoolEvent::NoSplit);
+                }
+                tensors.allocate_in_pool(bytes, stream, pool)
+            }
+            None => tensors.allocate(bytes, stream, handle),
+        };
+        match address {
+            0 if (self.last_status)() == OUT_OF_MEMORY => Ok(None),
+            0 => bail!(self.last_error()),
+            _ => Ok(Some(address)),
+        }
     }
 
     pub fn stats(&self) -> Result<Stats> {
@@ -166,20 +204,23 @@ impl Pool {
         type Call<T> = extern "C" fn(T, u32) -> Status;
         // SAFETY: the types are the symbols' declarations in vmmpool.h.
         let (one, all): (Call<HeapHandle>, Call<c_int>) =
-            unsafe { (self.for_sleep("pool_heap_sleep")?, self.for_sleep("pool_sleep")?) };
+            unsafe { (self.newer("pool_heap_sleep")?, self.newer("pool_sleep")?) };
         self.check(match heap {
             Some(heap) => one(self.heaps[heap as usize].handle, flags),
             None => all(self.device, flags),
         })
     }
 
+    /// A function that an older library lacks.
+    ///
     /// # Safety
     /// `F` must be the function's type.
-    unsafe fn for_sleep<F: Copy>(&self, name: &str) -> Result<F> {
+    unsafe fn newer<F: Copy>(&self, name: &str) -> Result<F> {
         // SAFETY: the caller vouches for the type.
         let function = unsafe { self.library.get::<F>(name) };
-        Ok(*function
-            .context("the library beside this command cannot sleep: install vmmpool again")?)
+        let lacks =
+            || format!("the library beside this command has no {name}: install vmmpool again");
+        Ok(*function.with_context(lacks)?)
     }
 
     pub fn snapshot(&self) -> Result<Snapshot> {
@@ -218,9 +259,14 @@ impl Pool {
 
 impl Allocator for Pool {
     fn allocate(&mut self, block: &Block, stream: Option<Stream>) -> Result<Option<u64>> {
-        let &Block { bytes, kind, alignment, tag, heap, .. } = block;
+        let &Block { bytes, kind, alignment, tag, heap, rule, .. } = block;
+        if let (Rule::Tensor, Some(stream), 1..) = (rule, stream, bytes) {
+            return self.allocate_tensor(block, stream);
+        }
+        let is_for_graphs = || self.heaps.get(heap as usize).is_some_and(|it| it.is_for_graphs);
+        let bound = rule == Rule::Bound || (self.bound && !is_for_graphs());
         let heap = if heap == DEFAULT_HEAP { 0 } else { self.heaps[heap as usize].handle };
-        let plain = (kind, alignment, tag, heap, self.bound) == (Kind::Device, 0, 0, 0, false);
+        let plain = (kind, alignment, tag, heap, bound) == (Kind::Device, 0, 0, 0, false);
         let mut address = 0;
         let status = match stream {
             Some(stream) if plain => {
@@ -230,7 +276,7 @@ impl Allocator for Pool {
             _ => {
                 let flags = match stream {
                     None => FLAG_SYNC,
-                    Some(_) if self.bound => FLAG_STREAM_BOUND,
+                    Some(_) if bound => FLAG_STREAM_BOUND,
                     Some(_) => 0,
                 };
                 let kind = kind as u32;
@@ -255,6 +301,10 @@ impl Allocator for Pool {
     }
 
     fn free(&mut self, address: u64, stream: Option<Stream>) -> Result<()> {
+        if let Some(is_freed) = self.tensors.as_ref().and_then(|tensors| tensors.free(address)) {
+            ensure!(is_freed, self.last_error());
+            return Ok(());
+        }
         self.check(match stream {
             Some(stream) => (self.free)(address, stream),
             None => (self.free_sync)(address),
@@ -262,7 +312,8 @@ impl Allocator for Pool {
     }
 
     fn record_stream(&mut self, address: u64, stream: Stream) -> Result<()> {
-        self.check((self.record_stream)(address, stream))
+        let of_tensor = self.tensors.as_ref().and_then(|it| it.record_stream(address, stream));
+        self.check(of_tensor.unwrap_or_else(|| (self.record_stream)(address, stream)))
     }
 
     fn register_stream(&mut self, stream: Stream) -> Result<()> {
@@ -270,19 +321,49 @@ impl Allocator for Pool {
     }
 
     fn trim(&mut self, keep_bytes: u64) -> Result<()> {
-        self.check((self.trim)(self.device, keep_bytes as usize))
+        self.check(match &self.tensors {
+            Some(tensors) if keep_bytes == 0 => tensors.empty_cache(),
+            _ => (self.trim)(self.device, keep_bytes as usize),
+        })
     }
 
     fn set_limit(&mut self, bytes: u64) -> Result<()> {
         self.check((self.set_limit)(self.device, bytes.min(self.highest_limit) as usize))
     }
 
-    fn declare_heap(&mut self, name: &str) -> Result<()> {
-        let (get, c_name, mut handle) = (self.heap_calls()?.get, CString::new(name)?, 0);
-        // SAFETY: `c_name` is a C string, and `handle` is writable.
-        self.check(unsafe { get(self.device, c_name.as_ptr(), &mut handle) })?;
-        self.heaps.push(DeclaredHeap { name: name.into(), handle, at_release: None });
+    fn declare_heap(&mut self, name: &str, graphs: Option<GraphHeap>) -> Result<()> {
+        let (mut handle, mut pool) = (0, None);
+        let status = match graphs {
+            None => {
+                let (get, c_name) = (self.heap_calls()?.get, CString::new(name)?);
+                // SAFETY: `c_name` is a C string, and `handle` is writable.
+                unsafe { get(self.device, c_name.as_ptr(), &mut handle) }
+            }
+            Some(GraphHeap::Shared) => {
+                type Call = extern "C" fn(c_int, &mut HeapHandle) -> Status;
+                // SAFETY: the type is the symbol's declaration in vmmpool.h.
+                let create: Call = unsafe { self.newer("pool_graph_heap_create") }?;
+                create(self.device, &mut handle)
+            }
+            Some(GraphHeap::PyTorch) => {
+                // With the job's own id, the library's messages name the pool as the file does.
+                let id = heap::pool_id(name).unwrap_or((u64::MAX, self.heaps.len() as u64)).into();
+                let tensors = self.tensors()?;
+                let status = tensors.note(id, PoolEvent::Used);
+                (handle, pool) = (tensors.heap_of_pool(id), Some(id));
+                status
+            }
+        };
+        self.check(status)?;
+        let (name, is_for_graphs) = (name.into(), graphs.is_some());
+        self.heaps.push(DeclaredHeap { name, handle, is_for_graphs, pool, at_release: None });
         Ok(())
+    }
+
+    fn set_capturing(&mut self, is_capturing: bool) -> Result<()> {
+        let Some(tensors) = &mut self.tensors else { return Ok(()) };
+        let status = if is_capturing { tensors.begin_capture() } else { tensors.end_capture() };
+        self.check(status)
     }
 
     fn set_heap_limit(&mut self, heap: HeapId, bytes: u64) -> Result<()> {
@@ -297,7 +378,7 @@ impl Allocator for Pool {
         type Call<T> = extern "C" fn(T) -> Status;
         // SAFETY: the types are the symbols' declarations in vmmpool.h.
         let (one, all): (Call<HeapHandle>, Call<c_int>) =
-            unsafe { (self.for_sleep("pool_heap_wake")?, self.for_sleep("pool_wake")?) };
+            unsafe { (self.newer("pool_heap_wake")?, self.newer("pool_wake")?) };
         match heap.map_or_else(|| all(self.device), |heap| one(self.heaps[heap as usize].handle)) {
             OUT_OF_MEMORY => Ok(false),
             status => self.check(status).map(|()| true),
@@ -307,6 +388,10 @@ impl Allocator for Pool {
     fn release_heap(&mut self, heap: HeapId) -> Result<()> {
         let handle = self.heaps[heap as usize].handle;
         self.heaps[heap as usize].at_release = Some(self.heap_stats(handle)?);
-        self.check((self.heap_calls()?.release)(handle))
+        let status = match self.heaps[heap as usize].pool {
+            Some(pool) => self.tensors()?.note(pool, PoolEvent::Released),
+            None => (self.heap_calls()?.release)(handle),
+        };
+        self.check(status)
     }
 }

@@ -1,5 +1,6 @@
 //! `vmmpool replay`: whether each recorded job fits, and what it costs.
 
+use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -15,6 +16,8 @@ use vmmpool_cli::trace::{Event, Trace};
 
 use crate::dry_run::{Method, Outcome, Search, Target};
 use crate::heap_table::{HeapTable, Sizes};
+use crate::remedies::Remedies;
+use crate::room::{Room, Source};
 use crate::{EXIT_ERROR, EXIT_NO, complain, table};
 
 #[derive(clap::Args)]
@@ -32,7 +35,7 @@ pub struct Args {
     /// Replay on a device of 1.03 x the peak of live bytes + 96 MiB
     #[arg(long, conflicts_with_all = ["capacity", "gpu"])]
     pub tight: bool,
-    /// Replay on the first GPU, not the stand-in; --capacity is then the pool's limit
+    /// Replay on the first GPU, not the stand-in; what --capacity leaves is then the pool's limit
     #[arg(long, conflicts_with = "lag")]
     pub gpu: bool,
     /// Print a line of JSON for each file and device
@@ -46,8 +49,12 @@ struct Row {
     file: String,
     device: u32,
     ran_on: &'static str,
+    card_bytes: Option<u64>,
+    overhead_bytes: u64,
     capacity_bytes: u64,
     fits: bool,
+    margin_bytes: Option<u64>,
+    thin_margin: bool,
     failure: Option<String>,
     /// What the whole job needs, also when the replay stopped early.
     peak_live_bytes: u64,
@@ -55,6 +62,8 @@ struct Row {
     /// The heap whose own limit keeps the job from fitting.
     limiting_heap: Option<String>,
     pytorch_peak_reserved_bytes: Option<u64>,
+    remedies: Option<Remedies>,
+    caveats: Vec<String>,
     recorded_failures: usize,
     recorded_failures_served: u64,
     ends_out_of_memory: bool,
@@ -67,6 +76,8 @@ struct Row {
     name: String,
     #[serde(skip)]
     held_bytes: u64,
+    #[serde(skip)]
+    room: Room,
 }
 
 pub fn main(args: Args) -> Result<ExitCode> {
@@ -121,6 +132,15 @@ impl Args {
         } else {
             self.method.search(trace, &outcome)?
         };
+        let room = match self.gpu || self.tight {
+            true => Room { bytes: outcome.capacity_bytes, source: Source::Assumed },
+            false => self.method.room(trace),
+        };
+        let room = self.method.card().unwrap_or(room);
+        let remedies = match self.quick || self.gpu {
+            true => None,
+            false => Remedies::of(trace, smallest_device_bytes, room, self.method.lag)?,
+        };
         let refusals = trace.events.iter().filter(|event| matches!(event, Event::Refused(_)));
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let name = name.trim_end_matches(".gz").trim_end_matches(".trace");
@@ -130,13 +150,19 @@ impl Args {
             file: path.display().to_string(),
             device: trace.device,
             ran_on: if run.driver.is_some() { "stand-in" } else { "gpu" },
+            card_bytes: room.card_bytes(),
+            overhead_bytes: room.overhead_bytes(),
             capacity_bytes,
             fits,
+            margin_bytes: smallest_device_bytes.filter(|_| fits).and_then(|it| room.margin(it)),
+            thin_margin: fits && room.is_thin(smallest_device_bytes.unwrap_or(peak_live_bytes)),
             failure,
             peak_live_bytes,
             smallest_device_bytes,
             limiting_heap: limiting_heap.map(|heap| heap.name),
             pytorch_peak_reserved_bytes: trace.peak_reserved(),
+            remedies,
+            caveats: trace.recorded.caveats.clone(),
             recorded_failures: refusals.count(),
             recorded_failures_served: run.served_refusals,
             ends_out_of_memory: trace.fatal_request().is_some(),
@@ -146,6 +172,7 @@ impl Args {
             heaps,
             name: if several { format!("{name}, device {}", trace.device) } else { name.into() },
             held_bytes,
+            room,
         })
     }
 }
@@ -156,10 +183,16 @@ impl Row {
             format!("{} {:.3}x", show(bytes), bytes as f64 / self.peak_live_bytes.max(1) as f64)
         };
         let driver = self.driver.as_ref();
+        let fits = match (self.fits, self.thin_margin) {
+            (true, false) => "yes",
+            (true, true) => "barely",
+            (false, _) => "NO",
+        };
         vec![
             ("", Some(self.name.clone())),
+            ("card", self.card_bytes.filter(|_| self.overhead_bytes > 0).map(show)),
             ("device", Some(show(self.capacity_bytes))),
-            ("fits", Some(if self.fits { "yes" } else { "NO" }.into())),
+            ("fits", Some(fits.into())),
             ("live", Some(show(self.peak_live_bytes))),
             ("held", self.fits.then(|| against_live(self.held_bytes))),
             ("smallest device", self.smallest_device_bytes.map(against_live)),
@@ -190,6 +223,22 @@ impl Row {
     }
 }
 
+/// Prints nothing if there are no lines.
+fn list(
+    out: &mut impl Write,
+    heading: &str,
+    row: &Row,
+    lines: impl Iterator<Item: Display>,
+) -> Result<()> {
+    for (index, line) in lines.enumerate() {
+        if index == 0 {
+            writeln!(out, "\n{heading} {}:", row.name)?;
+        }
+        writeln!(out, "  {line}")?;
+    }
+    Ok(())
+}
+
 fn print(out: &mut impl Write, rows: &[Row]) -> Result<()> {
     table::print(out, &rows.iter().map(Row::cells).collect::<Vec<_>>())?;
     writeln!(out, "\nSizes are peaks, and ratios are to live bytes.")?;
@@ -206,6 +255,9 @@ fn print(out: &mut impl Write, rows: &[Row]) -> Result<()> {
             "\"last step\" is the number of driver memory calls in the job's last step."
         )?;
     }
+    if let Some(allowance) = rows.first().and_then(|row| row.room.allowance()) {
+        writeln!(out, "{allowance}\n\"device\" and \"smallest device\" are the pool's part.")?;
+    }
     for row in rows {
         if let Some(remark) = row.remark() {
             writeln!(out, "\n{} {remark}", row.name)?;
@@ -213,6 +265,10 @@ fn print(out: &mut impl Write, rows: &[Row]) -> Result<()> {
         if let Some(name) = row.limiting_heap.as_deref().map(heap::quoted) {
             writeln!(out, "No larger device would fit it: the limit of heap {name} is too low.")?;
         }
+        let needed = row.smallest_device_bytes.unwrap_or(row.peak_live_bytes);
+        let thin = row.room.thin_warning(needed).filter(|_| row.fits);
+        list(out, "Take care with", row, thin.iter().chain(&row.caveats))?;
+        list(out, "Remedies for", row, row.remedies.iter().flat_map(Remedies::sentences))?;
         if let Some(heaps) = HeapTable::new(&row.heaps, Sizes::Peak, row.limiting_heap.as_deref()) {
             let until = if row.fits { "" } else { ", up to the failure" };
             writeln!(out, "\nThe heaps of {}{until}:", row.name)?;

@@ -25,6 +25,12 @@ pub fn parse(text: &str) -> Result<u64, String> {
     }
 }
 
+/// The same, or `0`.
+pub fn parse_or_zero(text: &str) -> Result<u64, String> {
+    let number = text.trim_end_matches(char::is_alphabetic).trim();
+    if number.parse() == Ok(0.0) { Ok(0) } else { parse(text) }
+}
+
 /// Such as `1.50 GiB`.
 pub fn show(bytes: u64) -> String {
     indicatif::HumanBytes(bytes).to_string()

@@ -1,5 +1,6 @@
 //! One device's recorded workload, whatever file it came from.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use crate::heap;
@@ -12,6 +13,9 @@ pub type StreamId = u32;
 
 /// An index into [`Trace::heaps`].
 pub type HeapId = u32;
+
+/// The file's number for a CUDA graph.
+pub type GraphId = u64;
 
 pub const DEFAULT_HEAP: HeapId = 0;
 
@@ -27,7 +31,7 @@ pub enum Event {
     Refused(BlockId),
     /// The block is used on this stream too.
     Use(BlockId, StreamId),
-    /// The job lets go of the block, but other streams' work pins it until its `Free`.
+    /// The job lets go of the block, but other streams' work on it goes on until its `Free`.
     Release(BlockId),
     /// The block is freed.
     Free(BlockId, Order),
@@ -49,6 +53,15 @@ pub enum Event {
     Wake(Option<HeapId>, BlockId),
     /// The same was refused, so it slept on.
     RefusedWake(Option<HeapId>, BlockId),
+    /// The stream begins the capture of this graph, or joins it. One capture is open at a time.
+    Capture(StreamId, GraphId),
+    /// The open capture ends.
+    EndCapture,
+    /// The graph is destroyed.
+    DestroyGraph(GraphId),
+    /// The block stands for the scratch memory of graphs from before the recording. It is allocated
+    /// and freed at once, and is never live.
+    Scratch(BlockId),
     /// A step begins.
     Step,
 }
@@ -69,6 +82,34 @@ impl Kind {
     }
 }
 
+/// Which streams may reuse a block once it is freed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Rule {
+    /// That of `pool_malloc`.
+    #[default]
+    Ordinary,
+    /// That of `POOL_FLAG_STREAM_BOUND`.
+    Bound,
+    /// It is a tensor under `VMMPOOL=1`.
+    Tensor,
+}
+
+/// What makes a heap a graph heap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GraphHeap {
+    /// It is from `pool_graph_heap_create`.
+    Shared,
+    /// It is a graph pool or a `MemPool`.
+    PyTorch,
+}
+
+/// One of PyTorch's own allocators.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TorchAllocator {
+    Default,
+    Expandable,
+}
+
 /// One request.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Block {
@@ -78,6 +119,7 @@ pub struct Block {
     pub alignment: u64,
     pub tag: u64,
     pub heap: HeapId,
+    pub rule: Rule,
     /// The code that asked for it, innermost call first.
     pub frames: Option<Rc<[Rc<str>]>>,
 }
@@ -91,6 +133,10 @@ pub struct Recorded {
     pub available_bytes: Option<u64>,
     /// The bytes that PyTorch had reserved, from each event index on.
     pub reserved: Vec<(usize, u64)>,
+    /// `None` unless it was one of PyTorch's.
+    pub allocator: Option<TorchAllocator>,
+    /// What the file lacks and what was assumed in its place, in sentences for the user.
+    pub caveats: Vec<String>,
 }
 
 /// One device's workload. The readers guarantee that only live blocks are used and freed, and
@@ -104,6 +150,7 @@ pub struct Trace {
     pub streams: Vec<u64>,
     /// Each heap's name, the default heap's first. It is empty if the file declares no heap.
     pub heaps: Vec<String>,
+    pub graph_heaps: BTreeMap<HeapId, GraphHeap>,
     pub recorded: Recorded,
 }
 
@@ -158,6 +205,7 @@ impl Trace {
         match self.events[at] {
             Event::Allocate(block) | Event::Refused(block) => Some(self.block(block)),
             Event::Wake(_, block) | Event::RefusedWake(_, block) => Some(self.block(block)),
+            Event::Scratch(block) => Some(self.block(block)),
             _ => None,
         }
     }
@@ -175,6 +223,12 @@ impl Trace {
         sizes.into_iter().for_each(|(block, bytes)| self.blocks[block as usize].bytes = bytes);
     }
 
+    /// Whether any of it went through PyTorch's allocator interface.
+    pub fn has_tensors(&self) -> bool {
+        self.blocks.iter().any(|block| block.rule == Rule::Tensor)
+            || self.graph_heaps.values().any(|&kind| kind == GraphHeap::PyTorch)
+    }
+
     pub fn heap_name(&self, heap: HeapId) -> &str {
         self.heaps.get(heap as usize).map_or(heap::DEFAULT, String::as_str)
     }
@@ -189,8 +243,6 @@ pub struct Live<'a> {
     next_block: BlockId,
     /// Requested bytes that are awake, and so need memory.
     pub bytes: u64,
-    /// Bytes between a `Release` and its `Free`.
-    pub pinned: u64,
 }
 
 /// A heap's bytes of the kinds that sleep.
@@ -210,7 +262,6 @@ impl<'a> Live<'a> {
             heaps: vec![Sleeper::default(); trace.heaps.len().max(1)],
             next_block: 0,
             bytes: 0,
-            pinned: 0,
         }
     }
 
@@ -224,11 +275,8 @@ impl<'a> Live<'a> {
             Event::Release(block) => {
                 self.released[block as usize] = true;
                 self.forget(block);
-                self.pinned += self.trace.block(block).bytes;
             }
-            Event::Free(block, _) if self.is_released(block) => {
-                self.pinned -= self.trace.block(block).bytes;
-            }
+            Event::Free(block, _) if self.is_released(block) => {}
             Event::Free(block, _) => self.forget(block),
             Event::Sleep { heap, .. } => {
                 let first_awake = self.next_block;

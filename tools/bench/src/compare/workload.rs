@@ -91,7 +91,7 @@ pub fn read(file: &Path, events: Option<usize>) -> Result<Vec<Workload>> {
 }
 
 /// PyTorch's allocator frees only on a block's own stream, and has no kinds, heaps, limits, sleep or
-/// `_sync` calls. So that all get the same calls, none gets those.
+/// `_sync` calls, and its peer makes no captures. So that all get the same calls, none gets those.
 fn reduce(mut trace: Trace) -> Trace {
     for block in &mut trace.blocks {
         *block = Block { bytes: block.bytes, stream: block.stream.or(Some(0)), ..Block::default() };
@@ -112,6 +112,8 @@ fn reduce(mut trace: Trace) -> Trace {
             }
             Event::Refused(_) | Event::Trim(_) | Event::Limit(_) => {}
             Event::DeclareHeap(_) | Event::LimitHeap(..) | Event::ReleaseHeap(_) => {}
+            Event::Capture(..) | Event::EndCapture | Event::DestroyGraph(_) | Event::Scratch(_) => {
+            }
             Event::Sleep { .. } | Event::Wake(..) | Event::RefusedWake(..) => {}
             _ => events.push(event),
         }

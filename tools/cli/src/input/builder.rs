@@ -5,7 +5,9 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, ensure};
 
 use crate::heap;
-use crate::trace::{Block, BlockId, DEFAULT_HEAP, Event, HeapId, StreamId, Trace};
+use crate::trace::{
+    Block, BlockId, DEFAULT_HEAP, Event, GraphHeap, GraphId, HeapId, StreamId, Trace,
+};
 
 pub const MAX_DEVICES: u64 = 256;
 pub const MAX_EVENTS: usize = 200_000_000;
@@ -19,6 +21,8 @@ pub struct Builder {
     streams: HashMap<u64, StreamId>,
     live_bytes: u64,
     has_wakes: bool,
+    /// The open capture, and its streams.
+    capture: Option<(GraphId, Vec<StreamId>)>,
 }
 
 impl Builder {
@@ -28,6 +32,7 @@ impl Builder {
             streams: HashMap::from([(0, 0)]),
             live_bytes: 0,
             has_wakes: false,
+            capture: None,
         }
     }
 
@@ -53,6 +58,47 @@ impl Builder {
             self.add_heap(heap::DEFAULT)?;
         }
         if name == heap::DEFAULT { Ok(DEFAULT_HEAP) } else { self.add_heap(name) }
+    }
+
+    pub fn declare_graph_heap(&mut self, name: &str, kind: GraphHeap) -> Result<HeapId> {
+        ensure!(name != heap::DEFAULT, "the default heap cannot be a graph heap");
+        let id = self.declare_heap(name)?;
+        self.trace.graph_heaps.insert(id, kind);
+        Ok(id)
+    }
+
+    /// The stream's next call is made in the capture of this graph.
+    pub fn capture(&mut self, stream: StreamId, graph: GraphId) -> Result<()> {
+        ensure!(stream != 0, "the default stream cannot be captured");
+        if self.open_graph() != Some(graph) {
+            self.end_capture()?;
+        }
+        let (_, streams) = self.capture.get_or_insert((graph, Vec::new()));
+        if streams.contains(&stream) {
+            return Ok(());
+        }
+        streams.push(stream);
+        self.push(Event::Capture(stream, graph))
+    }
+
+    pub fn open_graph(&self) -> Option<GraphId> {
+        self.capture.as_ref().map(|&(graph, _)| graph)
+    }
+
+    pub fn is_capturing(&self, stream: StreamId) -> bool {
+        self.capture.as_ref().is_some_and(|(_, streams)| streams.contains(&stream))
+    }
+
+    pub fn end_capture(&mut self) -> Result<()> {
+        self.capture.take().map_or(Ok(()), |_| self.push(Event::EndCapture))
+    }
+
+    pub fn scratch(&mut self, block: Block) -> Result<()> {
+        self.request(block, Event::Scratch).map(drop)
+    }
+
+    pub fn caveat(&mut self, sentence: impl Into<String>) {
+        self.trace.recorded.caveats.push(sentence.into());
     }
 
     fn add_heap(&mut self, name: &str) -> Result<HeapId> {
@@ -90,6 +136,13 @@ impl Builder {
 
     pub fn push(&mut self, event: Event) -> Result<()> {
         ensure!(self.trace.events.len() < MAX_EVENTS, "there may be at most {MAX_EVENTS} events");
+        // No file says when a capture ends, but it has ended by the time of a call that it forbids.
+        match event {
+            Event::Synchronize(_) | Event::Trim(_) | Event::Free(_, None) => self.end_capture()?,
+            Event::Sleep { .. } | Event::Wake(..) | Event::RefusedWake(..) => self.end_capture()?,
+            Event::DestroyGraph(graph) if self.open_graph() == Some(graph) => self.end_capture()?,
+            _ => {}
+        }
         if let Event::Free(block, _) = event {
             self.live_bytes -= self.trace.block(block).bytes;
         }

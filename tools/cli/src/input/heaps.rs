@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::builder::Builder;
 use crate::heap::{self, quoted};
-use crate::trace::{DEFAULT_HEAP, HeapId};
+use crate::trace::{DEFAULT_HEAP, GraphHeap, HeapId};
 
 #[derive(Default)]
 pub struct Heaps {
@@ -24,7 +24,13 @@ struct Declared {
 
 impl Heaps {
     /// Declares a heap on the builder's device.
-    pub fn declare(&mut self, number: u64, name: String, builder: &mut Builder) -> Result<()> {
+    pub fn declare(
+        &mut self,
+        number: u64,
+        name: String,
+        graphs: Option<GraphHeap>,
+        builder: &mut Builder,
+    ) -> Result<()> {
         let device = builder.trace.device;
         ensure!(number != 0, "a heap's number must be at least 1");
         ensure!(
@@ -35,7 +41,10 @@ impl Heaps {
         if let Some(other) = self.living.get(&key) {
             bail!("heap {other} of device {device} is already named {}", quoted(&name));
         }
-        let id = builder.declare_heap(&name)?;
+        let id = match graphs {
+            Some(kind) => builder.declare_graph_heap(&name, kind)?,
+            None => builder.declare_heap(&name)?,
+        };
         self.living.insert(key, number);
         self.by_number.insert(number, Declared { device, id, name, released: false });
         Ok(())

@@ -22,7 +22,8 @@ pub struct Snapshot {
 pub struct Settings {
     #[serde(rename = "PYTORCH_CUDA_ALLOC_CONF")]
     pub conf: String,
-    pub expandable_segments: bool,
+    /// `None` in a snapshot that is older than its settings.
+    pub expandable_segments: Option<bool>,
 }
 
 #[derive(Deserialize)]

@@ -9,25 +9,32 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::builder::{Builder, MAX_DEVICES, MAX_EVENTS};
 use super::heaps::{Heaps, decode_name};
-use crate::trace::{Block, BlockId, DEFAULT_HEAP, Event, HeapId, Kind, Order, Trace};
+use crate::trace::{
+    Block, BlockId, DEFAULT_HEAP, Event, GraphHeap, GraphId, HeapId, Kind, Order, Rule, Trace,
+};
 
 const VERSION: u64 = 1;
+/// How the library begins a trace.
+const RECORDING: &str = "# Recorded by vmmpool ";
 const MAX_LINE_BYTES: u64 = 1 << 16;
+/// The words that may end a request. The first is only for one that failed.
+const REQUEST_WORDS: [&str; 8] =
+    ["available", "device", "kind", "align", "tag", "heap", "rule", "graph"];
 
 pub fn parse(mut reader: impl BufRead) -> Result<Vec<Trace>> {
     let mut state = State::default();
-    let mut bytes = Vec::new();
+    let (mut bytes, mut caveat) = (Vec::new(), None);
     for number in 1.. {
         bytes.clear();
         let mut next = || -> Result<bool> {
             let length = (&mut reader).take(MAX_LINE_BYTES + 1).read_until(b'\n', &mut bytes)?;
             ensure!(length as u64 <= MAX_LINE_BYTES, "a line may have at most 64 KiB");
             ensure!(number <= MAX_EVENTS + 1, "a trace may have at most {MAX_EVENTS} lines");
-            match state.line(&String::from_utf8_lossy(&bytes)) {
-                // A process that is killed may leave its last line unfinished.
-                Err(error)
-                    if error.is::<Unfinished>() && state.versioned && !bytes.ends_with(b"\n") => {}
-                other => other?,
+            let line = String::from_utf8_lossy(&bytes);
+            state.is_recording |= number == 1 && line.starts_with(RECORDING);
+            match bytes.ends_with(b"\n") || before_comment(&line).trim().is_empty() {
+                true => state.line(&line)?,
+                false => caveat = state.line_without_end(number, &line)?,
             }
             Ok(length > 0)
         };
@@ -35,12 +42,20 @@ pub fn parse(mut reader: impl BufRead) -> Result<Vec<Trace>> {
             break;
         }
     }
+    for builder in state.devices.values_mut() {
+        builder.trace.recorded.caveats.extend(caveat.clone());
+    }
     Ok(state.devices.into_values().filter_map(Builder::finish).collect())
+}
+
+fn before_comment(line: &str) -> &str {
+    line.split_once('#').map_or(line, |(before, _)| before)
 }
 
 #[derive(Default)]
 struct State {
-    /// The library wrote this trace.
+    /// The library wrote this trace, and it ends every line.
+    is_recording: bool,
     versioned: bool,
     devices: BTreeMap<u32, Builder>,
     /// Each live block's device and index, by its number in the file.
@@ -49,8 +64,29 @@ struct State {
 }
 
 impl State {
+    /// Reads a last line that has no line end, and returns the caveat. A cut can leave a line that
+    /// is well formed and wrong, such as a limit without its last digits.
+    fn line_without_end(&mut self, number: usize, line: &str) -> Result<Option<String>> {
+        let dropped = format!(
+            "The trace is cut short in line {number}, which is left out. Whatever the job did \
+             from there on is missing."
+        );
+        if self.is_recording {
+            return Ok(Some(dropped));
+        }
+        match self.line(line) {
+            Err(error) if error.is::<Unfinished>() && self.versioned => Ok(Some(dropped)),
+            Err(error) => Err(error),
+            Ok(()) if line.contains(['#', '\r']) => Ok(None),
+            Ok(()) => Ok(Some(format!(
+                "Line {number}, the last, has no line end. It is read as it stands, so it is \
+                 wrong if the file was cut there."
+            ))),
+        }
+    }
+
     fn line(&mut self, line: &str) -> Result<()> {
-        let text = line.split_once('#').map_or(line, |(before, _)| before);
+        let text = before_comment(line);
         ensure!(!line.trim_end().contains('\r'), "lines must end in LF or CRLF, not in CR alone");
         let mut words = Words(text.split_whitespace());
         match words.0.next() {
@@ -59,11 +95,15 @@ impl State {
             Some("x") => self.refuse(words),
             Some("f") => {
                 let (id, stream) = (words.number("ID")?, words.stream()?);
+                let graph = words.options(&["graph"])?.graph;
                 let (device, block) = self.live.remove(&id).ok_or_else(|| not_live(id))?;
                 let builder = self.device(device);
                 let order = order(builder, stream)?;
-                builder.push(Event::Free(block, order))?;
-                words.options(&[]).map(drop)
+                // The library does not ask whether a stream-bound block's stream captures.
+                if builder.trace.block(block).rule == Rule::Ordinary {
+                    follow_capture(builder, order, graph)?;
+                }
+                builder.push(Event::Free(block, order))
             }
             Some("u") => {
                 let (id, stream) = (words.number("ID")?, words.number("STREAM")?);
@@ -82,6 +122,10 @@ impl State {
             Some("t") => {
                 let bytes = words.number("BYTES")?;
                 self.device(words.options(&["device"])?.device).push(Event::Trim(bytes))
+            }
+            Some("g") => {
+                let graph = words.number("NUMBER")?;
+                self.device(words.options(&["device"])?.device).push(Event::DestroyGraph(graph))
             }
             Some("l") => self.limit(words),
             Some("h") => self.declare_heap(words).map_err(unfinished),
@@ -109,7 +153,7 @@ impl State {
                 words.options(&[]).map(drop)
             }
             Some(other) => bail!(
-                "{} is no event: a line starts with one of a f u s m x t l h r z w d v, or with #",
+                "{} is no event: a line starts with one of a f u s m x t l h r g z w d v, or with #",
                 quoted(other)
             ),
         }
@@ -117,7 +161,7 @@ impl State {
 
     fn allocate(&mut self, mut words: Words) -> Result<()> {
         let id = words.number("ID")?;
-        let (block, options) = self.request(words, &["device", "kind", "align", "tag", "heap"])?;
+        let (block, options) = self.request(words, &REQUEST_WORDS[1..])?;
         ensure!(!self.live.contains_key(&id), "block {id} is already live");
         let block = self.device(options.device).allocate(block)?;
         self.live.insert(id, (options.device, block));
@@ -125,8 +169,7 @@ impl State {
     }
 
     fn refuse(&mut self, words: Words) -> Result<()> {
-        let known = ["device", "kind", "align", "tag", "heap", "available"];
-        let (block, options) = self.request(words, &known)?;
+        let (block, options) = self.request(words, &REQUEST_WORDS)?;
         let builder = self.device(options.device);
         builder.trace.recorded.available_bytes = options.available;
         builder.refuse(block)
@@ -136,9 +179,12 @@ impl State {
         let (bytes, stream) = (words.number("BYTES")?, words.stream()?);
         let options = words.options(known)?;
         let heap = self.heap(options)?.unwrap_or(DEFAULT_HEAP);
-        let stream = order(self.device(options.device), stream)?;
-        let Options { kind, alignment, tag, .. } = options;
-        Ok((Block { bytes, stream, kind, alignment, tag, heap, frames: None }, options))
+        let builder = self.device(options.device);
+        let stream = order(builder, stream)?;
+        let Options { kind, alignment, tag, rule, graph, .. } = options;
+        ensure!(rule == Rule::Ordinary || stream.is_some(), "rule= needs a STREAM, not *");
+        follow_capture(builder, stream, graph)?;
+        Ok((Block { bytes, stream, kind, alignment, tag, heap, rule, frames: None }, options))
     }
 
     fn limit(&mut self, mut words: Words) -> Result<()> {
@@ -166,9 +212,9 @@ impl State {
 
     fn declare_heap(&mut self, mut words: Words) -> Result<()> {
         let (number, name) = (words.number("NUMBER")?, decode_name(words.word("NAME")?)?);
-        let device = words.options(&["device"])?.device;
+        let Options { device, graphs, .. } = words.options(&["device", "graphs"])?;
         let builder = self.devices.entry(device).or_insert_with(|| Builder::new(device));
-        self.heaps.declare(number, name, builder)
+        self.heaps.declare(number, name, graphs, builder)
     }
 
     fn release_heap(&mut self, mut words: Words) -> Result<()> {
@@ -199,6 +245,9 @@ struct Options {
     heap: Option<u64>,
     available: Option<u64>,
     discards: bool,
+    rule: Rule,
+    graph: Option<GraphId>,
+    graphs: Option<GraphHeap>,
 }
 
 impl Options {
@@ -210,6 +259,11 @@ impl Options {
             Some(("kind", "fixed")) => self.kind = Kind::Fixed,
             Some(("kind", "network")) => self.kind = Kind::Network,
             Some(("contents", "discard")) => self.discards = true,
+            Some(("rule", "bound")) => self.rule = Rule::Bound,
+            Some(("rule", "tensor")) => self.rule = Rule::Tensor,
+            Some(("graphs", "shared")) => self.graphs = Some(GraphHeap::Shared),
+            Some(("graphs", "pytorch")) => self.graphs = Some(GraphHeap::PyTorch),
+            Some(("graph", value)) => self.graph = Some(number(value, "graph")?),
             Some(("tag", value)) => self.tag = number(value, "tag")?,
             Some(("heap", value)) => self.heap = Some(number(value, "heap")?),
             Some(("available", value)) => self.available = Some(number(value, "available")?),
@@ -269,6 +323,14 @@ impl Words<'_> {
 
 fn order(builder: &mut Builder, stream: Option<u64>) -> Result<Order> {
     stream.map(|name| builder.stream(name)).transpose()
+}
+
+/// Begins or ends a capture, as a call's `graph=` or the lack of it shows.
+fn follow_capture(builder: &mut Builder, order: Order, graph: Option<GraphId>) -> Result<()> {
+    match graph {
+        Some(graph) => builder.capture(order.context("graph= needs a STREAM, not *")?, graph),
+        None => builder.end_capture(),
+    }
 }
 
 fn number(word: &str, what: &str) -> Result<u64> {

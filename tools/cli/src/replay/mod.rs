@@ -1,5 +1,6 @@
 //! Replays a trace on an allocator. docs/diagnosis.md gives the method.
 
+mod captures;
 mod player;
 mod search;
 
@@ -13,7 +14,7 @@ pub use search::smallest_device;
 
 use crate::locate;
 use crate::size::{GIB, MAX_DEVICE, MIB};
-use crate::trace::{Block, HeapId, Recorded, Trace};
+use crate::trace::{Block, GraphHeap, HeapId, Recorded, Trace};
 
 /// What a trace can be replayed on. A stream of `None` asks for the rules of `cudaMalloc` and
 /// `cudaFree`.
@@ -40,7 +41,12 @@ pub trait Allocator {
     }
 
     /// Gets the heap that has the next `HeapId`, counting from 0.
-    fn declare_heap(&mut self, _name: &str) -> Result<()> {
+    fn declare_heap(&mut self, _name: &str, _graphs: Option<GraphHeap>) -> Result<()> {
+        Ok(())
+    }
+
+    /// A capture is about to begin, or has ended.
+    fn set_capturing(&mut self, _is_capturing: bool) -> Result<()> {
         Ok(())
     }
 

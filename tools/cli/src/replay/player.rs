@@ -1,6 +1,6 @@
 //! Plays a trace's events on the current device, doing the job's part: its work and its waits.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -8,7 +8,8 @@ use cudasim_api::{Cuda, Event as CudaEvent, Stream};
 use serde::{Deserialize, Serialize};
 
 use super::Allocator;
-use crate::trace::{BlockId, Event, Live, Order, StreamId, Trace};
+use super::captures::Captures;
+use crate::trace::{BlockId, Event, Live, Order, Rule, StreamId, Trace};
 
 /// How a replay went.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -56,9 +57,7 @@ pub fn play(
 ) -> Result<Run> {
     let mut player = Player::new(cuda, allocator, trace)?;
     if register_streams {
-        for &stream in &player.streams {
-            player.allocator.register_stream(stream)?;
-        }
+        player.register_streams()?;
     }
     let fatal_from = trace.fatal_from();
     let mut live = Live::new(trace);
@@ -69,7 +68,7 @@ pub fn play(
             Event::RefusedWake(..) if at < fatal_from => false,
             _ => player.event(event, &live).with_context(|| format!("event {}", at + 1))?,
         };
-        let was_served = matches!(event, Event::Allocate(_) | Event::Wake(..));
+        let was_served = matches!(event, Event::Allocate(_) | Event::Wake(..) | Event::Scratch(_));
         let failed = !served && (at >= fatal_from || was_served);
         if served {
             live.apply(event);
@@ -85,11 +84,12 @@ pub fn play(
             run.served_refusals += 1;
         }
     }
+    player.end_capture()?;
     run.operation_ns = median(player.times).saturating_sub(clock_cost());
     run.driver = cuda.sim().map(|sim| sim.counts()).map(|counts| DriverCounts {
         peak_held_bytes: counts.peak_held_bytes,
         modelled_ms: counts.modelled_memory_us / 1000.0,
-        host_stalls: counts.synchronizations - player.waits,
+        host_stalls: counts.synchronizations.saturating_sub(player.waits),
         memory_calls: counts.memory_calls,
         last_step_memory_calls: (player.steps >= 2 && run.failed_at.is_none())
             .then(|| counts.memory_calls - player.calls_before_step),
@@ -108,6 +108,11 @@ struct Player<'a, A> {
     /// Marks the first write of each live block that travels. A trace omits the job's own
     /// events, so the player supplies the least order that makes the job correct.
     written: HashMap<BlockId, CudaEvent>,
+    /// A file does not say which streams went on using a released block, so this one stands for them.
+    late_stream: StreamId,
+    /// Marks the end of that stream's work on each block between its `Release` and its `Free`.
+    late_work: HashMap<BlockId, CudaEvent>,
+    captures: Captures<'a>,
     times: Vec<u32>,
     /// The job's own synchronizing calls.
     waits: u64,
@@ -121,10 +126,16 @@ impl<'a, A: Allocator> Player<'a, A> {
         for _ in 1..trace.streams.len() {
             streams.push(cuda.stream_create()?);
         }
+        let late_stream = streams.len() as StreamId;
+        if trace.events.iter().any(|event| matches!(event, Event::Release(_))) {
+            streams.push(cuda.stream_create()?);
+        }
         let mut travels = vec![false; trace.blocks.len()];
         for event in &trace.events {
             if let &(Event::Use(block, stream) | Event::Free(block, Some(stream))) = event {
                 travels[block as usize] |= stream != home(trace, block);
+            } else if let &Event::Release(block) = event {
+                travels[block as usize] = true;
             }
         }
         Ok(Self {
@@ -135,11 +146,28 @@ impl<'a, A: Allocator> Player<'a, A> {
             addresses: vec![0; trace.blocks.len()],
             travels,
             written: HashMap::new(),
+            late_stream,
+            late_work: HashMap::new(),
+            captures: Captures::new(cuda),
             times: Vec::with_capacity(trace.events.len()),
             waits: 0,
             steps: 0,
             calls_before_step: 0,
         })
+    }
+
+    /// A stream that captures may not be registered, and the pool registers those of tensors itself.
+    fn register_streams(&mut self) -> Result<()> {
+        if self.trace.blocks.iter().all(|block| block.rule == Rule::Tensor) {
+            return Ok(());
+        }
+        let capturing = self.trace.events.iter().filter_map(|event| match *event {
+            Event::Capture(stream, _) => Some(stream),
+            _ => None,
+        });
+        let capturing: HashSet<_> = capturing.collect();
+        let mut others = (0..).zip(&self.streams).filter(|(id, _)| !capturing.contains(id));
+        others.try_for_each(|(_, &stream)| self.allocator.register_stream(stream))
     }
 
     /// False if the event is a request that did not fit.
@@ -151,7 +179,8 @@ impl<'a, A: Allocator> Player<'a, A> {
                 self.allocator.record_stream(address, self.streams[stream])?;
             }
             Event::Use(block, stream) => self.use_on(block, stream)?,
-            Event::Release(_) => {}
+            Event::Release(block) => self.release(block)?,
+            Event::Free(block, _) if live.is_released(block) => self.finish_late_work(block)?,
             Event::Free(block, order) => self.free(block, order)?,
             Event::Synchronize(order) => {
                 self.waits += 1;
@@ -162,7 +191,27 @@ impl<'a, A: Allocator> Player<'a, A> {
             }
             Event::Trim(keep_bytes) => self.allocator.trim(keep_bytes)?,
             Event::Limit(bytes) => self.allocator.set_limit(bytes)?,
-            Event::DeclareHeap(heap) => self.allocator.declare_heap(self.trace.heap_name(heap))?,
+            Event::DeclareHeap(heap) => {
+                let graphs = self.trace.graph_heaps.get(&heap).copied();
+                self.allocator.declare_heap(self.trace.heap_name(heap), graphs)?;
+            }
+            Event::Capture(stream, graph) => {
+                if !self.captures.is_open() {
+                    // In a capture the player can supply no order with earlier work.
+                    self.waits += 1;
+                    self.cuda.synchronize()?;
+                    self.allocator.set_capturing(true)?;
+                }
+                self.captures.add(self.streams[stream as usize], graph)?;
+            }
+            Event::EndCapture => self.end_capture()?,
+            Event::DestroyGraph(graph) => self.captures.destroy(graph)?,
+            Event::Scratch(block) => {
+                if !self.allocate(block)? {
+                    return Ok(false);
+                }
+                self.free(block, self.trace.block(block).stream)?;
+            }
             Event::LimitHeap(heap, bytes) => self.allocator.set_heap_limit(heap, bytes)?,
             Event::ReleaseHeap(heap) => self.allocator.release_heap(heap)?,
             Event::Sleep { heap, discards } => self.allocator.sleep(heap, discards)?,
@@ -182,6 +231,10 @@ impl<'a, A: Allocator> Player<'a, A> {
             return Ok(false);
         };
         self.addresses[id as usize] = address;
+        if self.captures.is_open() {
+            // The graph is never launched, so it needs no work.
+            return Ok(true);
+        }
         let (stream, bytes) = (order.unwrap_or(Stream::NULL), block.bytes as usize);
         match self.cuda.sim() {
             Some(sim) => sim.write(stream, address, bytes)?,
@@ -201,6 +254,9 @@ impl<'a, A: Allocator> Player<'a, A> {
     fn use_on(&mut self, block: BlockId, stream: StreamId) -> Result<()> {
         self.follow_first_write(block, stream)?;
         let (address, stream) = (self.addresses[block as usize], self.streams[stream as usize]);
+        if self.captures.is_open() {
+            return self.allocator.record_stream(address, stream);
+        }
         let bytes = self.trace.block(block).bytes as usize;
         // Reads, so that two users need no order between them. Either would race with the write
         // of the memory's next owner.
@@ -209,6 +265,31 @@ impl<'a, A: Allocator> Player<'a, A> {
             None => self.cuda.memset_async(address, 0, bytes, stream)?,
         }
         self.allocator.record_stream(address, stream)
+    }
+
+    /// Frees a block that another stream still uses. As in a real run, the allocator may wait for it.
+    fn release(&mut self, block: BlockId) -> Result<()> {
+        self.use_on(block, self.late_stream)?;
+        self.free(block, self.trace.block(block).stream)?;
+        let event = self.cuda.event_create()?;
+        self.cuda.event_record(event, self.streams[self.late_stream as usize])?;
+        self.late_work.insert(block, event);
+        Ok(())
+    }
+
+    fn finish_late_work(&mut self, block: BlockId) -> Result<()> {
+        let Some(event) = self.late_work.remove(&block) else { return Ok(()) };
+        self.waits += 1;
+        self.cuda.event_synchronize(event)?;
+        Ok(self.cuda.event_destroy(event)?)
+    }
+
+    fn end_capture(&mut self) -> Result<()> {
+        if self.captures.is_open() {
+            self.captures.end()?;
+            self.allocator.set_capturing(false)?;
+        }
+        Ok(())
     }
 
     fn free(&mut self, block: BlockId, order: Order) -> Result<()> {
@@ -226,8 +307,11 @@ impl<'a, A: Allocator> Player<'a, A> {
     }
 
     fn follow_first_write(&self, block: BlockId, stream: StreamId) -> Result<()> {
-        if stream != home(self.trace, block) {
-            self.cuda.stream_wait_event(self.streams[stream as usize], self.written[&block])?;
+        if stream != home(self.trace, block)
+            && !self.captures.is_open()
+            && let Some(&written) = self.written.get(&block)
+        {
+            self.cuda.stream_wait_event(self.streams[stream as usize], written)?;
         }
         Ok(())
     }

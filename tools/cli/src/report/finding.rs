@@ -7,12 +7,14 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use vmmpool_cli::heap::{self, Heap};
 use vmmpool_cli::isolate;
-use vmmpool_cli::replay::{self, Moment};
+use vmmpool_cli::replay::Moment;
 use vmmpool_cli::snapshot::{self, Snapshot, State};
 use vmmpool_cli::trace::{BlockId, Event, Live, Trace};
 
 use crate::dry_run::{Method, Search};
 use crate::heap_table::{HeapTable, Sizes};
+use crate::remedies::Remedies;
+use crate::room::Room;
 
 /// The most points in a timeline.
 const POINTS: usize = 480;
@@ -25,8 +27,6 @@ pub struct Finding {
     /// The device's whole memory, and the part that the pool could have had.
     pub total_bytes: u64,
     pub available_bytes: u64,
-    /// Live to the pool, but let go by the job and pinned only by other streams' work.
-    pub pinned_bytes: u64,
     pub failure: Option<Failure>,
     pub blocks: Vec<LiveBlock>,
     pub history: Option<History>,
@@ -68,8 +68,9 @@ pub struct History {
     pub heaps: Vec<Heap>,
     pub pytorch_peak_bytes: Option<u64>,
     pub death: Option<Death>,
-    /// Neither the file nor the user named the device's size.
-    pub assumed_device: bool,
+    pub room: Room,
+    pub remedies: Option<Remedies>,
+    pub caveats: Vec<String>,
 }
 
 /// The recorded job's state at the request that it died of.
@@ -109,25 +110,13 @@ pub struct Point {
 struct Still {
     at: usize,
     snapshot: Snapshot,
-    pinned_bytes: u64,
     addresses: Vec<(BlockId, u64)>,
 }
 
 impl Still {
-    fn take(mut snapshot: Snapshot, moment: &Moment) -> Self {
-        let (pinned, addresses): (Vec<_>, Vec<_>) = (0..)
-            .zip(moment.addresses.iter().copied())
-            .filter(|&(_, address)| address != 0)
-            .partition(|&(id, _)| moment.live.is_released(id));
-        // The pool takes a block for live until it may be reused, but the job has let go of these.
-        let pinned: HashSet<_> = pinned.into_iter().map(|(_, address)| address).collect();
-        let regions = snapshot.devices.iter_mut().flat_map(|pool| &mut pool.regions);
-        for range in regions.flat_map(|region| &mut region.ranges) {
-            if pinned.contains(&range.address) {
-                range.state = State::Pending;
-            }
-        }
-        Self { at: moment.at, snapshot, pinned_bytes: moment.live.pinned, addresses }
+    fn take(snapshot: Snapshot, moment: &Moment) -> Self {
+        let addresses = (0..).zip(moment.addresses.iter().copied());
+        Self { at: moment.at, snapshot, addresses: addresses.filter(|&(_, at)| at != 0).collect() }
     }
 }
 
@@ -160,7 +149,6 @@ impl Finding {
                 settings: settings.clone(),
                 total_bytes: pool.total_bytes,
                 available_bytes: pool.available_bytes(),
-                pinned_bytes: 0,
                 failure: failure_on(pool.device).map(|failure| Failure {
                     bytes: failure.requested_bytes,
                     message: failure.message.clone(),
@@ -227,14 +215,15 @@ impl Finding {
                 frames: block.frames.clone(),
             }
         });
-        let recorded_total = trace.recorded.total_bytes.filter(|_| method.capacity.is_none());
+        let room = method.room(trace);
+        let total_bytes = room.card_bytes().or(trace.recorded.total_bytes);
+        let remedies = Remedies::of(trace, search.smallest_device_bytes, room, method.lag)?;
         Ok(Self {
             device: trace.device,
             pool: still.snapshot.devices.pop().context("the pool's snapshot has no device")?,
             settings: still.snapshot.settings,
-            total_bytes: recorded_total.unwrap_or(0).max(outcome.capacity_bytes),
+            total_bytes: total_bytes.unwrap_or(0).max(outcome.capacity_bytes),
             available_bytes: outcome.capacity_bytes,
-            pinned_bytes: still.pinned_bytes,
             failure: failed.zip(outcome.failure.clone()).map(|(block, message)| Failure {
                 bytes: block.bytes,
                 message,
@@ -254,7 +243,9 @@ impl Finding {
                 heaps: outcome.heaps,
                 pytorch_peak_bytes: trace.peak_reserved(),
                 death: Death::of(trace),
-                assumed_device: method.capacity.or(replay::recorded_device(trace)).is_none(),
+                room,
+                remedies,
+                caveats: trace.recorded.caveats.clone(),
             }),
         })
     }
@@ -270,14 +261,14 @@ impl Finding {
 
     /// Rounded bytes of the blocks that the job holds, and that are awake.
     pub fn live_bytes(&self) -> u64 {
-        snapshot::awake_bytes(&self.pool.stats).saturating_sub(self.pinned_bytes)
+        snapshot::awake_bytes(&self.pool.stats)
     }
 
     /// Freed bytes that other streams' work, or a graph, keeps out of use.
     pub fn pending_bytes(&self) -> u64 {
         let pending = self.pool.ranges().filter(|(range, _)| range.state == State::Pending);
         let asleep = pending.map(|(range, _)| range.sleeping_bytes.min(range.bytes)).sum();
-        self.pool.stats.pending_bytes.saturating_sub(asleep).saturating_add(self.pinned_bytes)
+        self.pool.stats.pending_bytes.saturating_sub(asleep)
     }
 
     pub fn outside_bytes(&self) -> u64 {

@@ -2,6 +2,7 @@
 
 mod chart;
 mod finding;
+mod headline;
 mod html;
 mod map;
 mod page;
@@ -52,6 +53,9 @@ pub fn main(args: Args) -> Result<ExitCode> {
     let mut out = io::stdout();
     for finding in &findings {
         writeln!(out, "device {}: {}", finding.device, verdict::judge(finding).headline)?;
+        for caveat in verdict::caveats(finding) {
+            writeln!(out, "  {caveat}")?;
+        }
         if let Some(heaps) = finding.heap_table() {
             heaps.print(&mut out)?;
         }

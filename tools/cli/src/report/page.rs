@@ -9,7 +9,7 @@ use vmmpool_cli::size::show;
 
 use super::finding::{Finding, LiveBlock};
 use super::html::{legend, put, text};
-use super::{chart, map, verdict};
+use super::{chart, headline, map, verdict};
 use crate::heap_table::HeapTable;
 
 const STYLE: &str = include_str!("style.css");
@@ -83,6 +83,9 @@ fn conclusion(out: &mut String, finding: &Finding) {
     let class = if finding.failure.is_some() { "bad" } else { "good" };
     put!(out, "<section class=\"verdict {class}\"><p class=\"note\">Device {}</p>", finding.device);
     put!(out, "<h2>{}</h2><p>{}</p>", text(&verdict.headline), text(&verdict.explanation));
+    for caveat in verdict::caveats(finding) {
+        put!(out, "<p class=\"caveat\">{}</p>", text(&caveat));
+    }
     if !verdict.advice.is_empty() {
         *out += "<h3>What to try</h3><ul>";
         for line in &verdict.advice {
@@ -240,20 +243,11 @@ fn stream(number: u64) -> String {
     if number < 1 << 16 { number.to_string() } else { format!("{number:#x}") }
 }
 
-/// A stack, folded to its innermost frame that is not a library's.
+/// A stack, folded to its headline.
 fn stack(frames: &[Rc<str>]) -> String {
-    let in_library = |frame: &str| {
-        ["site-packages", "dist-packages"].iter().any(|folder| frame.contains(folder))
-    };
-    // The backward pass has no Python frames, but its node names the operation.
-    let summary = frames
-        .iter()
-        .find(|frame| frame.contains("autograd::generated::") && frame.contains("Backward"))
-        .or(frames.iter().find(|frame| !in_library(frame)))
-        .or(frames.first());
     format!(
         "<details class=\"stack\"><summary><code>{}</code></summary><pre>{}</pre></details>",
-        text(summary.map_or("", |frame| frame)),
+        text(headline::of(frames)),
         text(&frames.join("\n"))
     )
 }

@@ -5,6 +5,7 @@ use vmmpool_cli::size::{MIB, show};
 use vmmpool_cli::snapshot::{State, awake_bytes};
 
 use super::finding::{Failure, Finding, History};
+use crate::remedies::Remedies;
 
 pub struct Verdict {
     pub headline: String,
@@ -18,7 +19,21 @@ pub fn judge(finding: &Finding) -> Verdict {
         let asleep = show(asleep);
         verdict.explanation += &format!(" The live bytes leave out {asleep} that was asleep.");
     }
+    let remedies = finding.history.iter().flat_map(|history| &history.remedies);
+    verdict.advice.splice(..0, remedies.flat_map(Remedies::sentences));
     verdict
+}
+
+/// What the verdict rests on, and what the file lacks.
+pub fn caveats(finding: &Finding) -> Vec<String> {
+    let Some(history) = &finding.history else { return Vec::new() };
+    let thin =
+        history.room.thin_warning(needed_bytes(history)).filter(|_| finding.failure.is_none());
+    thin.into_iter().chain(history.room.allowance()).chain(history.caveats.clone()).collect()
+}
+
+fn needed_bytes(history: &History) -> u64 {
+    history.search.smallest_device_bytes.unwrap_or(history.peak_live_bytes)
 }
 
 fn judge_awake(finding: &Finding) -> Verdict {
@@ -90,7 +105,7 @@ fn fitted(finding: &Finding, history: &History) -> Verdict {
     let device = show(finding.available_bytes);
     let mut explanation = format!(
         "On {device}{} the pool holds at most {}, for a peak of {} live.",
-        if history.assumed_device { " (assumed: set it with --capacity)" } else { "" },
+        if history.room.is_assumed() { " (assumed: set it with --capacity)" } else { "" },
         show(history.peak_held_bytes),
         show(history.peak_live_bytes),
     );
@@ -98,7 +113,9 @@ fn fitted(finding: &Finding, history: &History) -> Verdict {
         explanation += &format!(" PyTorch's own allocator reserved {}.", show(reserved));
     }
     let Some(death) = &history.death else {
-        return Verdict { headline: "It fits".into(), explanation, advice: Vec::new() };
+        let is_thin = history.room.is_thin(needed_bytes(history));
+        let headline = if is_thin { "It fits, but the margin is thin" } else { "It fits" };
+        return Verdict { headline: headline.into(), explanation, advice: Vec::new() };
     };
     let mut cause = format!(
         "The recorded job ran out of memory asking for {} with {} live.",
@@ -111,17 +128,12 @@ fn fitted(finding: &Finding, history: &History) -> Verdict {
     }
     let explanation =
         format!("{cause} {explanation} What the job would have asked for next is unknown.");
-    let advice = match history.pytorch_peak_bytes {
-        Some(_) => "Run the job on the pool: install the Python package and set VMMPOOL=1.",
-        None => {
-            "Compare the settings below with the job's. Then set VMMPOOL_OOM_SNAPSHOT=FILE, to \
-             see what a trace leaves out: graphs, and how late the streams really ran."
-        }
-    };
+    let advice = "Compare the settings below with the job's. Then set VMMPOOL_OOM_SNAPSHOT=FILE, to \
+                  see what a trace leaves out: how late the streams really ran.";
     Verdict {
         headline: "The pool gets past this request".into(),
         explanation,
-        advice: vec![advice.into()],
+        advice: history.remedies.is_none().then(|| advice.into()).into_iter().collect(),
     }
 }
 
@@ -149,8 +161,12 @@ fn failed(finding: &Finding, request: u64) -> Verdict {
     };
     let waiting = finding.pending_bytes().saturating_add(busy_bytes(finding));
 
-    if needed > total {
-        let why = format!("No allocator can fit that in {}.", show(total));
+    // A card's overhead is no other program's memory, and cannot be had back.
+    let is_card = finding.history.as_ref().is_some_and(|it| it.room.card_bytes().is_some());
+    let usable = if is_card { available } else { total };
+
+    if needed > usable {
+        let why = format!("No allocator can fit that in {}.", show(usable));
         verdict(
             "Too much live data",
             why,
