@@ -6,8 +6,10 @@ mod dry_run;
 mod exercise;
 mod gather;
 mod heap_table;
+mod remedies;
 mod replay_command;
 mod report;
+mod room;
 mod run;
 mod table;
 

@@ -51,7 +51,7 @@ pub fn parse(reader: impl Read) -> Result<Vec<Trace>> {
         }
     }
     if earlier_bytes > 0 {
-        builder.trace.recorded.notes.push(format!(
+        builder.caveat(format!(
             "The log began late: it frees {} that it does not allocate. Earlier blocks that it \
              never frees are not counted.",
             show(earlier_bytes)
@@ -96,7 +96,7 @@ fn rows(reader: impl Read, builder: &mut Builder) -> Result<Vec<Row>> {
         let is_cut = record.len() < header.len() || matches!(fields, [.., b"" | b"0x"]);
         if is_cut && !csv.read_byte_record(&mut ByteRecord::new())? {
             let note = format!("Line {line}, the last, is cut short and was left out.");
-            builder.trace.recorded.notes.push(note);
+            builder.caveat(note);
             break;
         }
         let whole = !is_cut && record.len() == header.len();

@@ -2,6 +2,7 @@
 
 mod chart;
 mod finding;
+mod headline;
 mod html;
 mod map;
 mod page;
@@ -68,9 +69,11 @@ pub fn main(args: Args) -> Result<u8> {
         let (bytes, figure) = part.need();
         let need = if are_ranks { format!(" ({figure} {})", show(bytes)) } else { String::new() };
         writeln!(out, "{}: {}{need}", escape::text(&part.label("device")), part.headline())?;
-        if let Content::Pool(finding) = &part.content
-            && let Some(heaps) = finding.heap_table()
-        {
+        let Content::Pool(finding) = &part.content else { continue };
+        for caveat in verdict::caveats(finding) {
+            writeln!(out, "  {}", escape::text(&caveat))?;
+        }
+        if let Some(heaps) = finding.heap_table() {
             heaps.print(&mut out)?;
         }
     }

@@ -10,7 +10,7 @@ use vmmpool_cli::size::show;
 use super::finding::{Finding, LiveBlock};
 use super::html::{legend, put, text};
 use super::part::{Content, Part};
-use super::{chart, map, state, verdict};
+use super::{chart, headline, map, state, verdict};
 use crate::heap_table::HeapTable;
 
 const STYLE: &str = include_str!("style.css");
@@ -109,6 +109,9 @@ fn conclusion(out: &mut String, label: &str, finding: &Finding) {
     let class = if finding.failure.is_some() { "bad" } else { "good" };
     put!(out, "<section class=\"verdict {class}\"><p class=\"note\">{}</p>", text(label));
     put!(out, "<h2>{}</h2><p>{}</p>", text(&verdict.headline), text(&verdict.explanation));
+    for caveat in verdict::caveats(finding) {
+        put!(out, "<p class=\"caveat\">{}</p>", text(&caveat));
+    }
     if !verdict.advice.is_empty() {
         *out += "<h3>What to try</h3><ul>";
         for line in &verdict.advice {
@@ -281,20 +284,11 @@ fn stream(number: u64) -> String {
     if number < 1 << 16 { number.to_string() } else { format!("{number:#x}") }
 }
 
-/// A stack, folded to its innermost frame that is not a library's.
+/// A stack, folded to its headline.
 fn stack(frames: &[Rc<str>]) -> String {
-    let in_library = |frame: &str| {
-        ["site-packages", "dist-packages"].iter().any(|folder| frame.contains(folder))
-    };
-    // The backward pass has no Python frames, but its node names the operation.
-    let summary = frames
-        .iter()
-        .find(|frame| frame.contains("autograd::generated::") && frame.contains("Backward"))
-        .or(frames.iter().find(|frame| !in_library(frame)))
-        .or(frames.first());
     format!(
         "<details class=\"stack\"><summary><code>{}</code></summary><pre>{}</pre></details>",
-        text(summary.map_or("", |frame| frame)),
+        text(headline::of(frames)),
         text(&frames.join("\n"))
     )
 }

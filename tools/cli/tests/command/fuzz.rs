@@ -5,6 +5,8 @@ use vmmpool_cli::heap;
 use vmmpool_cli::trace::{DEFAULT_HEAP, Event, Trace};
 
 use crate::heap_lines::WITH_HEAPS;
+use crate::profiles::profile;
+use crate::rmm_logs::LOG;
 use crate::support::{Folder, parse, pickle};
 use crate::traces::{CLEAN, gzip};
 
@@ -102,6 +104,12 @@ fn pickles() {
     fuzz(&pickle("training()", 4));
     fuzz(&pickle("fragmented(150)", 2));
     fuzz(&pickle("pinned()", 5));
+}
+
+#[test]
+fn profiles_and_rmm_logs() {
+    fuzz(profile().as_bytes());
+    fuzz(LOG.as_bytes());
 }
 
 #[test]

@@ -84,24 +84,39 @@ fn a_snapshot_without_history_says_how_to_record_one() {
 #[test]
 fn what_is_no_snapshot_is_refused() {
     let object = "type('Call', (), {'__reduce__': lambda self: (print, ('ran',))})()";
-    let fold = |step: &str, times: u32| {
-        format!("__import__('functools').reduce(lambda x, _: {step}, range({times}), [])")
-    };
     for (expression, cause) in [
-        (object.into(), "holds Python objects"),
+        (object.to_owned(), "holds Python objects"),
         ("{'weights': [1, 2]}".into(), "not a PyTorch memory snapshot"),
         (
             "snapshot([], [{'action': 'alloc', 'size': 1}])".into(),
             "history entry 0: it has no addr",
         ),
         ("snapshot([], [entry('alloc', 0, -1)])".into(), "not a PyTorch memory snapshot"),
-        (fold("(x,)", 100), "nest at most 32 deep"),
-        (fold("[x, 1]", 100), "nest at most 32 deep"),
-        (fold("[x] * 10", 20), "may expand to at most"),
-        ("(lambda x: (x.append(x), x)[1])([])".into(), "contains itself"),
+        ("snapshot([], [entry('alloc', 0, 1 << 50)])".into(), "past 64 bits"),
+        ("snapshot([], *[[entry('alloc', 0, 1)] * 10_000] * 200)".into(), "may expand to at most"),
     ] {
         assert_has(&parse(pickle(&expression, 4)).unwrap_err(), cause);
     }
     let whole = pickle("training()", 4);
     assert_has(&parse(&whole[..whole.len() / 2]).unwrap_err(), "cut short");
+    assert_has(&parse(whole.repeat(2)).unwrap_err(), "goes on after");
+}
+
+#[test]
+fn what_is_not_read_may_nest_repeat_and_contain_itself() {
+    let fold =
+        |step| format!("__import__('functools').reduce(lambda x, _: {step}, range(100), [])");
+    let clean = parse(pickle("training()", 4));
+    for extra in [fold("(x,)"), fold("[x] * 10"), "(lambda x: (x.append(x), x)[1])([])".into()] {
+        assert_eq!(parse(pickle(&format!("training() | {{'extra': {extra}, 0: 1}}"), 4)), clean);
+    }
+}
+
+#[test]
+fn a_history_of_several_batches_keeps_its_order_and_its_stacks() {
+    let history =
+        "[entry('alloc', at * 4000, at + 1, frames=FRAMES[:2 + at % 2]) for at in range(2001)]";
+    let traces = parse(pickle(&format!("snapshot([], {history})"), 4)).unwrap();
+    let found = traces[0].blocks.iter().map(|it| (it.bytes, it.frames.as_ref().unwrap().len()));
+    assert!(found.eq((0..2001).map(|at| ((at as u64 + 1) * MIB, 1 + at % 2))));
 }

@@ -84,6 +84,12 @@ impl Folder {
         self.run(Command::new(VMMPOOL).args(arguments.split(' ')), settings)
     }
 
+    /// Runs Python statements that write files. They may use the names in `snapshot.py`.
+    pub fn python(&self, script: &str) {
+        let script = format!("import json, pickle\n{}\n{script}", include_str!("snapshot.py"));
+        self.run(Command::new("python3").args(["-c", &script]), "").exits(0);
+    }
+
     /// Runs Python statements after those of `host.py`: a job on the pool and the stand-in.
     pub fn host(&self, settings: &str, script: &str) -> Ran {
         let script = format!("{}\n{script}", include_str!("host.py"));

@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use super::builder::{Builder, MAX_DEVICES};
 use crate::size::show;
-use crate::trace::{Block, BlockId, Event, Trace};
+use crate::trace::{Block, BlockId, Event, Rule, Trace};
 pub use events::Events;
 use events::{Change, Memory};
 
@@ -68,7 +68,7 @@ impl Converter {
             }
             self.event(event)?;
         }
-        self.builder.trace.recorded.notes.push(format!(
+        self.builder.caveat(format!(
             "A profiler's trace has no streams or graphs, its sizes are rounded up by PyTorch, and \
              it hides any peak outside the profile. {} was live when it began.",
             show(earlier_bytes)
@@ -153,5 +153,5 @@ impl Converter {
 }
 
 fn request(bytes: u64) -> Block {
-    Block { bytes, stream: Some(0), ..Block::default() }
+    Block { bytes, stream: Some(0), rule: Rule::Tensor, ..Block::default() }
 }
