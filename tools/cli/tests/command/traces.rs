@@ -1,11 +1,11 @@
 //! The trace reader.
 
 use std::fs::File;
-use std::io::{BufReader, Read, Write, repeat};
+use std::io::{Read, Write, repeat};
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use vmmpool_cli::input::{self, Stacks};
+use vmmpool_cli::input;
 use vmmpool_cli::trace::{Block, Event, Kind};
 
 use crate::support::{Folder, assert_has, parse};
@@ -119,7 +119,7 @@ fn a_recording_may_stop_at_any_byte() {
 #[test]
 fn limits_are_enforced_without_reading_on() {
     let endless_line = b"a 1 1 0\n".chain(repeat(b'7'));
-    let error = input::parse(BufReader::new(endless_line), Stacks::Skip).unwrap_err();
+    let error = input::parse(endless_line, 0).map(drop).unwrap_err();
     assert_has(&format!("{error:#}"), "line 2: a line may have at most 64 KiB");
 
     let streams: String = (0..=8192).map(|stream| format!("s {stream}\n")).collect();
