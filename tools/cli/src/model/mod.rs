@@ -45,9 +45,13 @@ pub fn peak_reserved(
 
 /// The smallest device that the job fits under this allocator, found as for the pool.
 pub fn smallest_device(trace: &Trace, allocator: TorchAllocator, lag: u64) -> Result<Option<u64>> {
-    let Some(roomy) = peak_reserved(trace, allocator, MAX_DEVICE, lag) else { return Ok(None) };
-    let fits = |capacity| Ok(peak_reserved(trace, allocator, capacity, lag).is_some());
-    Ok(replay::smallest_device(trace.peak().0, 0, roomy, fits)?.or(Some(roomy)))
+    let roomy = |trace: &Trace| peak_reserved(trace, allocator, MAX_DEVICE, lag);
+    let Some(guess) = roomy(replay::opening(trace).as_ref().unwrap_or(trace)) else {
+        return Ok(None);
+    };
+    let fits =
+        |trace: &Trace, capacity| Ok(peak_reserved(trace, allocator, capacity, lag).is_some());
+    Ok(replay::smallest_device_for(trace, 0, guess, fits)?.or_else(|| roomy(trace)))
 }
 
 #[derive(Clone, Default)]

@@ -1,6 +1,7 @@
 //! Replays a trace on an allocator. docs/diagnosis.md gives the method.
 
 mod captures;
+mod opening;
 mod player;
 mod search;
 
@@ -9,6 +10,7 @@ use std::env;
 use anyhow::{Context, Result, anyhow, ensure};
 use cudasim_api::{Cuda, Stream};
 
+pub use opening::{opening, smallest_device_for};
 pub use player::{DriverCounts, Moment, Run, play};
 pub use search::smallest_device;
 

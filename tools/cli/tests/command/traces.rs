@@ -32,7 +32,7 @@ fn every_line_is_read() {
     let (kind, stream) = (Kind::Managed, None);
     assert_eq!(
         first.blocks[3],
-        Block { bytes: 64, stream, kind, alignment: 4096, tag: 3, heap: 0, frames: None }
+        Block { bytes: 64, stream, kind, alignment: 4096, tag: 3, ..Block::default() }
     );
     assert_eq!(first.streams, [0, 5]);
     assert_eq!(
