@@ -79,7 +79,7 @@ impl fmt::Display for OtherFormat {
     }
 }
 
-/// Reads every history at the path.
+/// Reads every history at the path. Any file that is not one is an error.
 pub fn read(path: &Path) -> Result<Vec<Trace>> {
     let mut found = Vec::new();
     each_file(path, &mut |file, input| {

@@ -11,6 +11,7 @@ use crate::escape;
 use crate::size::show;
 use crate::trace::{Block, Event, StreamId, Trace};
 
+const HEADER: &str = "Thread,Time,Action,Pointer,Size,Stream";
 const COLUMNS: [&str; 5] = ["Thread", "Action", "Pointer", "Size", "Stream"];
 /// `cudaStreamLegacy` and `cudaStreamPerThread`.
 const LEGACY_STREAM: u64 = 1;
@@ -82,7 +83,7 @@ fn rows(reader: impl Read, builder: &mut Builder) -> Result<Vec<Row>> {
     for (column, name) in columns.iter_mut().zip(COLUMNS) {
         let found = header.iter().position(|it| it.eq_ignore_ascii_case(name.as_bytes()));
         *column = found.with_context(|| {
-            format!("there is no column {name}. RMM writes Thread,Time,Action,Pointer,Size,Stream")
+            format!("there is no column {name}. RMM writes {HEADER}, with commas between them")
         })?;
     }
     let (mut rows, mut record) = (Vec::new(), ByteRecord::new());

@@ -12,7 +12,7 @@ const SHORTENING: usize = 8;
 
 /// The trace up to well past its first peak, if that is a small part of it.
 pub fn opening(trace: &Trace) -> Option<Trace> {
-    first_events(trace, LEAST_EVENTS.max(2 * trace.peak().1))
+    first_events(trace, LEAST_EVENTS.max(2 * trace.peak().1), trace.events.len() / SHORTENING)
 }
 
 /// Searches on the opening, and tries the answer on the whole trace. If that fails, the search goes
@@ -20,24 +20,23 @@ pub fn opening(trace: &Trace) -> Option<Trace> {
 pub fn smallest_device_for(
     trace: &Trace,
     heaps: usize,
-    guess: u64,
+    mut guess: u64,
     mut fits: impl FnMut(&Trace, u64) -> Result<bool>,
 ) -> Result<Option<u64>> {
     let (mut least, mut part) = (trace.peak().0, opening(trace));
     while let Some(start) = part {
         match smallest_device(least, heaps, guess, |capacity| fits(&start, capacity))? {
-            Some(found) if !fits(trace, found)? => least = found + 1,
+            Some(found) if !fits(trace, found)? => (least, guess) = (found + 1, found + 1),
             settled => return Ok(settled),
         }
-        part = first_events(trace, SHORTENING * start.events.len());
+        part = first_events(trace, 2 * start.events.len(), trace.events.len() / 2);
     }
     smallest_device(least, heaps, guess, |capacity| fits(trace, capacity))
 }
 
-/// At least `count` events. It ends in an allocation, so that no refusal in it looks fatal.
-fn first_events(trace: &Trace, count: usize) -> Option<Trace> {
-    let mut candidates =
-        trace.events[..trace.events.len() / SHORTENING].iter().enumerate().skip(count);
+/// From `least` to `most` events. It ends in an allocation, so that no refusal in it looks fatal.
+fn first_events(trace: &Trace, least: usize, most: usize) -> Option<Trace> {
+    let mut candidates = trace.events[..most].iter().enumerate().skip(least);
     let (at, block) = candidates.find_map(|(at, event)| match event {
         Event::Allocate(block) => Some((at, *block as usize)),
         _ => None,

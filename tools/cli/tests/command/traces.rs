@@ -91,8 +91,8 @@ fn a_bad_line_is_named_with_its_cause() {
 fn other_files_are_told_apart() {
     assert_has(&parse("").unwrap_err(), "no allocation");
     assert_has(&parse(b"\xff\xfea\0").unwrap_err(), "UTF-16");
-    assert_has(&parse(b"PK\x03\x04").unwrap_err(), "torch.save");
-    assert_has(&parse(r#"{"traceEvents": []}"#).unwrap_err(), "not a pool snapshot");
+    assert_has(&parse(b"PK\x03\x04").unwrap_err(), "Zip archive");
+    assert_has(&parse(r#"{"traceEvents": []}"#).unwrap_err(), "no memory event");
     assert_has(&parse(r#"{"format": "vmmpool-snapshot", "version": 2}"#).unwrap_err(), "version 1");
     let zipped = gzip(CLEAN.as_bytes());
     assert!(parse(&zipped[..zipped.len() - 10]).is_err());
