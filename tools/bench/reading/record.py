@@ -14,10 +14,7 @@ import torch
 def train():
     """The snapshot, and how many entries its last step has."""
     torch.cuda.memory._record_memory_history(stacks="python")
-    layers = [
-        torch.nn.TransformerEncoderLayer(1024, 16, 4096, dropout=0.0, device="cuda")
-        for _ in range(12)
-    ]
+    layers = [torch.nn.TransformerEncoderLayer(1024, 16, 4096, dropout=0.0, device="cuda") for _ in range(12)]
     model = torch.nn.Sequential(*layers)
     optimizer = torch.optim.AdamW(model.parameters())
     steps, length = [], 0

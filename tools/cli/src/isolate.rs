@@ -60,10 +60,13 @@ fn likely_cause(status: ExitStatus) -> String {
         unsafe { libc::getrlimit(resource, &mut limit) };
         Some(limit.rlim_cur).filter(|&bytes| bytes != libc::RLIM_INFINITY)
     });
-    let cause = match (status.signal(), cap.min()) {
-        (Some(libc::SIGKILL), _) => "the system kills a process when host memory runs out".into(),
-        (Some(libc::SIGABRT), Some(cap)) => format!("ulimit caps host memory at {}", show(cap)),
+    let (cause, times) = match (status.signal(), cap.min()) {
+        (Some(libc::SIGKILL), _) => ("the system kills a process when memory runs out".into(), 3),
+        // `ulimit` counts addresses, of which a growing array takes up to twice what it uses.
+        (Some(libc::SIGABRT), Some(cap)) => {
+            (format!("ulimit caps host memory at {}", show(cap)), 6)
+        }
         _ => return String::new(),
     };
-    format!(": {cause}. Allow about 3 x the file's unzipped size, or record fewer steps")
+    format!(": {cause}. Allow about {times} x the file's unzipped size, or record fewer steps")
 }

@@ -1,6 +1,6 @@
 //! Large files: the stated limit, a cap on host memory, and progress.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::Write;
 use std::process::Command;
 
@@ -25,6 +25,7 @@ fn a_file_past_the_limit_is_refused_unread() {
         sparse(&folder, start, (2 << 30) + 1);
         assert_has(&report_in_100_mib(&folder), "at most 2 GiB");
     }
+    fs::remove_file(folder.0.join("large")).unwrap();
 }
 
 #[test]

@@ -82,13 +82,12 @@ impl Converter {
         let total = events[0].allocated_before();
         let mut seen = HashSet::new();
         for event in events {
+            let fits = self.bytes.saturating_add(event.bytes) <= total.unwrap_or(u64::MAX);
             match event.change {
-                Change::Allocate(address) => drop(seen.insert(address)),
-                Change::Free(address) if seen.insert(address) => {
-                    if self.bytes.saturating_add(event.bytes) <= total.unwrap_or(u64::MAX) {
-                        let block = self.allocate(request(event.bytes))?;
-                        self.live.insert(address, block);
-                    }
+                Change::Allocate(address) => _ = seen.insert(address),
+                Change::Free(address) if seen.insert(address) && fits => {
+                    let block = self.allocate(request(event.bytes))?;
+                    self.live.insert(address, block);
                 }
                 _ => {}
             }
