@@ -34,9 +34,10 @@ fn compare(trace: &Path) -> Vec<String> {
         let real = &real["traces"][0]["figures"][key];
         let held = model::peak_reserved(&trace, allocator, ROOMY, replay::LAG);
         let smallest = model::smallest_device(&trace, allocator, replay::LAG).unwrap();
-        for (figure, modelled, real) in
-            [("held", held, &real["roomy"]["held_bytes"]), ("smallest", smallest, &real["smallest_bytes"])]
-        {
+        for (figure, modelled, real) in [
+            ("held", held, &real["roomy"]["held_bytes"]),
+            ("smallest", smallest, &real["smallest_bytes"]),
+        ] {
             let error = modelled.unwrap() as f64 / real.as_f64().unwrap() - 1.0;
             let line = format!("{name:24}{key:12}{figure:10}{:+.2}%", 100.0 * error);
             println!("{line}");
@@ -63,7 +64,9 @@ fn the_model_is_close_on_every_trace() {
     let folders = ["", "survivors", "tuned-on", "held-out"];
     let files = folders.iter().flat_map(|folder| fs::read_dir(traces().join(folder)).unwrap());
     let files = files.map(|file| file.unwrap().path());
-    let misses: Vec<_> =
-        files.filter(|file| file.extension() == Some("gz".as_ref())).flat_map(|file| compare(&file)).collect();
+    let misses: Vec<_> = files
+        .filter(|file| file.extension() == Some("gz".as_ref()))
+        .flat_map(|file| compare(&file))
+        .collect();
     assert_eq!(misses, [""; 0]);
 }

@@ -152,9 +152,10 @@ fn a_heaps_limit_is_blamed_and_not_the_device() {
 fn a_device_that_is_too_small_does_not_hide_a_later_limit() {
     let folder = Folder::new();
     folder.host(RECORDING, OVER_ITS_LIMIT).exits(0);
-    let row = folder.vmmpool("", "replay job.trace --json --capacity 200M").exits(1).json();
+    let row =
+        folder.vmmpool("", "replay job.trace --json --capacity 200M --overhead 0").exits(1).json();
     assert_eq!(row["limiting_heap"], "kv cache");
-    let out = folder.vmmpool("", "report job.trace --capacity 200M").exits(0).out;
+    let out = folder.vmmpool("", "report job.trace --capacity 200M --overhead 0").exits(0).out;
     assert_has(&out, "Too much live data");
     assert_has(&folder.read("job.trace.html"), "Raise the limit of heap &quot;kv cache&quot; too");
 }

@@ -21,3 +21,4 @@ mod states;
 mod support;
 mod traces;
 mod untrusted_text;
+mod verdicts;

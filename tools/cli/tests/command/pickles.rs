@@ -30,13 +30,13 @@ fn the_result_stands_beside_what_pytorch_reserved() {
 }
 
 #[test]
-fn a_block_stops_counting_when_let_go_but_is_reused_only_once_completed() {
+fn a_block_stops_counting_when_let_go_and_a_full_device_waits_for_it() {
     let folder = Folder::new();
     folder.write("job.pickle", pickle("pinned()", 4));
     let row = folder.vmmpool("", "replay job.pickle --json").exits(0).json();
     assert_eq!(row["peak_requested_bytes"], 100 * MIB);
-    assert_eq!(row["peak_used_bytes"], 200 * MIB);
-    assert!(row["smallest_device_bytes"].as_u64().unwrap() >= 200 * MIB);
+    assert!(row["peak_held_bytes"].as_u64().unwrap() >= 200 * MIB);
+    assert_eq!(row["smallest_device_bytes"], 100 * MIB);
 }
 
 #[test]

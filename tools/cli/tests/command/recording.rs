@@ -51,7 +51,7 @@ os.kill(os.getpid(), 9)";
     assert_eq!(folder.host(&format!("{ON} CUDASIM_CAPACITY=1G"), script).code, None);
     let row = folder.vmmpool("", "replay job.trace --json").exits(1).json();
     assert_eq!(row["capacity_bytes"], 424 * MIB);
-    folder.vmmpool("", "replay job.trace --capacity 1G").exits(0);
+    folder.vmmpool("", "replay job.trace --capacity 1G --overhead 0").exits(0);
     assert_has(&folder.vmmpool("", "report job.trace").out, "held outside the pool");
 }
 

@@ -41,9 +41,13 @@ fn the_smallest_device_fits_and_a_smaller_one_does_not() {
     let folder = job();
     let row = folder.vmmpool("", "replay job.trace --json").json();
     let smallest = row["smallest_device_bytes"].as_u64().unwrap();
-    folder.vmmpool("", &format!("replay job.trace --quick --capacity {smallest}")).exits(0);
+    folder
+        .vmmpool("", &format!("replay job.trace --quick --capacity {smallest} --overhead 0"))
+        .exits(0);
     let smaller = smallest - 2 * MIB;
-    let ran = folder.vmmpool("", &format!("replay job.trace --json --capacity {smaller}")).exits(1);
+    let ran = folder
+        .vmmpool("", &format!("replay job.trace --json --capacity {smaller} --overhead 0"))
+        .exits(1);
     assert_eq!(ran.json()["fits"], false);
     assert_eq!(ran.json()["smallest_device_bytes"], smallest);
 }
@@ -52,7 +56,7 @@ fn the_smallest_device_fits_and_a_smaller_one_does_not() {
 fn exit_codes_tell_not_fitting_from_an_error() {
     let folder = job();
     assert_has(
-        &folder.vmmpool("", "replay job.trace --capacity 0.2gb").exits(1).out,
+        &folder.vmmpool("", "replay job.trace --capacity 0.2gb --overhead 0").exits(1).out,
         "does not fit",
     );
     assert_has(&folder.vmmpool("", "replay job.trace --capacity 24").exits(2).err, "24G");
@@ -60,7 +64,8 @@ fn exit_codes_tell_not_fitting_from_an_error() {
         &folder.vmmpool("VMMPOOL_REMAP=maybe", "replay job.trace").exits(2).err,
         "VMMPOOL_REMAP",
     );
-    let ran = folder.vmmpool("", "replay missing job.trace --capacity 200M --json").exits(2);
+    let ran =
+        folder.vmmpool("", "replay missing job.trace --capacity 200M --overhead 0 --json").exits(2);
     assert_has(&ran.err, "missing: No such file");
     assert_eq!(ran.json()["file"], "job.trace");
 }
@@ -120,7 +125,10 @@ fn each_device_gets_a_row() {
 fn a_replay_does_not_record_itself() {
     let folder = job();
     folder
-        .vmmpool("VMMPOOL_TRACE=new VMMPOOL_OOM_SNAPSHOT=oom", "replay job.trace --capacity 64M")
+        .vmmpool(
+            "VMMPOOL_TRACE=new VMMPOOL_OOM_SNAPSHOT=oom",
+            "replay job.trace --capacity 64M --overhead 0",
+        )
         .exits(1);
     assert_eq!(folder.names(), ["job.trace"]);
 }

@@ -30,12 +30,15 @@ fn sieve() -> String {
     allocations.chain(frees).collect::<String>() + &format!("a 100 {} 0\n", 150 * MIB)
 }
 
+/// A graph uses a block of 100 MiB that is then freed, and as much is asked for again.
+const PINNED: &str = "a 1 104857600 1\nf 1 1 graph=7\na 2 104857600 0\n";
+
 #[test]
 fn each_cause_gets_its_verdict() {
     let folder = Folder::new();
     folder.write("sieve", sieve());
     folder.write("growing", sieve() + &format!("a 101 {} 0\n", 900 * MIB));
-    folder.write("pinned", pickle("pinned()", 4));
+    folder.write("pinned", PINNED);
     folder.write("rescued", pickle("fragmented(130)", 4));
     folder.write("full", pickle("fragmented(300)", 4));
     folder.write("crowded", "d 0 1073741824\na 1 100 0\nx 536870912 0 available=268435456\n");
@@ -43,22 +46,23 @@ fn each_cause_gets_its_verdict() {
         ("", "sieve", "It fits"),
         ("", "rescued", "The pool gets past this request"),
         ("", "full", "Too much live data"),
-        ("VMMPOOL_PAGE_SIZE=24M", "sieve --capacity 420M", "Holes smaller than a page"),
-        ("", "growing --capacity 420M", "Too much live data"),
+        (
+            "VMMPOOL_PAGE_SIZE=24M",
+            "sieve --capacity 420M --overhead 0",
+            "Holes smaller than a page",
+        ),
+        ("", "growing --capacity 420M --overhead 0", "Too much live data"),
         // The advice for such holes works.
-        ("VMMPOOL_PAGE_SIZE=2M", "sieve --capacity 420M", "It fits"),
-        ("CUDASIM_VMM=0", "sieve --capacity 450M", "Holes in memory that cannot move"),
-        ("", "pinned --capacity 150M", "Work is pending on another stream"),
+        ("VMMPOOL_PAGE_SIZE=2M", "sieve --capacity 420M --overhead 0", "It fits"),
+        ("CUDASIM_VMM=0", "sieve --capacity 450M --overhead 0", "Holes in memory that cannot move"),
+        ("", "pinned --capacity 150M --overhead 0", "Work is pending on another stream"),
         ("VMMPOOL_LIMIT=300M", "sieve", "The limit is too low"),
         ("", "crowded", "Memory is held outside the pool"),
     ] {
         let out =
             folder.vmmpool(settings, &format!("report {arguments} -o page.html")).exits(0).out;
-        assert_eq!(
-            out,
-            format!("device 0: {verdict}\nWrote page.html\n"),
-            "{settings} {arguments}"
-        );
+        let headline = format!("device 0: {verdict}");
+        assert_eq!(out.lines().next(), Some(&*headline), "{settings} {arguments}");
     }
 }
 
@@ -125,10 +129,10 @@ fn a_stack_of_the_backward_pass_is_folded_to_its_operation() {
 }
 
 #[test]
-fn a_block_that_another_stream_pins_is_pending_on_the_map() {
+fn a_block_that_a_graph_pins_is_pending_on_the_map() {
     let folder = Folder::new();
-    folder.write("job", pickle("pinned()", 4));
-    folder.vmmpool("", "report job --capacity 150M").exits(0);
+    folder.write("job", PINNED);
+    folder.vmmpool("", "report job --capacity 150M --overhead 0").exits(0);
     let page = folder.read("job.html");
     assert_has(&page, "<path class=\"pending");
     assert!(!page.contains("<path class=\"live"));

@@ -47,7 +47,7 @@ fn a_job_that_dies_in_a_wake_replays_to_the_same_failure() {
     let row = folder.vmmpool("", "replay job.trace --json").exits(1).json();
     assert_has(row["failure"].as_str().unwrap(), "waking needs 600");
     assert_eq!(row["peak_live_bytes"], 1300 * MIB);
-    folder.vmmpool("", "replay job.trace --quick --capacity 1400M").exits(0);
+    folder.vmmpool("", "replay job.trace --quick --capacity 1400M --overhead 0").exits(0);
     for (file, page) in [("job.trace", "job.html"), ("oom.json", "oom.html")] {
         let out = folder.vmmpool("", &format!("report {file} --output {page}")).exits(0).out;
         assert_has(&out, "Too much live data");

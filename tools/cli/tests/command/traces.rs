@@ -53,7 +53,6 @@ fn the_way_a_file_was_saved_does_not_matter() {
         CLEAN.replace(' ', "\t").into_bytes(),
         CLEAN.replace(' ', "   ").replace('\n', " \n\n\t\n ").into_bytes(),
         CLEAN.replace('\n', " # why\n").into_bytes(),
-        CLEAN.trim_end().into(),
         [b"# caf\xe9\n", CLEAN.as_bytes()].concat(),
         gzip(format!("\u{feff}{CLEAN}").as_bytes()),
         [gzip(head), gzip(tail)].concat(),
@@ -100,7 +99,13 @@ fn other_files_are_told_apart() {
 
 #[test]
 fn only_a_recording_may_stop_in_the_middle_of_a_line() {
-    assert_eq!(parse("v 1\na 1 100 0\na 2 1"), parse("a 1 100 0\n"));
+    for (text, events, caveat) in
+        [("v 1\na 1 100 0\na 2 1", 1, "cut short"), ("a 1 100 0\nf 1 0", 2, "read as it stands")]
+    {
+        let trace = parse(text).unwrap().remove(0);
+        assert_eq!(trace.events.len(), events);
+        assert_has(&trace.recorded.caveats.concat(), caveat);
+    }
     assert_has(&parse("v 1\na 1 100 0\na 2 1\n").unwrap_err(), "line 3");
     assert_has(&parse("a 1 100 0\na 2 1").unwrap_err(), "line 2");
     assert_has(&parse("v 1\na 1 100 0\nf 2 0").unwrap_err(), "line 3");

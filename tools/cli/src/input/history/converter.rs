@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::earlier::Earlier;
 use super::gaps::Frees;
-use super::segments::{self, NO_POOL, Segments};
+use super::segments::{self, GUESSED, NO_POOL, Segments};
 use crate::heap;
 use crate::input::builder::Builder;
 use crate::input::records::{Action, Entry, Frames, PoolId};
@@ -150,8 +150,8 @@ impl<'a> Converter<'a> {
         if self.most_unattributed > self.builder.trace.peak().0 / 50 {
             self.builder.caveat(format!(
                 "This PyTorch does not name the pool of memory that it has given back. Up to {} of \
-                 that, on side streams, is replayed as ordinary. If it belonged to graphs that \
-                 were destroyed, the job may need that much more.",
+                 that, on side streams, may have belonged to graphs that were destroyed. The job's \
+                 need may be off by that much.",
                 show(self.most_unattributed)
             ));
         }
@@ -170,7 +170,7 @@ impl<'a> Converter<'a> {
             return Ok(());
         }
         self.builder.end_capture()?;
-        if pool.is_none() && entry.stream != 0 {
+        if pool.is_none_or(|pool| pool.0 == GUESSED) && entry.stream != 0 {
             self.unattributed = self.unattributed.saturating_add(entry.size);
             self.most_unattributed = self.most_unattributed.max(self.unattributed);
         }
@@ -230,8 +230,11 @@ impl<'a> Converter<'a> {
             return Ok(DEFAULT_HEAP);
         }
         if !self.heaps.contains_key(&pool) {
-            let heap =
-                self.builder.declare_graph_heap(&heap::pool_name(pool), GraphHeap::PyTorch)?;
+            let name = match pool {
+                (GUESSED, number) => format!("unnamed graph pool {number}"),
+                _ => heap::pool_name(pool),
+            };
+            let heap = self.builder.declare_graph_heap(&name, GraphHeap::PyTorch)?;
             self.heaps.insert(pool, heap);
         }
         Ok(self.heaps[&pool])

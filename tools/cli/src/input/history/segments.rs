@@ -1,6 +1,7 @@
 //! Follows PyTorch's reserved memory backwards from the final segments, which are the only ones
 //! listed. That gives each allocation its pool, where the entry does not name it.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use rangemap::RangeMap;
@@ -10,9 +11,13 @@ use crate::input::records::{Action, Entry, PoolId, Segment};
 /// The id of the memory that is in no graph pool or `MemPool`.
 pub const NO_POOL: PoolId = (0, 0);
 
+/// The first number in the id of a pool that is only guessed at.
+pub const GUESSED: u64 = u64::MAX;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Owner {
-    /// `None` if it was released before the end by a PyTorch whose entries name no pool.
+    /// `None` if it was released before the end by a PyTorch whose entries name no pool, and
+    /// nothing suggests one.
     pub pool: Option<PoolId>,
     pub stream: u64,
 }
@@ -35,6 +40,7 @@ impl Segments {
                 reserved.insert(range, owner);
             }
         }
+        let (capture_streams, mut guesses) = (capture_streams(segments), 0);
         let (mut pools, mut is_complete) = (vec![None; history.len()], true);
         for (entry, pool) in history.iter().zip(&mut pools).rev() {
             let known = entry.addr.and_then(|address| reserved.get(&address)?.pool);
@@ -42,17 +48,29 @@ impl Segments {
             let Some(range) = entry.addr.and_then(|address| range(address, entry.size)) else {
                 continue;
             };
+            // What is given back at once counts as one pool.
+            guesses += u64::from(entry.action == Action::Allocate);
             if reserves(entry) {
                 is_complete &= reserved.gaps(&range).next().is_none();
                 reserved.remove(range);
             } else if unreserves(entry) {
                 is_complete &= !reserved.overlaps(&range);
-                *pool = entry.pool_id;
-                reserved.insert(range, Owner { pool: entry.pool_id, stream: entry.stream });
+                let guess = capture_streams.contains(&entry.stream).then_some((GUESSED, guesses));
+                *pool = entry.pool_id.or(guess);
+                reserved.insert(range, Owner { pool: *pool, stream: entry.stream });
             }
         }
         Self { at_first: reserved, pools, is_complete }
     }
+}
+
+/// The side streams that end with memory only in pools, as that of `torch.cuda.graph` does.
+fn capture_streams(segments: &[&Segment]) -> HashSet<u64> {
+    let mut streams: HashSet<_> = segments.iter().map(|segment| segment.stream).collect();
+    for segment in segments.iter().filter(|it| it.stream == 0 || it.segment_pool_id == NO_POOL) {
+        streams.remove(&segment.stream);
+    }
+    streams
 }
 
 pub fn reserves(entry: &Entry) -> bool {
