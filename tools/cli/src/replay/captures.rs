@@ -49,7 +49,12 @@ impl<'a> Captures<'a> {
 
     pub fn destroy(&mut self, graph: GraphId) -> Result<()> {
         let mut parts = self.graphs.remove(&graph).into_iter().flatten();
-        Ok(parts.try_for_each(|part| self.cuda.graph_destroy(part))?)
+        parts.try_for_each(|part| self.cuda.graph_destroy(part))?;
+        // The pool hears of it on a driver thread, which a replay must not race with.
+        if let Some(sim) = self.cuda.sim() {
+            sim.wait_callbacks();
+        }
+        Ok(())
     }
 }
 

@@ -16,7 +16,8 @@ fn smallest_mib(row: &Value) -> u64 {
 
 #[test]
 fn a_recorded_graph_keeps_its_memory_until_it_is_destroyed() {
-    for (then, needed) in [("", 480), ("cuda.cuGraphDestroy(graph); cuda.cuCtxSynchronize()", 240)]
+    for (then, needed) in
+        [("", 480), ("cuda.cuGraphDestroy(graph); cuda.cudasim_wait_callbacks()", 240)]
     {
         let script = format!(
             "
