@@ -5,6 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use rangemap::RangeSet;
+
 use crate::size::MIB;
 use crate::trace::{HeapId, StreamId, TorchAllocator};
 
@@ -15,7 +17,7 @@ const LARGE_PAGE: u64 = 20 * MIB;
 /// From this size on, the default allocator makes a segment just for the request.
 const OWN_SEGMENT: u64 = 10 * MIB;
 
-/// A segment's number, and an offset in it.
+/// A segment's start, and an offset in it.
 pub type Address = (u64, u64);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,13 +61,15 @@ pub struct Memory {
     pieces: BTreeMap<Address, Piece>,
     free: BTreeSet<(Class, u64, Address)>,
     unmapped: BTreeSet<(Class, Address)>,
-    segments: u64,
+    /// The addresses that no segment has. They matter since the lower of two equal pieces is taken.
+    vacant: RangeSet<u64>,
 }
 
 impl Memory {
     pub fn new(allocator: TorchAllocator, capacity: u64) -> Self {
         let (pieces, free, unmapped) = Default::default();
-        Self { allocator, capacity, reserved: 0, pieces, free, unmapped, segments: 0 }
+        let vacant = RangeSet::from_iter(std::iter::once(0..u64::MAX));
+        Self { allocator, capacity, reserved: 0, pieces, free, unmapped, vacant }
     }
 
     /// `None` if the device lacks the memory that this would have to reserve.
@@ -106,6 +110,7 @@ impl Memory {
             if whole.at.1 == 0 && self.after(whole).is_none() {
                 self.reserved -= if whole.state == State::Free { whole.bytes } else { 0 };
                 self.remove(whole);
+                self.vacant.insert(whole.at.0..whole.at.0 + whole.bytes);
             }
         }
     }
@@ -132,7 +137,7 @@ impl Memory {
         let bytes =
             if bytes < OWN_SEGMENT { class.page() } else { bytes.next_multiple_of(SMALL_PAGE) };
         self.reserve(bytes)?;
-        Some(self.new_segment(class, bytes, State::Free))
+        self.new_segment(class, bytes, State::Free)
     }
 
     /// Maps pages at the lowest place where free and unmapped pieces together have room.
@@ -146,14 +151,10 @@ impl Memory {
             let mut row = row.take_while(|piece| piece.state != State::Taken);
             row.any(|piece| piece.end().1 - start.at.1 >= bytes)
         };
-        let mut piece = starts.find(has_room).unwrap_or_else(|| {
-            let addresses = (self.capacity + self.capacity / 8).next_multiple_of(class.page());
-            self.new_segment(
-                class,
-                addresses.max(bytes.next_multiple_of(class.page())),
-                State::Unmapped,
-            )
-        });
+        let mut piece = starts.find(has_room).or_else(|| {
+            let addresses = (self.capacity + self.capacity / 8).max(bytes);
+            self.new_segment(class, addresses.next_multiple_of(class.page()), State::Unmapped)
+        })?;
         while piece.state == State::Unmapped || piece.bytes < bytes {
             let (hole, lacking) = match piece.state {
                 State::Unmapped => (piece, bytes),
@@ -170,11 +171,14 @@ impl Memory {
         (self.reserved + bytes <= self.capacity).then(|| self.reserved += bytes)
     }
 
-    fn new_segment(&mut self, class: Class, bytes: u64, state: State) -> Piece {
-        self.segments += 1;
-        let piece = Piece { at: (self.segments, 0), bytes, class, state };
+    /// The driver is taken to reuse the smallest range of addresses that fits.
+    fn new_segment(&mut self, class: Class, bytes: u64, state: State) -> Option<Piece> {
+        let ranges = self.vacant.iter().map(|range| (range.end - range.start, range.start));
+        let (_, start) = ranges.filter(|&(length, _)| length >= bytes).min()?;
+        self.vacant.remove(start..start + bytes);
+        let piece = Piece { at: (start, 0), bytes, class, state };
         self.insert(piece);
-        piece
+        Some(piece)
     }
 
     /// Gives part of a piece a new state, and returns that part merged with neighbours like it.

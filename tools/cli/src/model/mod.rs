@@ -3,7 +3,7 @@
 
 mod memory;
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
 use anyhow::Result;
 
@@ -25,6 +25,7 @@ pub fn peak_reserved(
         memory: Memory::new(allocator, capacity),
         peak: 0,
         addresses: vec![None; trace.blocks.len()],
+        written_at: vec![0; trace.blocks.len()],
         users: HashMap::new(),
         streams: vec![Stream::default(); trace.streams.len()],
         released: HashSet::new(),
@@ -60,6 +61,8 @@ struct Stream {
     idle_at: u64,
     /// The freed blocks that wait for it, each with the time at which it is done with them.
     awaited_by: VecDeque<(u64, BlockId)>,
+    /// The streams whose blocks it has used, each with the time at which the last is written.
+    follows: BTreeMap<StreamId, u64>,
 }
 
 struct Model<'a> {
@@ -67,6 +70,8 @@ struct Model<'a> {
     memory: Memory,
     peak: u64,
     addresses: Vec<Option<Address>>,
+    /// When each block's first write completes.
+    written_at: Vec<u64>,
     /// The other streams that a block has yet to wait for.
     users: HashMap<BlockId, Vec<StreamId>>,
     streams: Vec<Stream>,
@@ -92,7 +97,7 @@ impl Model<'_> {
             Event::Use(block, stream) => self.use_on(block, stream),
             Event::Release(block) => _ = self.released.insert(block),
             Event::Free(block, order) => self.free(block, order),
-            Event::Synchronize(Some(stream)) => self.finish(stream, u64::MAX),
+            Event::Synchronize(Some(stream)) => self.synchronize(stream),
             Event::Synchronize(None) => self.finish_each(u64::MAX),
             Event::Trim(_) => self.empty_cache(),
             Event::ReleaseHeap(heap) => _ = self.ended_pools.insert(heap),
@@ -117,6 +122,7 @@ impl Model<'_> {
         self.addresses[id as usize] = address;
         self.peak = self.peak.max(self.memory.reserved);
         self.use_on(id, stream);
+        self.written_at[id as usize] = self.streams[stream as usize].idle_at;
         self.now += 1;
         address.is_some()
     }
@@ -127,7 +133,10 @@ impl Model<'_> {
 
     fn use_on(&mut self, block: BlockId, stream: StreamId) {
         self.streams[stream as usize].idle_at = self.now.saturating_add(self.lag);
-        if stream != self.home(block) {
+        let home = self.home(block);
+        if stream != home {
+            let followed = self.streams[stream as usize].follows.entry(home).or_default();
+            *followed = self.written_at[block as usize].max(*followed);
             let users = self.users.entry(block).or_default();
             if !users.contains(&stream) {
                 users.push(stream);
@@ -152,6 +161,14 @@ impl Model<'_> {
     fn reuse(&mut self, block: BlockId) {
         if let Some(address) = self.addresses[block as usize].take() {
             self.memory.free(address);
+        }
+    }
+
+    /// Completes the stream's work, and the work that this had to wait for.
+    fn synchronize(&mut self, id: StreamId) {
+        self.finish(id, u64::MAX);
+        for (other, time) in std::mem::take(&mut self.streams[id as usize].follows) {
+            self.finish(other, time);
         }
     }
 

@@ -14,6 +14,8 @@ pub const NO_POOL: PoolId = (0, 0);
 /// The first number in the id of a pool that is only guessed at.
 pub const GUESSED: u64 = u64::MAX;
 
+const SMALL_SEGMENT: u64 = 2 << 20;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Owner {
     /// `None` if it was released before the end by a PyTorch whose entries name no pool, and
@@ -64,10 +66,13 @@ impl Segments {
     }
 }
 
-/// The side streams that end with memory only in pools, as that of `torch.cuda.graph` does.
+/// The side streams that end with large segments only in pools, as that of `torch.cuda.graph` does.
+/// It has a small ordinary one, for the state of the random number generator.
 fn capture_streams(segments: &[&Segment]) -> HashSet<u64> {
-    let mut streams: HashSet<_> = segments.iter().map(|segment| segment.stream).collect();
-    for segment in segments.iter().filter(|it| it.stream == 0 || it.segment_pool_id == NO_POOL) {
+    let (ordinary, in_pools): (Vec<&Segment>, _) =
+        segments.iter().partition(|it| it.stream == 0 || it.segment_pool_id == NO_POOL);
+    let mut streams: HashSet<_> = in_pools.iter().map(|segment| segment.stream).collect();
+    for segment in ordinary.iter().filter(|it| it.total_size > SMALL_SEGMENT) {
         streams.remove(&segment.stream);
     }
     streams
