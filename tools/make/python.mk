@@ -50,7 +50,7 @@ $(PYTHON_HOSTS)/rmm: | $(PYTHON_TOOLS)/bin/ruff
 	$(PYTHON_TOOLS)/bin/python $(PIP_INSTALL) --target $(PYTHON_HOSTS) --no-deps numba==0.68.1 numba-cuda==0.30.4 \
 	  llvmlite==0.50.0 cuda-core==1.2.2 rmm-cu13==26.10.0 librmm-cu13==26.10.0 rapids-logger==0.3.0
 
-test-python: pytorch-checks sim-runtime torch-venv $(TORCH_PAIR) | $(PYTEST_SITE)/cupy $(PYTHON_HOSTS)/rmm
+test-python: cli pytorch-checks sim-runtime torch-venv $(TORCH_PAIR) | $(PYTEST_SITE)/cupy $(PYTHON_HOSTS)/rmm
 	TORCH_PAIR=$(TORCH_PAIR) $(WITH_PACKAGE) $(TORCH_PYTHON) -m pytest -q --numprocesses=2 --dist=worksteal $(PYTEST_FLAGS)
 
 test-python-newest:

@@ -13,8 +13,13 @@ use crate::{exercise, replay_command};
 const PAIRS: u8 = 8;
 const KEPT_BYTES: u64 = 40 * MIB;
 const HOLE_BYTES: u64 = 96 * MIB;
-const METHOD: Method =
-    Method { capacity: None, device: None, streams: Streams::Bound, lag: replay::LAG };
+const METHOD: Method = Method {
+    capacity: None,
+    overhead: None,
+    device: None,
+    streams: Streams::Bound,
+    lag: replay::LAG,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -59,7 +64,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
         }
         let (quick, tight, json) = (true, false, false);
         let args = replay_command::Args { files, method: METHOD, quick, tight, gpu: use_gpu, json };
-        status = replay_command::main(args)?;
+        status = replay_command::main(args)?.into();
     }
     Ok(status)
 }

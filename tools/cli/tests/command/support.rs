@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use serde_json::Value;
-use vmmpool_cli::input::{self, Input, Stacks};
+use vmmpool_cli::input::{self, Input};
 use vmmpool_cli::trace::Trace;
 
 pub const MIB: u64 = 1 << 20;
@@ -20,10 +20,11 @@ pub fn project() -> &'static Path {
 }
 
 pub fn parse(bytes: impl AsRef<[u8]>) -> Result<Vec<Trace>, String> {
-    match input::parse(bytes.as_ref(), Stacks::Read).map_err(|error| format!("{error:#}"))? {
-        Input::History(traces) => Ok(traces),
+    let input = input::parse(bytes.as_ref(), 0).and_then(|input| match input {
         Input::Snapshot(_) => Ok(Vec::new()),
-    }
+        other => other.history(),
+    });
+    input.map_err(|error| format!("{error:#}"))
 }
 
 #[track_caller]
@@ -81,6 +82,12 @@ impl Folder {
 
     pub fn vmmpool(&self, settings: &str, arguments: &str) -> Ran {
         self.run(Command::new(VMMPOOL).args(arguments.split(' ')), settings)
+    }
+
+    /// Runs Python statements that write files. They may use the names in `snapshot.py`.
+    pub fn python(&self, script: &str) {
+        let script = format!("import json, pickle\n{}\n{script}", include_str!("snapshot.py"));
+        self.run(Command::new("python3").args(["-c", &script]), "").exits(0);
     }
 
     /// Runs Python statements after those of `host.py`: a job on the pool and the stand-in.

@@ -1,11 +1,11 @@
 //! The trace reader.
 
 use std::fs::File;
-use std::io::{BufReader, Read, Write, repeat};
+use std::io::{Read, Write, repeat};
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use vmmpool_cli::input::{self, Stacks};
+use vmmpool_cli::input;
 use vmmpool_cli::trace::{Block, Event, Kind};
 
 use crate::support::{Folder, assert_has, parse};
@@ -32,7 +32,7 @@ fn every_line_is_read() {
     let (kind, stream) = (Kind::Managed, None);
     assert_eq!(
         first.blocks[3],
-        Block { bytes: 64, stream, kind, alignment: 4096, tag: 3, heap: 0, frames: None }
+        Block { bytes: 64, stream, kind, alignment: 4096, tag: 3, ..Block::default() }
     );
     assert_eq!(first.streams, [0, 5]);
     assert_eq!(
@@ -53,7 +53,6 @@ fn the_way_a_file_was_saved_does_not_matter() {
         CLEAN.replace(' ', "\t").into_bytes(),
         CLEAN.replace(' ', "   ").replace('\n', " \n\n\t\n ").into_bytes(),
         CLEAN.replace('\n', " # why\n").into_bytes(),
-        CLEAN.trim_end().into(),
         [b"# caf\xe9\n", CLEAN.as_bytes()].concat(),
         gzip(format!("\u{feff}{CLEAN}").as_bytes()),
         [gzip(head), gzip(tail)].concat(),
@@ -91,8 +90,8 @@ fn a_bad_line_is_named_with_its_cause() {
 fn other_files_are_told_apart() {
     assert_has(&parse("").unwrap_err(), "no allocation");
     assert_has(&parse(b"\xff\xfea\0").unwrap_err(), "UTF-16");
-    assert_has(&parse(b"PK\x03\x04").unwrap_err(), "torch.save");
-    assert_has(&parse(r#"{"traceEvents": []}"#).unwrap_err(), "not a pool snapshot");
+    assert_has(&parse(b"PK\x03\x04").unwrap_err(), "Zip archive");
+    assert_has(&parse(r#"{"traceEvents": []}"#).unwrap_err(), "no memory event");
     assert_has(&parse(r#"{"format": "vmmpool-snapshot", "version": 2}"#).unwrap_err(), "version 1");
     let zipped = gzip(CLEAN.as_bytes());
     assert!(parse(&zipped[..zipped.len() - 10]).is_err());
@@ -100,7 +99,13 @@ fn other_files_are_told_apart() {
 
 #[test]
 fn only_a_recording_may_stop_in_the_middle_of_a_line() {
-    assert_eq!(parse("v 1\na 1 100 0\na 2 1"), parse("a 1 100 0\n"));
+    for (text, events, caveat) in
+        [("v 1\na 1 100 0\na 2 1", 1, "cut short"), ("a 1 100 0\nf 1 0", 2, "read as it stands")]
+    {
+        let trace = parse(text).unwrap().remove(0);
+        assert_eq!(trace.events.len(), events);
+        assert_has(&trace.recorded.caveats.concat(), caveat);
+    }
     assert_has(&parse("v 1\na 1 100 0\na 2 1\n").unwrap_err(), "line 3");
     assert_has(&parse("a 1 100 0\na 2 1").unwrap_err(), "line 2");
     assert_has(&parse("v 1\na 1 100 0\nf 2 0").unwrap_err(), "line 3");
@@ -119,7 +124,7 @@ fn a_recording_may_stop_at_any_byte() {
 #[test]
 fn limits_are_enforced_without_reading_on() {
     let endless_line = b"a 1 1 0\n".chain(repeat(b'7'));
-    let error = input::parse(BufReader::new(endless_line), Stacks::Skip).unwrap_err();
+    let error = input::parse(endless_line, 0).map(drop).unwrap_err();
     assert_has(&format!("{error:#}"), "line 2: a line may have at most 64 KiB");
 
     let streams: String = (0..=8192).map(|stream| format!("s {stream}\n")).collect();
