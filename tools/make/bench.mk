@@ -31,7 +31,7 @@ bench-sleep: bench-tool
 # How the command copes with large snapshots. SNAPSHOTS may name files of your own.
 SNAPSHOTS ?= $(BUILD)/bench/snapshots/21.pickle $(BUILD)/bench/snapshots/210.pickle
 
-$(BUILD)/bench/snapshots/%.pickle: tools/bench/reading/record.py | sim-runtime torch-venv
+$(BUILD)/bench/snapshots/%.pickle: tools/bench/reading/snapshots.py | sim-runtime torch-venv
 	$(ON_SIM) $(TORCH_PYTHON) $< $(@D) $*
 
 bench-reading: cli $(SNAPSHOTS)

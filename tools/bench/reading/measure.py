@@ -18,7 +18,7 @@ MOST_GROWTH = 1.5
 LOAD = "import os, pickle, sys; kept = pickle.load(open(sys.argv[1], 'rb')); os._exit(0)"
 
 
-def run(command):
+def run(command: list[str]) -> tuple[float, int]:
     child = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(child.pid, 0)
     if status:
@@ -26,9 +26,10 @@ def run(command):
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
 
 
-def main():
+def main() -> None:
     vmmpool, *files = sys.argv[1:]
-    costs, missed = {}, []
+    costs: dict[str, list[tuple[float, float]]] = {}
+    missed = []
     print(f"{'file':>7}  {'':14}  {'CPU s':>6}  {'x load':>6}  {'MB':>5}  {'x file':>6}")
     for file in sorted(files, key=os.path.getsize):
         size = Path(file).stat().st_size
