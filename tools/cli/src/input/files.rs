@@ -5,11 +5,13 @@ use std::io::{BufRead, BufReader, Read, Seek};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use zip::ZipArchive;
 
 use super::{Input, OtherFormat, ZIP_MAGIC, parse};
 use crate::{escape, progress};
+
+const LOG_ENDINGS: [&str; 4] = [".log", ".out", ".err", ".txt"];
 
 /// Where an input came from. Bytes that are not UTF-8 are written as `\xe9`.
 pub struct File {
@@ -27,6 +29,11 @@ impl File {
     }
 
     fn read(&self, reader: impl Read, length: u64) -> Result<Input> {
+        // Any other empty file may be a rank that died as it wrote its recording.
+        let is_log = |name: &String| LOG_ENDINGS.iter().any(|ending| name.ends_with(ending));
+        if length == 0 && self.member.as_ref().is_some_and(is_log) {
+            bail!(OtherFormat("it is an empty log"));
+        }
         let name = self.member.iter().map(|name| format!(" {}", escape::text(name)));
         let doing = format!("reading{}", name.collect::<String>());
         parse(progress::bar(&doing, length).wrap_read(reader), length)

@@ -24,6 +24,16 @@ struct Document {
     devices: Vec<profiler::Device>,
 }
 
+/// What follows an object of no known format is not read, as the file may be a log in JSON lines.
+fn object(json: &[u8]) -> serde_json::Result<Document> {
+    let mut reader = serde_json::Deserializer::from_slice(json);
+    let document = Document::deserialize(&mut reader)?;
+    if document.format.is_some() || document.segments.is_some() || document.events.is_some() {
+        reader.end()?;
+    }
+    Ok(document)
+}
+
 pub fn parse(json: Vec<u8>) -> Result<Input> {
     let is_list = json.trim_ascii_start().starts_with(b"[");
     let document = stacks::sharing(|| match is_list {
@@ -31,11 +41,14 @@ pub fn parse(json: Vec<u8>) -> Result<Input> {
         true => {
             serde_json::from_slice(&json).map(|segments| Document { segments, ..<_>::default() })
         }
-        false => serde_json::from_slice(&json),
+        false => object(&json),
     });
+    // The lines of a log often start with a bracket too, as `[rank0]:` does.
+    let is_log = matches!(json.trim_ascii_start(), [b'[', next, ..] if next.is_ascii_alphabetic());
     let document = document.map_err(|error| {
         let cause = anyhow!(escape::excerpt(&error.to_string()));
         match (error.is_data(), is_list) {
+            _ if is_log => cause.context(OtherFormat("this is not JSON, nor any other recording")),
             (true, true) => cause.context(OtherFormat("this JSON is not a list of segments")),
             (true, false) => cause.context("this JSON has a field that cannot be read"),
             (false, _) if error.is_eof() => {

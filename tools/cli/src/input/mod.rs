@@ -115,12 +115,16 @@ fn parse_plain(reader: Box<dyn Read + '_>, length: u64) -> Result<Input> {
             let length = member.size();
             return parse_pickle(Box::new(member), length);
         }
+        head if head.get(257..262) == Some(b"ustar") => {
+            bail!(OtherFormat("this is a tar archive: unpack it, and give the folder"))
+        }
         head => {
             let head = String::from_utf8_lossy(head);
             let mut lines = head.lines().map(str::trim);
             let first = lines.find(|line| !line.is_empty() && !line.starts_with('#')).unwrap_or("");
-            // A trace's lines start with one letter.
-            if first.split_whitespace().next().is_none_or(|word| word.len() == 1) {
+            // A trace's lines start with one small letter.
+            let is_event = |word: &str| matches!(word.as_bytes(), [b'a'..=b'z']);
+            if first.split_whitespace().next().is_none_or(is_event) {
                 text::parse(reader)?
             } else if rmm::is_header(first) {
                 rmm::parse(reader)?

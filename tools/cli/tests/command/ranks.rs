@@ -48,3 +48,29 @@ fn a_damaged_rank_is_an_error_that_hides_no_other() {
     let verdicts = ["Too much live data", "The pool gets past this request", "It fits", "It fits"];
     assert_eq!((&page["verdicts"], &page["overflows"]), (&json!(verdicts), &json!(false)));
 }
+
+#[test]
+fn a_runs_logs_and_notes_are_no_damaged_ranks() {
+    let folder = Folder::new();
+    folder.python("import os, tarfile\nos.mkdir('run')\nwith tarfile.open('run/old.tgz', 'w:gz') as tar: tar.addfile(tarfile.TarInfo('a'))");
+    folder.write("run/rank0", "a 1 4096 0\n");
+    let others = [
+        ("stdout.log", "[rank0]: Traceback\n"),
+        ("stderr.log", ""),
+        ("metrics.jsonl", "{\"loss\": 2}\n{\"loss\": 1}\n"),
+        ("loss.txt", "0 1.5\n"),
+        ("README.md", "# Notes\nA run that died\n"),
+    ];
+    for (name, text) in others {
+        folder.write(&format!("run/{name}"), text);
+    }
+    let ran = folder.vmmpool("", "replay run --quick").exits(0);
+    for (name, _) in others {
+        assert_has(&ran.err, &format!("passed over run/{name}"));
+    }
+    assert_has(&ran.err, "old.tgz: this is a tar archive");
+    for damaged in ["", "{\"segments\": []}{\"segments\": []}"] {
+        folder.write("run/rank1", damaged);
+        assert_has(&folder.vmmpool("", "replay run --quick").exits(2).err, "vmmpool: run/rank1: ");
+    }
+}
