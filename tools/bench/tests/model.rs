@@ -33,7 +33,10 @@ fn compare(trace: &Path) -> Vec<String> {
     {
         let real = &real["traces"][0]["figures"][key];
         let held = model::peak_reserved(&trace, allocator, ROOMY, replay::LAG);
-        let smallest = model::smallest_device(&trace, allocator, replay::LAG).unwrap();
+        // Fitting is not monotonic, so only the benchmark's own search tries the same devices.
+        let fits =
+            |bytes| Ok(model::peak_reserved(&trace, allocator, bytes, replay::LAG).is_some());
+        let smallest = replay::smallest_device(trace.peak().0, 0, held.unwrap(), fits).unwrap();
         for (figure, modelled, real) in [
             ("held", held, &real["roomy"]["held_bytes"]),
             ("smallest", smallest, &real["smallest_bytes"]),
