@@ -182,12 +182,12 @@ impl Method {
         let guess = if known.fits() { known.held_bytes() } else { replay::tight_device(peak) };
         // A search that finds nothing tries its largest device last.
         let mut last_limiting_heap = known.limiting_heap.clone();
-        let found =
-            replay::smallest_device_for(trace, trace.heaps.len(), guess, |trace, capacity| {
-                let outcome = self.run(trace, Target::StandIn(capacity))?;
-                last_limiting_heap.clone_from(&outcome.limiting_heap);
-                Ok(outcome.fits())
-            })?;
+        let (heaps, failed) = (trace.heaps.len(), (!known.fits()).then_some(known.capacity_bytes));
+        let found = replay::smallest_device_for(trace, heaps, guess, failed, |trace, capacity| {
+            let outcome = self.run(trace, Target::StandIn(capacity))?;
+            last_limiting_heap.clone_from(&outcome.limiting_heap);
+            Ok(outcome.fits())
+        })?;
         let seen = known.fits().then_some(known.capacity_bytes);
         let smallest_device_bytes = found.into_iter().chain(seen).min();
         let limiting_heap = last_limiting_heap.filter(|_| smallest_device_bytes.is_none());

@@ -54,7 +54,8 @@ impl Remedies {
         lag: u64,
     ) -> Result<Option<Self>> {
         let Some(allocator) = trace.recorded.allocator else { return Ok(None) };
-        let Some(modelled) = model::smallest_device(trace, allocator, lag)? else {
+        let device = (!room.is_assumed()).then_some(room.bytes);
+        let Some(modelled) = model::smallest_device(trace, allocator, device, lag)? else {
             return Ok(None);
         };
         // What really happened bounds the model, which lacks the holes from before a history.
@@ -66,7 +67,7 @@ impl Remedies {
         };
         let expandable = match allocator {
             TorchAllocator::Default => {
-                model::smallest_device(trace, TorchAllocator::Expandable, lag)?
+                model::smallest_device(trace, TorchAllocator::Expandable, device, lag)?
             }
             TorchAllocator::Expandable => None,
         };

@@ -44,15 +44,21 @@ pub fn peak_reserved(
     Some(model.peak)
 }
 
-/// The smallest device that the job fits under this allocator, found as for the pool.
-pub fn smallest_device(trace: &Trace, allocator: TorchAllocator, lag: u64) -> Result<Option<u64>> {
+/// The smallest device that the job fits under this allocator, found as for the pool. It is more
+/// than `device` if that one does not fit.
+pub fn smallest_device(
+    trace: &Trace,
+    allocator: TorchAllocator,
+    device: Option<u64>,
+    lag: u64,
+) -> Result<Option<u64>> {
     let roomy = |trace: &Trace| peak_reserved(trace, allocator, MAX_DEVICE, lag);
     let Some(guess) = roomy(replay::opening(trace).as_ref().unwrap_or(trace)) else {
         return Ok(None);
     };
     let fits =
         |trace: &Trace, capacity| Ok(peak_reserved(trace, allocator, capacity, lag).is_some());
-    Ok(replay::smallest_device_for(trace, 0, guess, fits)?.or_else(|| roomy(trace)))
+    Ok(replay::smallest_device_for(trace, 0, guess, device, fits)?.or_else(|| roomy(trace)))
 }
 
 #[derive(Clone, Default)]

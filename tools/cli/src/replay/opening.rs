@@ -15,9 +15,26 @@ pub fn opening(trace: &Trace) -> Option<Trace> {
     first_events(trace, LEAST_EVENTS.max(2 * trace.peak().1), trace.events.len() / SHORTENING)
 }
 
+/// The smallest device that is found to fit. Fitting is not monotonic, so that may be less than a
+/// `device` that does not fit. It would then read as a promise, so the answer is sought above it.
+pub fn smallest_device_for(
+    trace: &Trace,
+    heaps: usize,
+    guess: u64,
+    device: Option<u64>,
+    mut fits: impl FnMut(&Trace, u64) -> Result<bool>,
+) -> Result<Option<u64>> {
+    match (search(trace, heaps, guess, &mut fits)?, device) {
+        (Some(found), Some(device)) if found < device && !fits(trace, device)? => {
+            smallest_device(device + 1, heaps, guess, |capacity| fits(trace, capacity))
+        }
+        (found, _) => Ok(found),
+    }
+}
+
 /// Searches on the opening, and tries the answer on the whole trace. If that fails, the search goes
 /// on above it with a longer opening. So the result was seen to fit the whole trace.
-pub fn smallest_device_for(
+fn search(
     trace: &Trace,
     heaps: usize,
     mut guess: u64,
@@ -70,7 +87,7 @@ mod tests {
         };
         for shows_at in [10, 20_000, 399_000] {
             let mut whole_replays = 0;
-            let found = smallest_device_for(&trace, 0, 3 * GIB, |part, capacity| {
+            let found = smallest_device_for(&trace, 0, 3 * GIB, None, |part, capacity| {
                 whole_replays += usize::from(part.events.len() == trace.events.len());
                 Ok(capacity >= if part.events.len() > shows_at { 2 * GIB } else { GIB })
             });

@@ -1,6 +1,9 @@
 //! What a verdict follows, allows for, and admits that it does not know.
 
 use serde_json::Value;
+use vmmpool_cli::replay::LAG;
+use vmmpool_cli::trace::TorchAllocator;
+use vmmpool_cli::{input, model};
 
 use crate::support::{Folder, MIB, assert_has, parse, pickle};
 
@@ -139,4 +142,33 @@ fn the_advice_is_the_least_change_that_fits() {
         assert_eq!(row["remedies"]["unchanged_bytes"], 1400 * MIB);
         assert_eq!(row["remedies"]["options"][0]["saved_bytes"], 400 * MIB);
     }
+}
+
+#[test]
+fn no_need_is_below_a_device_that_does_not_fit() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/traces/bert-serve.trace.gz");
+    let trace = input::read(path.as_ref()).unwrap().remove(0);
+    let need = |device| {
+        model::smallest_device(&trace, TorchAllocator::Default, device, LAG).unwrap().unwrap()
+    };
+    // PyTorch's real allocator fails on this device, and fits some that are a tenth smaller.
+    let fails = 9036 * MIB;
+    assert!(need(None) < fails);
+    assert!(need(Some(fails)) > fails);
+    assert_eq!(need(Some(24_000 * MIB)), need(None));
+}
+
+#[test]
+fn a_graph_that_may_have_been_destroyed_is_told() {
+    let caveats = |state: &str, then: &str| {
+        let pool = format!("{{**segment(0, [{state}]), 'segment_pool_id': (1, 0), 'stream': 7}}");
+        let job = format!(
+            "snapshot([{pool}, segment(400, [(100, 100, 'active_allocated')])], \
+             [*({{**entry(action, 0, 300), 'stream': 7}} for action in ('segment_alloc', 'alloc')), \
+              {then} entry('segment_alloc', 400, 100), entry('alloc', 400, 100)])"
+        );
+        parse(pickle(&job, 4)).unwrap()[0].recorded.caveats.concat()
+    };
+    assert_has(&caveats("(300, 0, 'inactive')", "*free(0, 300),"), "about 300.00 MiB less");
+    assert_eq!(caveats("(300, 300, 'active_allocated')", ""), "");
 }

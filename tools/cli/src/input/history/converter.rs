@@ -155,7 +155,50 @@ impl<'a> Converter<'a> {
                 show(self.most_unattributed)
             ));
         }
+        let maybe_ended = self.bytes_of_deserted_pools();
+        if maybe_ended > self.builder.trace.peak().0 / 50 {
+            self.builder.caveat(format!(
+                "A snapshot does not show when a graph or a MemPool is destroyed, so pools with no \
+                 tensor left keep their memory here. If they were gone by the job's peak, it may \
+                 need about {} less.",
+                show(maybe_ended)
+            ));
+        }
         Ok(self.builder)
+    }
+
+    /// The summed peaks of the pools that are not known to have ended, but that lost their last
+    /// tensor before the ordinary tensors peaked.
+    fn bytes_of_deserted_pools(&self) -> u64 {
+        #[derive(Default)]
+        struct Usage {
+            live: u64,
+            peak: u64,
+            peak_at: usize,
+            last_at: usize,
+        }
+        if self.heaps.is_empty() {
+            return 0;
+        }
+        let trace = &self.builder.trace;
+        let mut heaps = HashMap::<HeapId, Usage>::new();
+        for (at, &event) in trace.events.iter().enumerate() {
+            let (Event::Allocate(id) | Event::Free(id, _)) = event else { continue };
+            let &Block { heap, bytes, .. } = trace.block(id);
+            let usage = heaps.entry(heap).or_default();
+            usage.last_at = at;
+            usage.live = match event {
+                Event::Allocate(_) => usage.live.saturating_add(bytes),
+                _ => usage.live.saturating_sub(bytes),
+            };
+            if usage.live > usage.peak {
+                (usage.peak, usage.peak_at) = (usage.live, at);
+            }
+        }
+        let peak_at = heaps.get(&DEFAULT_HEAP).map_or(0, |usage| usage.peak_at);
+        let pools = self.heaps.values().filter_map(|heap| heaps.get(heap));
+        let deserted = pools.filter(|usage| usage.live == 0 && usage.last_at < peak_at);
+        deserted.fold(0, |sum, usage| sum.saturating_add(usage.peak))
     }
 
     /// PyTorch gives memory back in `empty_cache`, and a pool's only once that pool has ended.
