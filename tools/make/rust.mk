@@ -20,5 +20,6 @@ lint-rust:
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --release --workspace --all-targets -- -D warnings
 
+# Optimizing the library would take far longer than its unit tests run.
 test-unit:
-	$(CARGO) test --release -p vmmpool --lib
+	$(CARGO) test --release -p vmmpool --lib --config profile.release.package.vmmpool.opt-level=0
