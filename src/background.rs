@@ -38,6 +38,7 @@ pub fn repeat(name: &str, mut round: impl FnMut() -> bool + Send + 'static) -> i
         while round() {}
         std::mem::forget(round);
     };
+    watch_for_exit();
     // SAFETY: both sets are written before they are read.
     unsafe {
         let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());

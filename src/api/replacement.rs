@@ -63,11 +63,11 @@ fn allocate_cached(process: &'static Process, size: u64) -> Result<u64> {
     let device = process.device(context.device)?;
     let result = device.allocate_cached(context, size);
     if let Some(recorder) = &process.recorder {
-        let request = (size, Stream::LEGACY, &Options::SYNC, device.default_heap);
+        let request = (size, Stream::LEGACY, &Options::SYNC, device.default_heap, None);
         match &result {
             Ok(address) => {
                 // An allocation that was there has been freed unseen.
-                recorder.freed(*address, None);
+                recorder.freed(*address, None, None);
                 recorder.allocated(device, context, *address, request);
             }
             Err(error) if error.status() == POOL_ERROR_OUT_OF_MEMORY => {
@@ -126,7 +126,7 @@ fn free_cached(address: u64, may_keep: bool) -> Result<Outcome> {
     for device in &process.devices {
         match device.replacement.find(address) {
             Ok(Some(Cached::Live(context, allocation))) => {
-                process.recorder.as_ref().inspect(|recorder| recorder.freed(address, None));
+                process.recorder.as_ref().inspect(|recorder| recorder.freed(address, None, None));
                 // After a failure CUDA's own free either works, or gives the error that the program expects.
                 if may_keep && device.keep_cached(context, allocation).unwrap_or(false) {
                     return Ok(Outcome::Done);
