@@ -82,7 +82,7 @@ def test_the_example_and_the_command_run(route, tmp_path):
 
     assert with_no_driver(command, "--version").split() == ["vmmpool", vmmpool.__version__]
     assert " yes " in with_no_driver(command, "replay", "job.trace.gz")
-    assert with_no_driver("sh", "-c", '"$0" replay job.trace.gz --capacity 2M; echo $?', command).endswith("\n1\n")
+    assert with_no_driver("sh", "-c", '"$0" replay job.trace.gz --capacity 2G; echo $?', command).endswith("\n1\n")
     with_no_driver(interpreter, "-m", "vmmpool", "report", "example.trace", "--output", "report.html")
     assert "scratch" in (tmp_path / "report.html").read_text()
     assert on_the_stand_in(interpreter, "-c", PLAIN_CUDA) == "False\n"
