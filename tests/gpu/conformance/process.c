@@ -32,15 +32,16 @@ static void at_exit(UNUSED int variant) {
     exit(1);
 }
 
-enum after_reset { BEFORE_RETAIN, SAME_HANDLE, NEW_ID, PLAIN_MEMORY, MAP_AGAIN, USE_MAPPING, UNDO_MAPPING };
+enum after_reset { BEFORE_RETAIN, SAME_HANDLE, NEW_ID, PLAIN_MEMORY, ASYNC_MEMORY, MAP_AGAIN, USE_MAPPING, UNDO_MAPPING };
 
 static void reset(int question) {
     CUcontext before = use_device(0);
     CUmemGenericAllocationHandle handle = create(granule());
-    CUdeviceptr mapping = usable_mapping(handle, granule()), plain;
+    CUdeviceptr mapping = usable_mapping(handle, granule()), plain, pooled = 0;
     unsigned long long old_id, new_id;
     size_t size;
     MUST(cuMemAlloc(&plain, 64 * MIB));
+    if (question == ASYNC_MEMORY) MUST(cuMemAllocAsync(&pooled, granule(), NULL));
     MUST(cuCtxGetId(before, &old_id));
     MUST(cuDevicePrimaryCtxReset(0));
     if (question == BEFORE_RETAIN) answer_call(cuCtxGetId(before, &new_id));
@@ -50,6 +51,7 @@ static void reset(int question) {
     case SAME_HANDLE: answer_whether(after == before);
     case NEW_ID: answer_whether(new_id != old_id);
     case PLAIN_MEMORY: answer_whether(cuMemGetAddressRange(NULL, &size, plain) || size != 64 * MIB);
+    case ASYNC_MEMORY: answer_use(pooled, granule());
     case MAP_AGAIN: answer_use(usable_mapping(handle, granule()), granule());
     case USE_MAPPING: answer_use(mapping, granule());
     default: {
@@ -101,6 +103,7 @@ const struct question process_questions[] = {
     {RULE, "After a reset: has the primary context the same handle?", "yes", reset, SAME_HANDLE},
     {RULE, "After a reset: has it a new id?", "yes", reset, NEW_ID},
     {RULE, "After a reset: is cuMemAlloc memory gone?", "yes", reset, PLAIN_MEMORY},
+    {RULE, "After a reset: use cuMemAllocAsync memory", "works", reset, ASYNC_MEMORY},
     {RULE, "After a reset: map an older handle and use it", "works", reset, MAP_AGAIN},
     {OPEN, "After a reset: use an older mapping", "faults", reset, USE_MAPPING},
     {RULE, "After a reset: unmap an older mapping and release its handle", "accepted", reset, UNDO_MAPPING},

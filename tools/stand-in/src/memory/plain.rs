@@ -103,8 +103,12 @@ impl Memory {
         Ok(())
     }
 
+    /// Asynchronous memory is its pool's, and stays: the header's note on `cudaDeviceReset` says so.
     pub fn free_all_of(&mut self, context: usize) {
-        let owned = self.regions.iter().filter(|(_, region)| region.context == Some(context));
+        let owned = self
+            .regions
+            .iter()
+            .filter(|(_, region)| region.context == Some(context) && region.kind != Kind::Async);
         for address in owned.map(|(&address, _)| address).collect::<Vec<_>>() {
             self.remove_allocation(address);
         }

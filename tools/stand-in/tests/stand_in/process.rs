@@ -39,7 +39,7 @@ fn an_early_exit_handler_finds_the_driver_gone() {
 }
 
 #[test]
-fn a_reset_keeps_the_handle_and_created_memory_only() {
+fn a_reset_keeps_the_handle_and_created_memory() {
     passes(|gpu| {
         let context = gpu.current().unwrap();
         let id = gpu.context_id(context).unwrap();
