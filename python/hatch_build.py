@@ -80,4 +80,5 @@ class LibraryHook(BuildHookInterface[Any]):
         Path(self._scratch.name, "unreached.h").write_text(f"#define UNREACHED {text}\n", encoding="utf-8")
         sources = sorted(str(source) for source in folder.glob("*.c") if source.name != "wrap.c")
         options = ("-Iinclude", f"-I{self._scratch.name}", "-Wl,-z,defs,-rpath,$ORIGIN", "-ldl", "-pthread")
-        return self._c("libvmmpool_preload.so", *sources, *options)
+        versions = "-Wl,--version-script=tools/interpose/preload.map"
+        return self._c("libvmmpool_preload.so", *sources, *options, versions)

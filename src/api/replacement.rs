@@ -9,22 +9,22 @@ use super::allocate::allocate as allocate_in_pool;
 use super::free::{find_block, free_behind_device_fence, free_sync, record_default_streams};
 use super::trim_thread;
 use crate::abi::{POOL_ERROR_INVALID_CONTEXT, POOL_ERROR_OUT_OF_MEMORY};
-use crate::device::{Cached, Device, heap_of};
-use crate::driver::{Capture, CurrentContext, Stream, code};
+use crate::device::{ASYNC_TAG, Cached, Device, heap_of};
+use crate::driver::{Capture, Context, CurrentContext, Stream, code};
 use crate::error::{Error, Result};
 use crate::heap::Options;
 use crate::order;
 use crate::process::{self, Process};
 use crate::sync::{Lock, this_thread};
 
-/// The tag of `cudaMallocAsync`'s blocks, whose `cudaFree` does not wait. It spells "asyn".
-const ASYNC_TAG: u64 = 0x6173_796e;
-
 /// Whether the program has chosen a pool of its own, whose properties a block would lack.
 static HAS_OWN_POOL: AtomicBool = AtomicBool::new(false);
 
-/// The streams on which the hooks have seen a capture begin. A per-thread one has its thread and device.
-static CAPTURING: Lock<Vec<(Stream, usize, i32)>> = Lock::new(Vec::new());
+/// A stream. A per-thread one has its thread and device too.
+type StreamKey = (Stream, usize, i32);
+
+/// The streams on which the hooks have seen a capture begin, with their contexts if those are primary.
+static CAPTURING: Lock<Vec<(StreamKey, Option<&'static Context>)>> = Lock::new(Vec::new());
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Outcome {
@@ -163,14 +163,18 @@ pub fn make_room(device: i32) -> Result<()> {
 
 /// Before `make_room`. An open capture forbids the device fence that a `cudaFree` of a block needs, so
 /// `wait` takes its place: it says whether it has waited for the current device, as CUDA's free does.
-pub fn finish_frees(wait: impl FnOnce() -> bool) -> Result<()> {
-    let [device] = devices(-1)? else { return Ok(()) };
-    // The fence would cover the peers' work too, and the wait may not.
-    let is_alone = device.fenced_devices().iter().all(|&other| other == device.number);
-    if is_alone && order::any_captures(&[device.number])? {
-        order::wait_in_place_of_fence(CurrentContext::get()?.or_first()?, wait);
-    }
-    Ok(())
+/// True if that has finished any free.
+pub fn finish_frees(wait: impl Fn() -> bool) -> Result<bool> {
+    let [device] = devices(-1)? else { return Ok(false) };
+    let mut others = device.fenced_devices();
+    others.retain(|&other| other != device.number);
+    let wait_for = |other| match Context::if_active(other) {
+        Ok(context) => context.is_none_or(|it| it.enter().is_ok_and(|_entered| wait())),
+        Err(_) => false,
+    };
+    let wait_for_all = || wait() && others.into_iter().all(wait_for);
+    Ok(order::any_captures(&[device.number])?
+        && order::wait_in_place_of_fence(CurrentContext::get()?.or_first()?, wait_for_all))
 }
 
 /// Before the program asks what is free, since it may give the answer to code that the hooks miss.
@@ -203,7 +207,7 @@ pub fn leave_async_to_cuda() {
 /// Keeps device fences out of the capture on `stream`. It is called before one begins, and after
 /// each call that may have ended it or failed to begin it.
 pub fn note_capture(stream: Stream, begins: bool) -> Result<()> {
-    process::get()?;
+    let process = process::get()?;
     let key = match stream == Stream::PER_THREAD {
         true => {
             (stream, this_thread(), CurrentContext::get()?.or_first().map_or(-1, |on| on.device))
@@ -215,11 +219,26 @@ pub fn note_capture(stream: Stream, begins: bool) -> Result<()> {
     {
         return Ok(());
     }
+    let begun = begins.then(|| (key, stream.context().ok()));
+    edit_captures(|capturing| {
+        capturing.retain(|&(other, _)| other != key);
+        capturing.extend(begun);
+    });
+    if begins { Ok(()) } else { process.devices.iter().try_for_each(Device::fence_freed_blocks) }
+}
+
+fn edit_captures(edit: impl FnOnce(&mut Vec<(StreamKey, Option<&'static Context>)>)) {
     let mut capturing = CAPTURING.lock();
     let before = capturing.len() as isize;
-    capturing.retain(|&other| other != key);
-    capturing.extend(begins.then_some(key));
+    edit(&mut capturing);
     // Events can bring any device's streams into the capture.
     order::hold_fences(order::EVERY_DEVICE, capturing.len() as isize - before);
-    Ok(())
+}
+
+/// After `cudaDeviceReset`, which has also ended that device's captures.
+pub fn after_reset(device: i32) -> Result<()> {
+    let Some(process) = process::started()? else { return Ok(()) };
+    let lives = |context: &Context| context.is_alive().unwrap_or(true);
+    edit_captures(|capturing| capturing.retain(|(_, context)| context.is_none_or(lives)));
+    process.device(device)?.recover_from_reset()
 }

@@ -29,6 +29,7 @@ mod sleep;
 mod sleeping;
 mod stats;
 mod supply;
+mod survivors;
 mod trade;
 mod trim;
 mod views;
@@ -47,6 +48,7 @@ use replacement::Replacement;
 pub use sleep::{SleepOptions, Sleepers, sleep, wake};
 pub use supply::DriverScope;
 use supply::PageSupply;
+pub use survivors::ASYNC_TAG;
 pub use trim::TrimCause;
 
 use crate::abi::POOL_ERROR_NOT_SUPPORTED;

@@ -264,6 +264,13 @@ impl Device {
         self.release_finished(keep, &|unit| !unit.is_slab)
     }
 
+    /// Makes the device fence that a capture has kept from a `cudaFree`.
+    pub fn fence_freed_blocks(&self) -> Result<()> {
+        let is_owed =
+            self.replacement.uses_pool.load(Relaxed) && self.state.lock().unfenced_bytes > 0;
+        if is_owed && Context::can_record() { self.fence_device().map(drop) } else { Ok(()) }
+    }
+
     /// Releases all that would be free without the replacement.
     pub fn release_replaced(&self) -> Result<()> {
         self.release_cached(0)?;

@@ -47,13 +47,18 @@ pub extern "C" fn pool_replacement_free_async(ptr: *mut c_void, on: pool_stream_
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn pool_replacement_after_reset(device: c_int) -> pool_status {
+    status(|| replacement::after_reset(device))
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn pool_replacement_make_room(device: c_int) {
     status(|| replacement::make_room(device));
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn pool_replacement_finish_frees(wait: extern "C" fn() -> bool) {
-    status(|| replacement::finish_frees(|| wait()));
+pub extern "C" fn pool_replacement_finish_frees(wait: extern "C" fn() -> bool) -> bool {
+    guard(|| replacement::finish_frees(|| wait())).unwrap_or(false)
 }
 
 #[unsafe(no_mangle)]

@@ -177,7 +177,8 @@ pub fn wait_beside_captures(devices: &[i32]) -> Result<bool> {
 }
 
 /// Completes what waits for a device fence alone, if `wait` says that it has waited for the device.
-pub fn wait_in_place_of_fence(context: &'static Context, wait: impl FnOnce() -> bool) {
+/// True if it did.
+pub fn wait_in_place_of_fence(context: &'static Context, wait: impl FnOnce() -> bool) -> bool {
     let timeline = device_timeline(context);
     let is_needed = table::lacking_device_fence(context).iter().any(|t| t.id == timeline.id);
     if is_needed
@@ -185,7 +186,9 @@ pub fn wait_in_place_of_fence(context: &'static Context, wait: impl FnOnce() -> 
         && wait()
     {
         timeline.complete(sequence);
+        return true;
     }
+    false
 }
 
 /// Waits for all work of a context and of `peers`, whether or not a capture is open. That completes

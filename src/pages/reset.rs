@@ -4,8 +4,9 @@
 
 use std::collections::BTreeMap;
 
-use super::{Mapping, MappingState, Page, Pages, Reservation};
+use super::{Mapping, MappingState, Page, Pages, Reservation, with_retries};
 use crate::driver::memory;
+use crate::error::Result;
 
 /// What a context has left behind. It is still held, and serves no block.
 #[derive(Default)]
@@ -18,6 +19,30 @@ pub(super) struct Leftovers {
 }
 
 impl Pages {
+    /// Whether all that is held is pages, and awake.
+    pub fn can_outlive_reset(&self) -> bool {
+        self.slabs.is_empty()
+            && self.mappings.values().all(|each| each.state == MappingState::Awake)
+    }
+
+    /// In place of `forget`. Whether mappings outlive a reset is not documented, so each is made anew.
+    /// After a failure, only `forget` may follow.
+    pub fn map_anew(&mut self) -> Result<()> {
+        let mappings = self.mappings.clone();
+        for (&address, &Mapping { page, size, .. }) in &mappings {
+            if let Err(error) = with_retries(|| memory::unmap(address, size))
+                && memory::allocation_id(address)?.is_some()
+            {
+                return Err(error);
+            }
+            self.set_state(address, MappingState::Asleep);
+            let handle = self.mapped[&page].handle.expect("a page that is awake has a handle");
+            with_retries(|| memory::map(address, size, handle))?;
+            self.set_state(address, MappingState::Awake);
+        }
+        self.runs(self.inside(0..u64::MAX)).into_iter().try_for_each(|run| self.grant(run))
+    }
+
     /// The reset has ended the device's own work, but not its peers'. What is left over counts for
     /// the device alone.
     pub fn forget(&mut self) {

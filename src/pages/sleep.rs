@@ -17,7 +17,7 @@ impl Pages {
         self.mappings[&address].state != MappingState::Asleep
     }
 
-    fn set_state(&mut self, address: u64, state: MappingState) {
+    pub(super) fn set_state(&mut self, address: u64, state: MappingState) {
         self.mappings.get_mut(&address).expect("it is a mapping").state = state;
     }
 

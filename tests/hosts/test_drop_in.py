@@ -78,6 +78,12 @@ def mocked(name, route):
     return path
 
 
+@functools.cache
+def plugin_host():
+    run("cc", *STRICT, "-D_GNU_SOURCE", TESTS / "plugin_host.c", "-ldl", "-o", "host")
+    return WORK / "host"
+
+
 class Route:
     def test_cases(self):
         self.run_cases(*self.command())
@@ -144,8 +150,22 @@ class Preload(Route, Programs):
         return [*vmmpool_run(), mocked(name, "preload")]
 
     def test_a_runtime_outside_the_global_scope(self):
-        run("cc", *STRICT, "-D_GNU_SOURCE", TESTS / "plugin_host.c", "-ldl", "-o", "host")
-        on_stand_in(*vmmpool_run(), WORK / "host", linked("so"), "foreign_pointers_are_forwarded")
+        on_stand_in(*vmmpool_run(), plugin_host(), linked("so"), "foreign_pointers_are_forwarded")
+
+    def test_each_caller_gets_its_own_runtime(self):
+        (WORK / "12.map").write_text("libcudart.so.12 { global: cuda*; };")
+        shared = ["cc", *STRICT, "-shared", "-fPIC", TESTS / "second_runtime.c"]
+        run(*shared, "-DRUNTIME", "-Wl,--version-script=12.map", "-o", WORK / "libcudart.so.12")
+        run(*shared, WORK / "libcudart.so.12", "-o", "on-12.so")
+        host = [*vmmpool_run(), plugin_host(), WORK / "on-12.so"]
+        on_stand_in(*host, LD_PRELOAD=STAND_IN / "libcudart.so.13")
+        # Now the other runtime is the first.
+        on_stand_in(*self.command(), "out_of_memory_is_cudas_error", LD_PRELOAD=WORK / "libcudart.so.12")
+
+    def test_a_library_in_front_of_the_runtime_keeps_its_place(self):
+        run("cc", *STRICT, "-shared", "-fPIC", "-DRUNTIME", TESTS / "second_runtime.c", "-o", "in-front.so")
+        case = [*self.command(), "a_device_reset_is_survived"]
+        self.assertIn("cudaDeviceReset", on_stand_in(*case, LD_PRELOAD=WORK / "in-front.so", status=1).stderr)
 
     def test_a_grandchild_counts_as_reaching_the_pool(self):
         script = f"{linked('preload')} blocks_hold_their_bytes && /bin/true"

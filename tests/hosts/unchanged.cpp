@@ -148,6 +148,120 @@ CASE(a_missed_reset) {
   CHECK(free_bytes() == capacity - 8 * MiB);
 }
 
+CASE(asynchronous_memory_outlives_resets) {
+  const std::size_t sizes[] = {8, 8, 3 * MiB, 100 * MiB};
+  std::vector<char*> ends;
+  allocate(64 * MiB);
+  for (int reset = 0; reset < 2; reset++) {
+    void* freed = allocate(100 * MiB, nullptr);
+    for (const std::size_t size : sizes) {
+      ends.push_back(static_cast<char*>(allocate(size, nullptr)) + size);
+      OK(cudaMemset(ends.back() - 8, ends.size(), 8));
+    }
+    OK(cudaFreeAsync(freed, nullptr));
+    OK(cudaDeviceReset());
+  }
+  OK(cudaDeviceReset());
+  const cudaStream_t stream = new_stream();
+  a_missed_library_can_have(capacity / 2);
+
+  for (std::size_t i = 0; i < ends.size(); i++) {
+    char last = 0, *block = ends[i] - sizes[i % 4];
+    OK(cudaMemcpy(&last, ends[i] - 1, 1, cudaMemcpyDeviceToHost));
+    CHECK(last == char(i + 1));
+    OK(cudasim_write(stream, address(block), sizes[i % 4]));
+    OK(i % 2 ? cudaFreeAsync(block, stream) : cudaError_t(cuMemFreeAsync(address(block), stream)));
+  }
+  OK(cudaStreamSynchronize(stream));
+  CHECK(free_bytes() == capacity);
+}
+
+CASE(a_first_call_after_a_reset_may_free_asynchronous_memory) {
+  void* block = allocate(8 * MiB, nullptr);
+  OK(cudaDeviceReset());
+  OK(cudaFree(block));
+  CHECK(cudaFree(block) == cudaErrorInvalidValue);
+  OK(cudaDeviceSynchronize());
+  CHECK(free_bytes() == capacity);
+}
+
+CASE(room_between_blocks_from_before_a_reset_is_used) {
+  std::vector<void*> blocks(400);
+  for (void*& block : blocks) block = allocate(2 * MiB, nullptr);
+  for (int i = 0; i < 400; i += 2) OK(cudaFreeAsync(blocks[i], nullptr));
+  for (int reset = 0; reset < 200; reset++) {
+    allocate(2 * MiB, nullptr);
+    if (reset % 20 == 0) OK(cudaDeviceReset());
+  }
+  CHECK(counts().held_bytes < 900 * MiB && counts().reservations <= 2);
+}
+
+CASE(a_reset_ends_its_captures) {
+  void* block = allocate(900 * MiB, nullptr);
+  OK(cudaStreamBeginCapture(new_stream(), cudaStreamCaptureModeRelaxed));
+  OK(cudaDeviceReset());
+  OK(cudaFree(block));
+  OK(cudaDeviceSynchronize());
+  a_missed_library_can_have(capacity / 4 * 3);
+}
+
+CASE(a_reset_spares_another_devices_copy) {
+  void* block = allocate(8 * MiB, nullptr);
+  OK(cudaDeviceSynchronize());
+  OK(cudaSetDevice(1));
+  const cudaStream_t stream = new_stream();
+  OK(cudaMemcpyPeerAsync(allocate(8 * MiB), 1, block, 0, 8 * MiB, stream));
+  OK(cudaSetDevice(0));
+  OK(cudaDeviceReset());
+  OK(cudaSetDevice(1));
+  OK(cudaFreeAsync(block, stream));
+}
+
+CASE(replaced_a_reset_that_loses_blocks_fails_and_leaks_nothing) {
+  for (const char* call : {"cuMemMap", "cuMemSetAccess"}) {
+    allocate(300 * MiB, nullptr);
+    cudasim_fail(call, 1, 1, CUDA_ERROR_OUT_OF_MEMORY);
+    CHECK(cudaDeviceReset() == cudaErrorUnknown);
+    cudasim_clear_failures();
+    CHECK(counts().held_bytes == 0 && counts().reservations == 0);
+  }
+}
+
+CASE(replaced_the_pools_peers_outlast_a_reset) {
+  OK(cudaFree(allocate(8 * MiB, nullptr)));
+  cudaMemPool_t pool;
+  const cudaMemAccessDesc peer{{cudaMemLocationTypeDevice, 1}, cudaMemAccessFlagsProtReadWrite};
+  OK(cudaDeviceGetMemPool(&pool, 0));
+  OK(cudaMemPoolSetAccess(pool, &peer, 1));
+  OK(cudaDeviceReset());
+  void* block = allocate(8 * MiB, nullptr);
+  OK(cudaDeviceSynchronize());
+  OK(cudaSetDevice(1));
+  OK(cudasim_write(new_stream(), address(block), MiB));
+}
+
+CASE(replaced_a_peer_reaches_memory_from_before_a_reset) {
+  void* block = allocate(8 * MiB, nullptr);
+  OK(cudaDeviceReset());
+  OK(cudaSetDevice(1));
+  OK(cudaDeviceEnablePeerAccess(0, 0));
+  OK(cudasim_write(new_stream(), address(block), MiB));
+  OK(cudaSetDevice(0));
+  OK(cudaDeviceReset());
+  OK(cudaSetDevice(1));
+  OK(cudasim_write(new_stream(), address(block), MiB));
+  OK(cudaFree(block));
+}
+
+CASE(an_unread_error_outlasts_an_allocation_that_needs_idle_memory) {
+  void* block;
+  std::size_t pitch;
+  OK(cudaFree(allocate(capacity / 8)));
+  CHECK(cudaSetDevice(-1) != cudaSuccess);
+  OK(cudaMallocPitch(&block, &pitch, MiB, capacity / MiB));
+  CHECK(cudaGetLastError() != cudaSuccess);
+}
+
 CASE(what_is_called_free_can_be_had_from_the_driver) {
   const cudaStream_t stream = new_stream();
   OK(cudaFree(allocate(64 * MiB)));
@@ -434,6 +548,34 @@ CASE(memory_freed_beside_a_capture_may_fill_the_device) {
   cudaGraph_t graph;
   OK(cudaStreamBeginCapture(capturing, cudaStreamCaptureModeRelaxed));
   for (int round = 0; round < 6; round++) OK(cudaFree(allocate(capacity / 4, stream)));
+  OK(cudaStreamEndCapture(capturing, &graph));
+}
+
+CASE(memory_freed_beside_a_capture_is_free_after_it) {
+  const cudaStream_t capturing = new_stream();
+  void* block = allocate(900 * MiB, new_stream());
+  cudaGraph_t graph;
+  OK(cudaStreamBeginCapture(capturing, cudaStreamCaptureModeRelaxed));
+  OK(cudaFree(block));
+  OK(cudaStreamEndCapture(capturing, &graph));
+  OK(cudaDeviceSynchronize());
+  a_missed_library_can_have(capacity / 4 * 3);
+}
+
+CASE(replaced_memory_freed_beside_a_capture_serves_with_peers_and_a_limit) {
+  CHECK(POOL(pool_set_limit)(0, capacity / 2) == POOL_SUCCESS);
+  const cudaStream_t capturing = new_stream(), stream = new_stream();
+  OK(cudaSetDevice(1));
+  OK(cudaDeviceEnablePeerAccess(0, 0));
+  const cudaStream_t peers = new_stream();
+  OK(cudaSetDevice(0));
+  void* block = allocate(400 * MiB, stream);
+  OK(cudaStreamSynchronize(stream));
+  OK(cudasim_write(peers, address(block), MiB));
+  OK(cudaStreamBeginCapture(capturing, cudaStreamCaptureModeRelaxed));
+  OK(cudaFree(block));
+  OK(cudasim_write(stream, address(allocate(400 * MiB, stream)), 400 * MiB));
+  cudaGraph_t graph;
   OK(cudaStreamEndCapture(capturing, &graph));
 }
 

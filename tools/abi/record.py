@@ -22,7 +22,9 @@ def output(*command: str | Path) -> str:
 
 def symbols(library: Path) -> Iterator[str]:
     soname = re.findall(r"soname: \[(.*)\]", output("readelf", "-d", library))[0]
-    for name in sorted(output("nm", "-D", "--defined-only", "--format=just-symbols", library).split()):
+    # A name is listed once for all its versions. The versions themselves are absolute symbols.
+    listed = map(str.split, output("nm", "-D", "--defined-only", library).splitlines())
+    for name in sorted({name.partition("@")[0] for _, kind, name in listed if kind != "A"}):
         if not name.startswith(PRIVATE):
             yield f"symbol {soname} {name}"
 

@@ -26,13 +26,19 @@ static void explain(const char* call) {
   fprintf(stderr, "vmmpool: %s: %s\n", call, POOL(pool_last_error)());
 }
 
+/* A failure that the program is not to see stays as the last error only if it has replaced an
+ * `earlier` one, which must not go unnoticed. */
+static void take_back_failure(cudaError_t earlier) {
+  if (earlier == cudaSuccess) REAL(cudaGetLastError)();
+}
+
 /* The wait inside CUDA's own free spares the captures that a synchronization would invalidate. */
 static cudaError_t free_a_spare(void) {
   void* spare;
-  cudaError_t error = REAL(cudaMalloc)(&spare, 1);
+  cudaError_t earlier = REAL(cudaPeekAtLastError)(), error = REAL(cudaMalloc)(&spare, 1);
   if (error == cudaErrorMemoryAllocation) {
     /* Managed memory needs no room on the device until it is used. */
-    REAL(cudaGetLastError)();
+    take_back_failure(earlier);
     error = REAL(cudaMallocManaged)(&spare, 1, cudaMemAttachGlobal);
   }
   return error == cudaSuccess ? REAL(cudaFree)(spare) : error;
@@ -46,10 +52,10 @@ static bool wait_in_any_capture_mode(void) {
   return error == cudaSuccess;
 }
 
-static void make_room_in_runtime(void) {
+static void make_room_in_runtime(cudaError_t earlier) {
   POOL(pool_replacement_finish_frees)(wait_in_any_capture_mode);
   POOL(pool_replacement_make_room)(CURRENT_DEVICE);
-  REAL(cudaGetLastError)(); /* Takes back the first failure. */
+  take_back_failure(earlier);
 }
 
 /* Without the replacement, a call that has run out of memory would have had what the program has
@@ -59,7 +65,11 @@ static void make_room_in_runtime(void) {
     cudaError_t first = (call);                                       \
     first == cudaErrorMemoryAllocation ? (make_room, (call)) : first; \
   })
-#define IN_RUNTIME_WITH_ROOM(call) WITH_ROOM(call, make_room_in_runtime())
+#define IN_RUNTIME_WITH_ROOM(call)                     \
+  ({                                                   \
+    cudaError_t earlier = REAL(cudaPeekAtLastError)(); \
+    WITH_ROOM(call, make_room_in_runtime(earlier));    \
+  })
 #define IN_DRIVER_WITH_ROOM(call, device) WITH_ROOM(call, POOL(pool_replacement_make_room)(device))
 
 #define RETRY(name, parameters, arguments) \
@@ -107,7 +117,12 @@ static cudaError_t allocate(void** out, size_t size, cudaStream_t stream, bool s
   }
 
   vmmpool_announce();
-  switch (POOL(pool_replacement_malloc)(out, size, stream, !sync)) {
+  pool_status status = POOL(pool_replacement_malloc)(out, size, stream, !sync);
+  if (status == POOL_ERROR_OUT_OF_MEMORY &&
+      POOL(pool_replacement_finish_frees)(wait_in_any_capture_mode)) {
+    status = POOL(pool_replacement_malloc)(out, size, stream, !sync);
+  }
+  switch (status) {
     case POOL_SUCCESS:
       return cudaSuccess;
     case LEFT_TO_CUDA:
@@ -148,9 +163,9 @@ static cudaError_t failed_free(const char* call, cudaError_t cause) {
 }
 
 static cudaError_t wait_as_a_free_does(void) {
-  cudaError_t error = free_a_spare();
+  cudaError_t earlier = REAL(cudaPeekAtLastError)(), error = free_a_spare();
   if (error != cudaErrorMemoryAllocation) return error;
-  REAL(cudaGetLastError)();
+  take_back_failure(earlier);
   return REAL(cudaDeviceSynchronize)();
 }
 
@@ -406,16 +421,17 @@ cudaError_t HOOK(cuMemPoolSetAccess)(cudaMemPool_t pool, const cudaMemAccessDesc
   return set_access(REAL(cuMemPoolSetAccess), pool, peers, count);
 }
 
-/* Pages outlive a reset, and a program that resets expects its memory back at once. */
+/* Pages outlive a reset, and a program that resets expects its memory back at once, but for the
+ * live blocks of cudaMallocAsync. */
 cudaError_t HOOK(cudaDeviceReset)(void) {
   int device;
-  pool_stats_t stats;
-  bool holds = REAL(cudaGetDevice)(&device) == cudaSuccess &&
-               POOL(pool_stats)(device, &stats, sizeof stats) == POOL_SUCCESS &&
-               stats.held_bytes > 0;
+  bool has_device = REAL(cudaGetDevice)(&device) == cudaSuccess;
   cudaError_t error = REAL(cudaDeviceReset)();
-  if (holds && POOL(pool_trim)(device, 0) != POOL_SUCCESS) explain("cudaDeviceReset");
-  return error;
+  if (error != cudaSuccess || !has_device) return error;
+  pool_status status = POOL(pool_replacement_after_reset)(device);
+  if (status == POOL_SUCCESS || status == POOL_ERROR_FORKED) return cudaSuccess;
+  explain("cudaDeviceReset");
+  return cudaErrorUnknown;
 }
 
 cudaError_t HOOK(cudaIpcGetMemHandle)(void* handle, void* ptr) {

@@ -14,8 +14,9 @@ enum { CURRENT_DEVICE = -1 };
 pool_status pool_replacement_malloc(void** out, size_t size, cudaStream_t stream, bool is_async);
 pool_status pool_replacement_free(void* ptr, bool has_waited);
 pool_status pool_replacement_free_async(void* ptr, cudaStream_t stream);
+pool_status pool_replacement_after_reset(int device);
 void pool_replacement_make_room(int device);
-void pool_replacement_finish_frees(bool (*wait)(void));
+bool pool_replacement_finish_frees(bool (*wait)(void));
 void pool_replacement_release_idle(void);
 uint64_t pool_replacement_room_under_limit(void); /* UINT64_MAX if there is no limit */
 void pool_replacement_synchronized(void);
@@ -36,14 +37,16 @@ HOOKED_FUNCTIONS(DECLARE_HOOK)
 HOOKED_FUNCTIONS(DECLARE_REAL)
 CALLED_FUNCTIONS(DECLARE_REAL)
 
-/* Defines a REAL that is looked up, with `find`, at its first call. */
-#define FORWARD(find, name, parameters, arguments)                       \
+/* Defines a REAL that is looked up, with `find`, at its first call for each of `count` libraries.
+ */
+#define FORWARD_TO(index, count, find, name, parameters, arguments)      \
   cudaError_t REAL(name) parameters {                                    \
-    static _Atomic(void*) found;                                         \
-    __typeof__(REAL(name))* function = found;                            \
-    if (!function) found = function = find(#name);                       \
+    static _Atomic(void*) found[count];                                  \
+    __typeof__(REAL(name))* function = found[index];                     \
+    if (!function) found[index] = function = find(#name);                \
     return function ? function arguments : cudaErrorInitializationError; \
   }
+#define FORWARD(...) FORWARD_TO(0, 1, __VA_ARGS__)
 
 /* The pool's functions that the hooks call. The route points each POOL at the library's. */
 #define POOL(name) vmmpool_##name
@@ -51,6 +54,7 @@ CALLED_FUNCTIONS(DECLARE_REAL)
   X(pool_replacement_malloc)              \
   X(pool_replacement_free)                \
   X(pool_replacement_free_async)          \
+  X(pool_replacement_after_reset)         \
   X(pool_replacement_make_room)           \
   X(pool_replacement_finish_frees)        \
   X(pool_replacement_release_idle)        \

@@ -38,22 +38,45 @@ static bool pool_is_loaded(void) {
 /* Loading starts nothing, and a package that looks for the pool later then finds this copy. */
 __attribute__((constructor)) static void at_start(void) { pool_is_loaded(); }
 
-static int copy_runtime_path(struct dl_phdr_info* object, size_t size, void* path) {
+/* A process may have several runtimes, each with its own last error. They give their functions
+ * different versions, so a hook is exported in each of those, and calls the runtime that its caller
+ * was linked with. preload.map lists them too. */
+static const char* const versions[] = {NULL, "libcudart.so.11.0", "libcudart.so.12",
+                                       "libcudart.so.13"};
+static _Thread_local int callers_version;
+
+static bool is_runtime(const char* path) {
+  return strncmp(basename(path), "libcudart", strlen("libcudart")) == 0;
+}
+
+struct runtime_search {
+  int to_skip;
+  char path[PATH_MAX];
+};
+
+static int copy_runtime_path(struct dl_phdr_info* object, size_t size, void* given) {
   (void)size;
-  if (strncmp(basename(object->dlpi_name), "libcudart", strlen("libcudart")) != 0) return 0;
-  snprintf(path, PATH_MAX, "%s", object->dlpi_name);
+  struct runtime_search* search = given;
+  if (!is_runtime(object->dlpi_name) || search->to_skip-- > 0) return 0;
+  snprintf(search->path, PATH_MAX, "%s", object->dlpi_name);
   return 1;
 }
 
 static void* find_in_runtime(const char* name) {
+  const char* version = versions[callers_version];
+  Dl_info found;
   void* function = dlsym(RTLD_NEXT, name);
-  if (function) return function;
+  /* Another library that stands in front of the runtime keeps its place. */
+  if (function && dladdr(function, &found) && !is_runtime(found.dli_fname)) return function;
   /* A runtime that came with a plug-in, such as a Python module, is outside the global scope. The
    * handle stays open, so that the address stays valid. */
-  char path[PATH_MAX];
-  void* runtime =
-      dl_iterate_phdr(copy_runtime_path, path) ? dlopen(path, RTLD_LAZY | RTLD_NOLOAD) : NULL;
-  return runtime ? dlsym(runtime, name) : NULL;
+  for (int number = 0;; number++) {
+    struct runtime_search search = {.to_skip = number};
+    if (!dl_iterate_phdr(copy_runtime_path, &search)) return function;
+    void* runtime = dlopen(search.path, RTLD_LAZY | RTLD_NOLOAD);
+    void* own = !runtime ? NULL : version ? dlvsym(runtime, name, version) : dlsym(runtime, name);
+    if (own) return own;
+  }
 }
 
 static void* find_in_driver(const char* name) {
@@ -62,8 +85,9 @@ static void* find_in_driver(const char* name) {
   return driver ? dlsym(driver, name) : function;
 }
 
-#define IN_RUNTIME(name, parameters, arguments) \
-  FORWARD(find_in_runtime, name, parameters, arguments)
+#define IN_RUNTIME(name, parameters, arguments)                                          \
+  FORWARD_TO(callers_version, sizeof versions / sizeof *versions, find_in_runtime, name, \
+             parameters, arguments)
 #define IN_DRIVER(name, parameters, arguments) FORWARD(find_in_driver, name, parameters, arguments)
 RUNTIME_FUNCTIONS(IN_RUNTIME)
 CALLED_FUNCTIONS(IN_RUNTIME)
@@ -71,7 +95,20 @@ DRIVER_FUNCTIONS(IN_DRIVER)
 
 #define EXPORT(name, parameters, arguments) \
   cudaError_t name parameters { return (pool_is_loaded() ? HOOK(name) : REAL(name))arguments; }
-HOOKED_FUNCTIONS(EXPORT)
+DRIVER_FUNCTIONS(EXPORT)
+
+#define EXPORT_AS(version, suffix, name, parameters, arguments)   \
+  cudaError_t vmmpool_##name##_##version parameters {             \
+    callers_version = version;                                    \
+    return (pool_is_loaded() ? HOOK(name) : REAL(name))arguments; \
+  }                                                               \
+  __asm__(".symver vmmpool_" #name "_" #version ", " #name suffix);
+#define EXPORT_IN_EACH_VERSION(...)               \
+  EXPORT_AS(0, "@@VMMPOOL", __VA_ARGS__)          \
+  EXPORT_AS(1, "@libcudart.so.11.0", __VA_ARGS__) \
+  EXPORT_AS(2, "@libcudart.so.12", __VA_ARGS__)   \
+  EXPORT_AS(3, "@libcudart.so.13", __VA_ARGS__)
+RUNTIME_FUNCTIONS(EXPORT_IN_EACH_VERSION)
 
 /* `vmmpool run` speaks once for all its processes. Without it each speaks for itself, and only if
  * it used CUDA: most are shells and their tools. */

@@ -139,6 +139,7 @@ enum {
 /* The runtime's functions that the hooks only call. */
 #define CALLED_FUNCTIONS(X)                                                   \
   X(cudaGetLastError, (void), ())                                             \
+  X(cudaPeekAtLastError, (void), ())                                          \
   X(cudaGetDevice, (int* device), (device))                                   \
   X(cudaGetDeviceCount, (int* count), (count))                                \
   X(cudaDeviceGetMemPool, (cudaMemPool_t * pool, int device), (pool, device)) \

@@ -60,9 +60,10 @@ $(PACKAGE)/%.o: tools/interpose/%.c $(wildcard tools/interpose/*.h) include/vmmp
 $(PACKAGE)/libvmmpool_wrap.a: $(PACKAGE)/announce.o $(PACKAGE)/hooks.o $(PACKAGE)/wrap.o
 	$(AR) rcs $@ $^
 
-$(PRELOAD): $(PACKAGE)/announce.o $(PACKAGE)/hooks.o $(PACKAGE)/preload.o
+$(PRELOAD): $(PACKAGE)/announce.o $(PACKAGE)/hooks.o $(PACKAGE)/preload.o tools/interpose/preload.map
 	@mkdir -p $(@D)
-	$(CC) -shared $(LDFLAGS) -Wl,-z,defs,-soname,$(@F),-rpath,'$$ORIGIN' $^ -ldl -pthread -o $@
+	$(CC) -shared $(LDFLAGS) -Wl,-z,defs,-soname,$(@F),-rpath,'$$ORIGIN' $(filter %.o,$^) \
+	  -Wl,--version-script=tools/interpose/preload.map -ldl -pthread -o $@
 
 # --undefined brings the hooks in even where the first cudaMalloc comes later on the link line.
 $(PACKAGE)/%: tools/packaging/%.in $(PACKAGE)/wrap.o Cargo.toml
