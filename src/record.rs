@@ -69,12 +69,22 @@ impl Recorder {
         self.write(|state| {
             state.introduce(device);
             if state.devices.insert(device.number, Some(context.id)) != Some(Some(context.id)) {
-                state.forget_blocks(device.number);
+                state.forget_blocks(device.number, |_| false);
             }
             state.last_id += 1;
             state.blocks.insert(address, (state.last_id, device.number));
             let request = state.request(device, request);
             writeln!(state.text, "a {} {request}", state.last_id)
+        });
+    }
+
+    /// The blocks at some addresses have outlived a reset, and are now `context`'s.
+    #[cold]
+    pub fn survived(&self, device: &Device, context: &Context, at: impl Fn(u64) -> bool) {
+        self.write(|state| {
+            state.devices.insert(device.number, Some(context.id));
+            state.forget_blocks(device.number, at);
+            Ok(())
         });
     }
 
@@ -201,13 +211,14 @@ impl State {
         }
     }
 
-    /// A reset has taken the device's blocks.
-    fn forget_blocks(&mut self, device: i32) {
-        self.blocks.retain(|_, &mut (id, of)| {
-            if of == device {
+    /// A reset has taken the device's blocks, but for those at the addresses that it `spares`.
+    fn forget_blocks(&mut self, device: i32, spares: impl Fn(u64) -> bool) {
+        self.blocks.retain(|&address, &mut (id, of)| {
+            let stays = of != device || spares(address);
+            if !stays {
                 self.text += &format!("f {id} *\n");
             }
-            of != device
+            stays
         });
     }
 

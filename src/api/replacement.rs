@@ -193,7 +193,7 @@ pub fn room_under_limit() -> Result<Option<u64>> {
 /// After the host has waited for work, which is when CUDA's own pools give memory back.
 pub fn synchronized() -> Result<()> {
     let Some(process) = process::started()? else { return Ok(()) };
-    process.devices.iter().try_for_each(Device::bound_pool)
+    process.devices.iter().try_for_each(|device| device.unless_resetting(Device::bound_pool))
 }
 
 pub fn set_threshold(device: i32, bytes: u64) -> Result<()> {
@@ -224,7 +224,7 @@ pub fn note_capture(stream: Stream, begins: bool) -> Result<()> {
         capturing.retain(|&(other, _)| other != key);
         capturing.extend(begun);
     });
-    if begins { Ok(()) } else { process.devices.iter().try_for_each(Device::fence_freed_blocks) }
+    if begins { Ok(()) } else { fence_freed_blocks(process) }
 }
 
 fn edit_captures(edit: impl FnOnce(&mut Vec<(StreamKey, Option<&'static Context>)>)) {
@@ -235,10 +235,26 @@ fn edit_captures(edit: impl FnOnce(&mut Vec<(StreamKey, Option<&'static Context>
     order::hold_fences(order::EVERY_DEVICE, capturing.len() as isize - before);
 }
 
-/// After `cudaDeviceReset`, which has also ended that device's captures.
-pub fn after_reset(device: i32) -> Result<()> {
+/// `cudaDeviceReset`, which `reset` makes. It is not called if the pool has no part in it.
+pub fn reset(number: i32, reset: impl FnOnce()) -> Result<()> {
     let Some(process) = process::started()? else { return Ok(()) };
+    let device = process.device(number)?;
     let lives = |context: &Context| context.is_alive().unwrap_or(true);
-    edit_captures(|capturing| capturing.retain(|(_, context)| context.is_none_or(lives)));
-    process.device(device)?.recover_from_reset()
+    let kept = device.reset_with(|| {
+        reset();
+        edit_captures(|capturing| capturing.retain(|(_, context)| context.is_none_or(lives)));
+    });
+    let _ = fence_freed_blocks(process);
+    if let (Some(context), Some(recorder)) = (kept?, &process.recorder) {
+        recorder.survived(device, context, |address| heap_of(address).is_some());
+    }
+    Ok(())
+}
+
+/// After a capture has ended.
+fn fence_freed_blocks(process: &Process) -> Result<()> {
+    process
+        .devices
+        .iter()
+        .try_for_each(|device| device.unless_resetting(Device::fence_freed_blocks))
 }

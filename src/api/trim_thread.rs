@@ -23,8 +23,11 @@ pub fn start(process: &'static Process) {
     let round = || {
         for device in &process.devices {
             // A failure is met again, and reported, by the program's next call.
-            let _ = device.release_cached_unasked();
-            device.trim_unasked(TrimCause::Timer);
+            let _ = device.unless_resetting(|device| {
+                let released = device.release_cached_unasked();
+                device.trim_unasked(TrimCause::Timer);
+                released
+            });
         }
     };
     let rounds = move || {

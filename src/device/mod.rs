@@ -49,6 +49,7 @@ pub use sleep::{SleepOptions, Sleepers, sleep, wake};
 pub use supply::DriverScope;
 use supply::PageSupply;
 pub use survivors::ASYNC_TAG;
+use survivors::Resetting;
 pub use trim::TrimCause;
 
 use crate::abi::POOL_ERROR_NOT_SUPPORTED;
@@ -68,6 +69,7 @@ pub struct Device {
     config: OnceCell<DeviceConfig>,
     shared: &'static DeviceShared,
     heap_slots: GrowingArray<Heap>,
+    resetting: Resetting,
     supply: Lock<PageSupply>,
     state: Lock<DeviceState>,
 }
@@ -128,6 +130,7 @@ impl Device {
             config,
             shared,
             heap_slots,
+            resetting: Resetting::default(),
             supply,
             state,
         }

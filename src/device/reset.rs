@@ -17,7 +17,7 @@ impl Device {
     /// Forgets every block if the device has been reset, and says whether it had been.
     pub fn notice_reset(&self) -> Result<bool> {
         let Some(context) = self.state.lock().context else { return Ok(false) };
-        if context.is_alive()? {
+        if context.is_alive()? || self.resetting.is_on_another_thread() {
             return Ok(false);
         }
         let supply = &mut *self.supply.lock();

@@ -47,8 +47,12 @@ pub extern "C" fn pool_replacement_free_async(ptr: *mut c_void, on: pool_stream_
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn pool_replacement_after_reset(device: c_int) -> pool_status {
-    status(|| replacement::after_reset(device))
+pub extern "C" fn pool_replacement_reset(
+    device: c_int,
+    reset: extern "C" fn() -> c_int,
+    result: &mut c_int,
+) -> pool_status {
+    status(|| replacement::reset(device, || *result = reset()))
 }
 
 #[unsafe(no_mangle)]

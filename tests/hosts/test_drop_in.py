@@ -195,6 +195,7 @@ class BesideCuda(Programs):
     def test_both_routes_at_once(self):
         on_stand_in(*vmmpool_run(), mocked("unchanged", "wrap"), "a_free_spares_the_captures_that_cudas_does")
         on_stand_in(*vmmpool_run(), mocked("unchanged", "wrap"), "what_is_called_free_can_be_had_from_the_driver")
+        on_stand_in(*vmmpool_run(), mocked("unchanged", "wrap"), "asynchronous_memory_outlives_resets")
 
     def test_the_benchmark_meets_its_targets(self):
         benchmark, traces = [sys.executable, ROOT / "tools/bench/replacement.py"], ROOT / "tests/traces"

@@ -6,6 +6,7 @@
 #include <cudasim.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <chrono>
 #include <cstring>
 #include <fstream>
@@ -205,23 +206,46 @@ CASE(a_reset_ends_its_captures) {
   a_missed_library_can_have(capacity / 4 * 3);
 }
 
-CASE(a_reset_spares_another_devices_copy) {
+CASE(a_reset_leaves_another_devices_work_alone) {
+  static std::atomic<bool> has_reset;
   void* block = allocate(8 * MiB, nullptr);
-  OK(cudaDeviceSynchronize());
   OK(cudaSetDevice(1));
   const cudaStream_t stream = new_stream();
-  OK(cudaMemcpyPeerAsync(allocate(8 * MiB), 1, block, 0, 8 * MiB, stream));
+  OK(cudaLaunchHostFunc(
+      stream,
+      [](void*) {
+        while (!has_reset) usleep(1000);
+      },
+      nullptr));
   OK(cudaSetDevice(0));
   OK(cudaDeviceReset());
+  has_reset = true;
   OK(cudaSetDevice(1));
+  OK(cudaMemcpyPeerAsync(allocate(8 * MiB), 1, block, 0, 8 * MiB, stream));
   OK(cudaFreeAsync(block, stream));
+}
+
+CASE(a_thread_on_another_device_does_not_disturb_a_reset) {
+  void* block = allocate(8 * MiB, nullptr);
+  std::atomic<bool> done{false};
+  std::thread neighbour([&] {
+    OK(cudaSetDevice(1));
+    const cudaStream_t stream = new_stream();
+    while (!done) OK(cudaFree(allocate(MiB, stream)) || cudaStreamSynchronize(stream));
+  });
+  for (int reset = 0; reset < 300; reset++) {
+    OK(cudaDeviceReset());
+    OK(cudaMemset(block, 1, 8));
+  }
+  done = true;
+  neighbour.join();
 }
 
 CASE(replaced_a_reset_that_loses_blocks_fails_and_leaks_nothing) {
   for (const char* call : {"cuMemMap", "cuMemSetAccess"}) {
     allocate(300 * MiB, nullptr);
     cudasim_fail(call, 1, 1, CUDA_ERROR_OUT_OF_MEMORY);
-    CHECK(cudaDeviceReset() == cudaErrorUnknown);
+    CHECK(cudaDeviceReset() == cudaErrorInvalidValue);
     cudasim_clear_failures();
     CHECK(counts().held_bytes == 0 && counts().reservations == 0);
   }
@@ -551,6 +575,14 @@ CASE(memory_freed_beside_a_capture_may_fill_the_device) {
   OK(cudaStreamEndCapture(capturing, &graph));
 }
 
+CASE(memory_freed_beside_a_capture_serves_the_driver) {
+  void* block = allocate(900 * MiB, new_stream());
+  CUdeviceptr other;
+  OK(cudaStreamBeginCapture(new_stream(), cudaStreamCaptureModeRelaxed));
+  OK(cudaFree(block));
+  OK(cuMemAlloc(&other, 800 * MiB));
+}
+
 CASE(memory_freed_beside_a_capture_is_free_after_it) {
   const cudaStream_t capturing = new_stream();
   void* block = allocate(900 * MiB, new_stream());
@@ -722,6 +754,18 @@ CASE(replaced_a_trace_has_cached_allocations) {
   std::string text;
   std::getline(std::ifstream("cached.trace"), text, '\0');
   CHECK(text.find("a 1 100 *\nf 1 *\na 2 200 *\nf 2 *\na 3 300 *\n") != std::string::npos);
+}
+
+CASE(replaced_a_trace_follows_a_reset) {
+  setenv("VMMPOOL_TRACE", "reset.trace", 1);
+  allocate(100, nullptr);
+  allocate(200);
+  OK(cudaDeviceReset());
+  allocate(300);
+  std::string text;
+  std::getline(std::ifstream("reset.trace"), text, '\0');
+  CHECK(text.find("f 2 *\na 3 300 *\n") != std::string::npos &&
+        text.find("f 1") == std::string::npos);
 }
 
 int main(int argc, char** argv) {

@@ -45,17 +45,20 @@ static cudaError_t free_a_spare(void) {
 }
 
 static bool wait_in_any_capture_mode(void) {
+  /* The spare may itself come to a hook of the driver's, and find no room. */
+  static _Thread_local bool is_waiting;
   int mode = cudaStreamCaptureModeRelaxed;
-  if (REAL(cudaThreadExchangeStreamCaptureMode)(&mode) != cudaSuccess) return false;
+  if (is_waiting || REAL(cudaThreadExchangeStreamCaptureMode)(&mode) != cudaSuccess) return false;
+  is_waiting = true;
   cudaError_t error = free_a_spare();
+  is_waiting = false;
   REAL(cudaThreadExchangeStreamCaptureMode)(&mode);
   return error == cudaSuccess;
 }
 
-static void make_room_in_runtime(cudaError_t earlier) {
+static void make_room_on(int device) {
   POOL(pool_replacement_finish_frees)(wait_in_any_capture_mode);
-  POOL(pool_replacement_make_room)(CURRENT_DEVICE);
-  take_back_failure(earlier);
+  POOL(pool_replacement_make_room)(device);
 }
 
 /* Without the replacement, a call that has run out of memory would have had what the program has
@@ -65,12 +68,12 @@ static void make_room_in_runtime(cudaError_t earlier) {
     cudaError_t first = (call);                                       \
     first == cudaErrorMemoryAllocation ? (make_room, (call)) : first; \
   })
-#define IN_RUNTIME_WITH_ROOM(call)                     \
-  ({                                                   \
-    cudaError_t earlier = REAL(cudaPeekAtLastError)(); \
-    WITH_ROOM(call, make_room_in_runtime(earlier));    \
+#define IN_RUNTIME_WITH_ROOM(call)                                               \
+  ({                                                                             \
+    cudaError_t earlier = REAL(cudaPeekAtLastError)();                           \
+    WITH_ROOM(call, (make_room_on(CURRENT_DEVICE), take_back_failure(earlier))); \
   })
-#define IN_DRIVER_WITH_ROOM(call, device) WITH_ROOM(call, POOL(pool_replacement_make_room)(device))
+#define IN_DRIVER_WITH_ROOM(call, device) WITH_ROOM(call, make_room_on(device))
 
 #define RETRY(name, parameters, arguments) \
   cudaError_t HOOK(name) parameters { return IN_RUNTIME_WITH_ROOM(REAL(name) arguments); }
@@ -424,14 +427,16 @@ cudaError_t HOOK(cuMemPoolSetAccess)(cudaMemPool_t pool, const cudaMemAccessDesc
 /* Pages outlive a reset, and a program that resets expects its memory back at once, but for the
  * live blocks of cudaMallocAsync. */
 cudaError_t HOOK(cudaDeviceReset)(void) {
+  enum { NOT_CALLED = -1 };
   int device;
-  bool has_device = REAL(cudaGetDevice)(&device) == cudaSuccess;
-  cudaError_t error = REAL(cudaDeviceReset)();
-  if (error != cudaSuccess || !has_device) return error;
-  pool_status status = POOL(pool_replacement_after_reset)(device);
-  if (status == POOL_SUCCESS || status == POOL_ERROR_FORKED) return cudaSuccess;
-  explain("cudaDeviceReset");
-  return cudaErrorUnknown;
+  cudaError_t error = NOT_CALLED;
+  pool_status status = REAL(cudaGetDevice)(&device) == cudaSuccess
+                           ? POOL(pool_replacement_reset)(device, REAL(cudaDeviceReset), &error)
+                           : POOL_SUCCESS;
+  if (error == NOT_CALLED) return REAL(cudaDeviceReset)();
+  if (error != cudaSuccess || status == POOL_SUCCESS) return error;
+  explain("cudaDeviceReset has lost the blocks of cudaMallocAsync");
+  return fail(cudaErrorInvalidValue);
 }
 
 cudaError_t HOOK(cudaIpcGetMemHandle)(void* handle, void* ptr) {
