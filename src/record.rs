@@ -80,7 +80,7 @@ impl Recorder {
 
     /// The blocks at some addresses have outlived a reset, and are now `context`'s.
     #[cold]
-    pub fn survived(&self, device: &Device, context: &Context, at: impl Fn(u64) -> bool) {
+    pub fn kept_through_reset(&self, device: &Device, context: &Context, at: impl Fn(u64) -> bool) {
         self.write(|state| {
             state.devices.insert(device.number, Some(context.id));
             state.forget_blocks(device.number, at);

@@ -166,13 +166,11 @@ pub fn make_room(device: i32) -> Result<()> {
 /// True if that has finished any free.
 pub fn finish_frees(wait: impl Fn() -> bool) -> Result<bool> {
     let [device] = devices(-1)? else { return Ok(false) };
-    let mut others = device.fenced_devices();
-    others.retain(|&other| other != device.number);
     let wait_for = |other| match Context::if_active(other) {
         Ok(context) => context.is_none_or(|it| it.enter().is_ok_and(|_entered| wait())),
         Err(_) => false,
     };
-    let wait_for_all = || wait() && others.into_iter().all(wait_for);
+    let wait_for_all = || wait() && device.fenced_devices().into_iter().all(wait_for);
     Ok(order::any_captures(&[device.number])?
         && order::wait_in_place_of_fence(CurrentContext::get()?.or_first()?, wait_for_all))
 }
@@ -215,8 +213,8 @@ pub fn note_capture(stream: Stream, begins: bool) -> Result<()> {
         false => (stream, 0, 0),
     };
     // The legacy stream never captures, but reads as blocked while a blocking one does.
-    if stream == Stream::LEGACY || (!begins && stream.capture().is_ok_and(|it| it != Capture::None))
-    {
+    // On a stream that captures, nothing begins or has ended, and asking for its context would harm it.
+    if stream == Stream::LEGACY || stream.capture().is_ok_and(|it| it != Capture::None) {
         return Ok(());
     }
     let begun = begins.then(|| (key, stream.context().ok()));
@@ -246,7 +244,7 @@ pub fn reset(number: i32, reset: impl FnOnce()) -> Result<()> {
     });
     let _ = fence_freed_blocks(process);
     if let (Some(context), Some(recorder)) = (kept?, &process.recorder) {
-        recorder.survived(device, context, |address| heap_of(address).is_some());
+        recorder.kept_through_reset(device, context, |address| heap_of(address).is_some());
     }
     Ok(())
 }

@@ -10,6 +10,7 @@
 mod address_map;
 mod cache;
 mod calls;
+mod caught_reset;
 mod config;
 mod crowding;
 mod exports;
@@ -29,7 +30,6 @@ mod sleep;
 mod sleeping;
 mod stats;
 mod supply;
-mod survivors;
 mod trade;
 mod trim;
 mod views;
@@ -37,19 +37,18 @@ mod views;
 use once_cell::sync::OnceCell;
 
 pub use address_map::{AddressMap, HeapSummary, Region};
+use caught_reset::Resetting;
 use config::DeviceConfig;
 pub use exports::Imported;
 use heaps::Heaps;
 pub use index::heap_of;
 pub use limits::Budget;
 use limits::Limits;
-pub use replacement::Cached;
 use replacement::Replacement;
+pub use replacement::{ASYNC_TAG, Cached};
 pub use sleep::{SleepOptions, Sleepers, sleep, wake};
 pub use supply::DriverScope;
 use supply::PageSupply;
-pub use survivors::ASYNC_TAG;
-use survivors::Resetting;
 pub use trim::TrimCause;
 
 use crate::abi::POOL_ERROR_NOT_SUPPORTED;

@@ -20,6 +20,9 @@ use crate::order;
 use crate::pages::footprint;
 use crate::sync::Lock;
 
+/// The tag of `cudaMallocAsync`'s blocks, whose `cudaFree` does not wait. It spells "asyn".
+pub const ASYNC_TAG: u64 = 0x6173_796e;
+
 /// Idle memory takes at most one part in this many of what would be free without the replacement.
 const IDLE_PARTS: u64 = 4;
 /// `cuMemGetInfo` is too slow for every free. Its answer serves for this long,

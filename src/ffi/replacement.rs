@@ -47,7 +47,7 @@ pub extern "C" fn pool_replacement_free_async(ptr: *mut c_void, on: pool_stream_
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn pool_replacement_reset(
+pub extern "C" fn pool_replacement_reset_device(
     device: c_int,
     reset: extern "C" fn() -> c_int,
     result: &mut c_int,

@@ -28,19 +28,17 @@ impl Pages {
     /// In place of `forget`. Whether mappings outlive a reset is not documented, so each is made anew.
     /// After a failure, only `forget` may follow.
     pub fn map_anew(&mut self) -> Result<()> {
-        let mappings = self.mappings.clone();
-        for (&address, &Mapping { page, size, .. }) in &mappings {
-            if let Err(error) = with_retries(|| memory::unmap(address, size))
-                && memory::allocation_id(address)?.is_some()
-            {
-                return Err(error);
+        let addresses: Vec<_> = self.mappings.keys().copied().collect();
+        for &address in &addresses {
+            if let Err(error) = with_retries(|| self.unmap_for_sleep(address)) {
+                // The reset may have unmapped it already.
+                if memory::allocation_id(address)?.is_some() {
+                    return Err(error);
+                }
+                self.set_state(address, MappingState::Asleep);
             }
-            self.set_state(address, MappingState::Asleep);
-            let handle = self.mapped[&page].handle.expect("a page that is awake has a handle");
-            with_retries(|| memory::map(address, size, handle))?;
-            self.set_state(address, MappingState::Awake);
         }
-        self.runs(self.inside(0..u64::MAX)).into_iter().try_for_each(|run| self.grant(run))
+        self.map_again(addresses)
     }
 
     /// The reset has ended the device's own work, but not its peers'. What is left over counts for

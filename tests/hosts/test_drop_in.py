@@ -33,6 +33,7 @@ from installed import (
 UNREACHED = "never reached the pool"
 POOLED = {"VMMPOOL_POOL_MALLOC": 1}
 PER_THREAD = "-DCUDA_API_PER_THREAD_DEFAULT_STREAM"
+MOCKED_SOURCES = {"unchanged": ("unchanged", "unchanged_captures", "unchanged_resets"), "unpooled": ("unpooled",)}
 
 
 def vmmpool_run(home=None):
@@ -74,7 +75,7 @@ def mocked(name, route):
     """A program that gets the calls which the stand-in runtime lacks from a mock, ahead of that runtime."""
     extra, path = flags("vmmpool-wrap") if route == "wrap" else [], WORK / f"{name}.{route}"
     libraries = ["-Wl,--no-as-needed", mock(), *SHARED_RUNTIME, *DRIVER, "-pthread"]
-    run(*CXX, mocked_object(name), *extra, *libraries, "-o", path)
+    run(*CXX, *map(mocked_object, MOCKED_SOURCES[name]), *extra, *libraries, "-o", path)
     return path
 
 

@@ -430,9 +430,10 @@ cudaError_t HOOK(cudaDeviceReset)(void) {
   enum { NOT_CALLED = -1 };
   int device;
   cudaError_t error = NOT_CALLED;
-  pool_status status = REAL(cudaGetDevice)(&device) == cudaSuccess
-                           ? POOL(pool_replacement_reset)(device, REAL(cudaDeviceReset), &error)
-                           : POOL_SUCCESS;
+  pool_status status =
+      REAL(cudaGetDevice)(&device) == cudaSuccess
+          ? POOL(pool_replacement_reset_device)(device, REAL(cudaDeviceReset), &error)
+          : POOL_SUCCESS;
   if (error == NOT_CALLED) return REAL(cudaDeviceReset)();
   if (error != cudaSuccess || status == POOL_SUCCESS) return error;
   explain("cudaDeviceReset has lost the blocks of cudaMallocAsync");

@@ -14,7 +14,8 @@ enum { CURRENT_DEVICE = -1 };
 pool_status pool_replacement_malloc(void** out, size_t size, cudaStream_t stream, bool is_async);
 pool_status pool_replacement_free(void* ptr, bool has_waited);
 pool_status pool_replacement_free_async(void* ptr, cudaStream_t stream);
-pool_status pool_replacement_reset(int device, cudaError_t (*reset)(void), cudaError_t* result);
+pool_status pool_replacement_reset_device(int device, cudaError_t (*reset)(void),
+                                          cudaError_t* result);
 void pool_replacement_make_room(int device);
 bool pool_replacement_finish_frees(bool (*wait)(void));
 void pool_replacement_release_idle(void);
@@ -54,7 +55,7 @@ CALLED_FUNCTIONS(DECLARE_REAL)
   X(pool_replacement_malloc)              \
   X(pool_replacement_free)                \
   X(pool_replacement_free_async)          \
-  X(pool_replacement_reset)               \
+  X(pool_replacement_reset_device)        \
   X(pool_replacement_make_room)           \
   X(pool_replacement_finish_frees)        \
   X(pool_replacement_release_idle)        \

@@ -93,15 +93,16 @@ RUNTIME_FUNCTIONS(IN_RUNTIME)
 CALLED_FUNCTIONS(IN_RUNTIME)
 DRIVER_FUNCTIONS(IN_DRIVER)
 
+#define HOOK_IF_LOADED(name) (pool_is_loaded() ? HOOK(name) : REAL(name))
 #define EXPORT(name, parameters, arguments) \
-  cudaError_t name parameters { return (pool_is_loaded() ? HOOK(name) : REAL(name))arguments; }
+  cudaError_t name parameters { return HOOK_IF_LOADED(name) arguments; }
 DRIVER_FUNCTIONS(EXPORT)
 
-#define EXPORT_AS(version, suffix, name, parameters, arguments)   \
-  cudaError_t vmmpool_##name##_##version parameters {             \
-    callers_version = version;                                    \
-    return (pool_is_loaded() ? HOOK(name) : REAL(name))arguments; \
-  }                                                               \
+#define EXPORT_AS(version, suffix, name, parameters, arguments) \
+  cudaError_t vmmpool_##name##_##version parameters {           \
+    callers_version = version;                                  \
+    return HOOK_IF_LOADED(name) arguments;                      \
+  }                                                             \
   __asm__(".symver vmmpool_" #name "_" #version ", " #name suffix);
 #define EXPORT_IN_EACH_VERSION(...)               \
   EXPORT_AS(0, "@@VMMPOOL", __VA_ARGS__)          \
